@@ -1,0 +1,50 @@
+"""A plan: an ordered list of rules that say which modules compile, and how."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from compile_explorer.plans.settings import Settings
+from compile_explorer.structure.selector_syntax import Selector, parse
+
+
+@dataclass(frozen=True)
+class Rule:
+    selector: str | tuple[str, ...]
+    settings: Settings | None
+    """None means eager."""
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """Immutable; empty means eager. For each module, the last rule that reaches it wins."""
+
+    rules: tuple[Rule, ...] = ()
+    function_settings: Settings | None = None
+    """For plain functions such as the loss; see `compile_functions`."""
+
+    @classmethod
+    def regional(cls, **settings: Any) -> "Plan":
+        """Compile each repeated block."""
+        return cls().compile("@repeated", **settings)
+
+    @classmethod
+    def full(cls, **settings: Any) -> "Plan":
+        """Compile the whole model as one region."""
+        return cls().compile("@root", **settings)
+
+    def compile(self, selector: Selector, **settings: Any) -> "Plan":
+        """This plan, with the selected modules compiled."""
+        return self._with_rule(selector, Settings.of(**settings))
+
+    def eager(self, selector: Selector) -> "Plan":
+        """This plan, with the selected modules left eager."""
+        return self._with_rule(selector, None)
+
+    def compile_functions(self, **settings: Any) -> "Plan":
+        """This plan, with settings for `ce.compile_function(fn, plan)` and for a trial's loss."""
+        return replace(self, function_settings=Settings.of(**settings))
+
+    def _with_rule(self, selector: Selector, settings: Settings | None) -> "Plan":
+        parse(selector)
+        rule = Rule(selector if isinstance(selector, str) else tuple(selector), settings)
+        return replace(self, rules=(*self.rules, rule))

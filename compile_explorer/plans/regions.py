@@ -1,0 +1,94 @@
+"""Resolving a plan against a model, into regions that never nest."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from torch import nn
+
+from compile_explorer.errors import PlanError, SelectorError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.settings import Settings
+from compile_explorer.structure.selectors import select_nodes
+from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
+
+_NO_RULE = -1
+
+
+@dataclass(frozen=True)
+class Region:
+    """A module whose `forward` is compiled as a unit."""
+
+    path: str
+    node: Node
+    settings: Settings
+
+
+def resolve(model: nn.Module | ModuleTree, plan: Plan) -> dict[str, Region]:
+    """The plan's regions by path, in `named_modules()` order."""
+    tree = as_tree(model)
+    selected_by = _last_rules(tree, require_plan(plan))
+    settings = {_NO_RULE: None} | {index: rule.settings for index, rule in enumerate(plan.rules)}
+
+    def rule_at(node: Node, inherited: int) -> int:
+        return max(inherited, selected_by.get(node, _NO_RULE))
+
+    @cache
+    def is_uniform(node: Node, rule: int) -> bool:
+        below = ((child, rule_at(child, rule)) for child in node.children.values())
+        return all(
+            (own == rule or settings[own] == settings[rule]) and is_uniform(c, own) for c, own in below
+        )
+
+    # A module that is reached under two paths gets the later rule.
+    found: dict[Node, tuple[str, int]] = {}
+
+    def visit(node: Node, path: str, inherited: int) -> None:
+        rule = rule_at(node, inherited)
+        is_wrapping = node.wraps is not None or node in inside_wrappers
+        if node.has_forward and not is_wrapping and is_uniform(node, rule):
+            first_path, other_rule = found.get(node, (path, _NO_RULE))
+            found[node] = (first_path, max(rule, other_rule))
+        else:
+            for name, child in node.children.items():
+                visit(child, join(path, name), rule)
+
+    # PEFT keeps a tuner module between its wrapper and the model.
+    inside_wrappers = {
+        c
+        for n in tree.nodes.values()
+        if n.wraps
+        for c in n.children.values()
+        if n.wraps in c.children.values()
+    }
+    visit(tree.root, "", _NO_RULE)
+    return {
+        path: Region(path, node, chosen)
+        for node, (path, rule) in found.items()
+        if (chosen := settings[rule]) is not None
+    }
+
+
+def require_plan(plan: object) -> Plan:
+    if not isinstance(plan, Plan):
+        raise PlanError(
+            f"Expected a ce.Plan, but got {plan!r:.80}. "
+            "Build one with ce.Plan.regional() or ce.Plan().compile(selector), or read one with ce.Plan.load."
+        )
+    return plan
+
+
+def _last_rules(tree: ModuleTree, plan: Plan) -> dict[Node, int]:
+    selected_by: dict[Node, int] = {}
+    for index, rule in enumerate(plan.rules):
+        nodes = select_nodes(tree, rule.selector)
+        if not nodes:
+            remedy = (
+                "It has no repeated blocks; use ce.Plan.full() or name the modules."
+                if rule.selector == "@repeated"
+                else "Try the selector with ce.select(model, selector)."
+            )
+            raise SelectorError(
+                f"The selector {rule.selector!r} matches nothing in {tree.root.inner.class_name}. {remedy}"
+            )
+        selected_by.update(dict.fromkeys(nodes, index))
+    return selected_by

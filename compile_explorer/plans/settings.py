@@ -1,0 +1,68 @@
+"""How one region is compiled."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+
+import pydantic
+
+from compile_explorer.errors import PlanError, did_you_mean
+
+
+class Settings(pydantic.BaseModel):
+    """The keywords of `Plan.compile`. Whether a backend exists is checked when the plan is applied."""
+
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", strict=True)
+
+    backend: str | Callable[..., Any] = "auto"
+    """`"auto"`, `"thunder"`, a name registered with Dynamo, or a callable."""
+    mode: str | None = None
+    """As in `torch.compile`."""
+    options: dict[str, Any] | None = None
+    """As in `torch.compile`."""
+    fullgraph: bool = False
+    """Treat a graph break as a failure."""
+    dynamic: bool | None = None
+    """None makes a size dynamic once it has changed."""
+    nvtx: bool = False
+    """Put an NVTX range around the region."""
+    recompile_limit: pydantic.PositiveInt = 8
+    """How many calls of one region may compile before it falls back."""
+    on_error: Literal["fallback", "raise"] = "fallback"
+
+    @classmethod
+    def of(cls, **keywords: Any) -> Self:
+        """Settings from a user's keywords, or a `PlanError`."""
+        for name in keywords:
+            if name not in cls.model_fields:
+                raise PlanError(f"There is no setting {name!r}. {did_you_mean(name, cls.model_fields)}")
+        try:
+            return cls(**keywords)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            given = f" {problem['loc'][0]}={problem['input']!r:.80}" if problem["loc"] else "s"
+            raise PlanError(
+                f"Invalid setting{given}: {problem['msg'].removeprefix('Value error, ')}."
+            ) from None
+
+    def changed(self) -> dict[str, Any]:
+        """The keywords that rebuild these settings: those that differ from the defaults."""
+        fields = type(self).model_fields
+        return {name: value for name, value in self if value != fields[name].default}
+
+    def __hash__(self) -> int:
+        # Options and callable backends need not be hashable; equality still tells them apart.
+        return hash((self.mode, self.fullgraph, self.dynamic, self.nvtx, self.recompile_limit))
+
+    @pydantic.field_validator("options", mode="before")
+    @classmethod
+    def _own_copy(cls, options: object) -> object:
+        if not isinstance(options, Mapping):
+            return options
+        return {k: copy.deepcopy(v) if isinstance(v, list | dict) else v for k, v in options.items()} or None
+
+    @pydantic.model_validator(mode="after")
+    def _mode_or_options(self) -> Self:
+        if self.options and self.mode not in (None, "default"):
+            raise ValueError(f"mode={self.mode!r} is itself a set of options, so give either mode or options")
+        return self

@@ -1,0 +1,1 @@
+"""Compile configurations of other systems, read into plans."""

@@ -1,0 +1,1 @@
+"""Running a plan: attaching compiled regions to a model, and reporting what they did."""

@@ -1,0 +1,57 @@
+"""What a region did. Every field records something that happened, never something that was asked for."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+State = Literal["pending", "compiled", "reused", "partial", "no_graph", "fell_back"]
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    file: str
+    line: int
+    cause: str
+    source: str = ""
+    """The text of that line, where Python can find it."""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.cause}"
+
+
+@dataclass(frozen=True)
+class Recompile:
+    cause: str
+    """In plain words."""
+    guard: str
+    """The check that failed, as Dynamo wrote it."""
+
+
+@dataclass(frozen=True)
+class RegionStatus:
+    path: str
+    state: State = "pending"
+    reason: str = ""
+    """Why it is in that state; empty where there is nothing to explain."""
+    backend: str = ""
+    """The backend that it was given to: never `"auto"`."""
+    notes: tuple[str, ...] = ()
+    """Where it runs differently from its settings, and why."""
+    calls: int = 0
+    """Calls that returned."""
+    eager_calls: int = 0
+    """Those of them in which no graph ran."""
+    compile_s: float = 0.0
+    """Time spent tracing and compiling during its calls."""
+    graphs: tuple[int, ...] = ()
+    """The graphs that it ran. Regions that list the same number share that graph."""
+    graphs_built: int = 0
+    breaks: tuple[GraphBreak, ...] = ()
+    recompiles: tuple[Recompile, ...] = ()
+    splits: tuple[str, ...] = ()
+    """Thunder only: each piece of its graphs, with who runs it."""
+    executors: tuple[str, ...] = ()
+    """Thunder only: the executors that ran."""
+
+    @property
+    def ran_compiled(self) -> bool:
+        return self.state in ("compiled", "reused", "partial")

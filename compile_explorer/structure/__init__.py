@@ -1,0 +1,1 @@
+"""What a model is made of: its module tree, repeat groups and selectors. Nothing here runs a model."""

@@ -1,0 +1,107 @@
+"""Matching selectors against a model."""
+
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from compile_explorer.errors import SelectorError, did_you_mean
+from compile_explorer.structure.layers import declared_layers
+from compile_explorer.structure.repeats import repeated_nodes, rest_nodes
+from compile_explorer.structure.selector_syntax import ANY_LEVELS, Selector, Term, parse
+from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
+
+_MOST_CANDIDATES = 200
+_KEYWORDS: dict[str, Callable[[ModuleTree], set[Node]]] = {
+    "@root": lambda tree: {tree.root.inner},
+    "@repeated": repeated_nodes,
+    "@layers": declared_layers,
+    "@rest": rest_nodes,
+}
+
+
+def select(model: nn.Module | ModuleTree, selector: Selector) -> list[str]:
+    """The paths that `selector` matches, in `named_modules()` order. The root is `""`."""
+    tree = as_tree(model)
+    matches = select_nodes(tree, selector)
+    return [path for path, node in tree.nodes.items() if node in matches]
+
+
+def select_nodes(tree: ModuleTree, selector: Selector) -> set[Node]:
+    included: set[Node] = set()
+    excluded: set[Node] = set()
+    for term in parse(selector):
+        (excluded if term.excludes else included).update(_match(tree, term))
+    return included - excluded
+
+
+def _match(tree: ModuleTree, term: Term) -> set[Node]:
+    if term.keyword:
+        return _follow(_KEYWORDS[term.keyword](tree), term)
+    if not term.steps:
+        return {tree.root.inner}
+    if term.is_plain_path and term.text in tree.nodes:
+        return {tree.nodes[term.text]}
+    start: Node | None = tree.root
+    while start:
+        if matches := _follow({start}, term):
+            return matches
+        start = start.wraps
+    if term.is_plain_path:
+        raise SelectorError(f"The model has no module {term.text!r}. {_nearest(tree, term)}")
+    return set()
+
+
+def _follow(nodes: set[Node], term: Term) -> set[Node]:
+    for index, step in enumerate(term.steps):
+        if step == ANY_LEVELS and not term.is_plain_path:
+            nodes = _with_descendants(nodes)
+            continue
+        found: set[Node] = set()
+        for node in nodes:
+            found.update(_children(node, step, term.is_plain_path))
+            # A wrapped block answers for the block inside. The root's wrappers are tried one by one.
+            if node.wraps and (index or term.keyword):
+                found.discard(node.wraps)
+                found.update(_children(node.inner, step, term.is_plain_path) or _named(node, step))
+        nodes = found
+    if term.class_name is None:
+        return nodes
+    pattern = term.class_name
+    return {n for node in nodes for n in (node, node.inner) if fnmatchcase(n.class_name, pattern)}
+
+
+def _children(node: Node, step: str | slice, literal: bool) -> list[Node]:
+    if isinstance(step, slice):
+        return list(node.children.values())[step]
+    if literal or not ("*" in step or "?" in step):
+        return _named(node, step)
+    return [child for name, child in node.children.items() if fnmatchcase(name, step)]
+
+
+def _named(node: Node, step: str | slice) -> list[Node]:
+    return [node.children[step]] if isinstance(step, str) and step in node.children else []
+
+
+def _with_descendants(nodes: Iterable[Node]) -> set[Node]:
+    found: set[Node] = set()
+    for node in nodes:
+        if node not in found:
+            found.update(node.walk())
+    return found
+
+
+def _nearest(tree: ModuleTree, term: Term) -> str:
+    """Mends each name in turn, since comparing whole paths is too slow for a keystroke on a large model."""
+    node = tree.root if term.steps[0] in tree.root.children else tree.root.inner
+    for step in term.steps[:-1]:
+        nearest = _named(node, step) or [
+            node.children[n] for n in get_close_matches(str(step), node.children, 1)
+        ]
+        if not nearest or not nearest[0].children:
+            break
+        node = nearest[0]
+    candidates = [join(node.path, name) for name in node.children][:_MOST_CANDIDATES]
+    ending = [path for path in tree.nodes if path.endswith(f".{term.text}")][:3]
+    return did_you_mean(term.text, ending or candidates) or "It has no submodules; write '@root'."

@@ -1,0 +1,155 @@
+"""A snapshot of a model's modules, behind selectors, plans and the widget."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from compile_explorer import torch_private
+from compile_explorer.errors import ModelError
+from compile_explorer.structure.wrappers import declared_class, wrapped_model
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One module. A module held under several paths is one node with several parents."""
+
+    path: str
+    """Its first path in `named_modules()` order, without `_orig_mod`."""
+    module: nn.Module = field(repr=False)
+    class_name: str
+    parameters: int
+    """Parameter elements in it and below it, a tied weight counted once."""
+    variant: str
+    """Equal for modules of the same structure and parameter shapes."""
+    children: Mapping[str, "Node"] = field(repr=False)
+    """By name. A child whose `path` is not `join(path, name)` is an alias."""
+    compiled_by_user: bool
+    """Whether it was found inside a `torch.compile` wrapper or after `Module.compile()`."""
+    holds_compiled: bool
+    """Whether that is true of any module below it."""
+    wraps: "Node | None" = field(repr=False)
+    """The model inside, if this is a PEFT, DDP or checkpoint wrapper."""
+
+    @property
+    def inner(self) -> "Node":
+        """This node with every wrapper taken off."""
+        return self.wraps.inner if self.wraps else self
+
+    @property
+    def has_forward(self) -> bool:
+        return type(self.module).forward is not nn.Module.forward or "forward" in vars(self.module)
+
+    def walk(self) -> Iterator["Node"]:
+        """This node and each node below it, once, parents first."""
+        seen: set[Node] = set()
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            if node not in seen:
+                seen.add(node)
+                yield node
+                stack.extend(reversed(list(node.children.values())))
+
+
+class ModuleTree:
+    """The modules of a model at one moment. Building it reads no weight and runs nothing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._by_id: dict[int, Node] = {}
+        self._sizes: dict[Node, dict[int, int]] = {}
+        self.root = self._read(require_module(model), "", set())
+        self._sizes.clear()
+        self.nodes: Mapping[str, Node] = {node.path: node for node in self.root.walk()}
+        """Every node by path, in `named_modules()` order."""
+
+    def node_of(self, module: nn.Module) -> Node | None:
+        return self._by_id.get(id(torch_private.without_compile_wrapper(module)))
+
+    @cached_property
+    def tied_weights(self) -> Mapping[str, tuple[str, ...]]:
+        """For each module that shares a parameter with others, the paths of those others."""
+        owners: dict[int, list[str]] = defaultdict(list)
+        for path, node in self.nodes.items():
+            for parameter in node.module.parameters(recurse=False):
+                owners[id(parameter)].append(path)
+        tied: dict[str, dict[str, None]] = defaultdict(dict)
+        for paths in owners.values():
+            for path in paths:
+                tied[path].update((other, None) for other in paths if other != path)
+        return {path: tuple(others) for path, others in tied.items() if others}
+
+    def _read(self, held: nn.Module, path: str, ancestors: set[int]) -> Node:
+        module = torch_private.without_compile_wrapper(held)
+        if id(module) in self._by_id:
+            return self._by_id[id(module)]
+        ancestors.add(id(module))
+        children = {
+            name: self._read(child, join(path, name), ancestors)
+            for name, child in torch_private.children(module)
+            if id(torch_private.without_compile_wrapper(child)) not in ancestors
+        }
+        ancestors.remove(id(module))
+
+        sizes: dict[int, int] = {}
+        shapes = []
+        for name, tensor in torch_private.own_tensors(module):
+            shape = _shape(tensor)
+            shapes.append((name, shape))
+            if isinstance(tensor, nn.Parameter) and shape is not None:
+                sizes[id(tensor)] = tensor.numel()
+        for child in children.values():
+            sizes.update(self._sizes[child])
+
+        cls = declared_class(module)
+        layout = [(name, child.inner.variant) for name, child in children.items()]
+        description = repr((cls.__module__, cls.__qualname__, shapes, layout))
+        inside = wrapped_model(module)
+        node = Node(
+            path=path,
+            module=module,
+            class_name=cls.__name__,
+            parameters=sum(sizes.values()),
+            variant=hashlib.blake2s(description.encode(), digest_size=8).hexdigest(),
+            children=children,
+            compiled_by_user=torch_private.is_compiled(held),
+            holds_compiled=any(child.compiled_by_user or child.holds_compiled for child in children.values()),
+            wraps=None if inside is None else self.node_of(inside),
+        )
+        self._by_id[id(module)] = node
+        self._sizes[node] = sizes
+        return node
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def as_tree(model: nn.Module | ModuleTree) -> ModuleTree:
+    return model if isinstance(model, ModuleTree) else ModuleTree(model)
+
+
+def require_module(model: object) -> nn.Module:
+    """`model` itself, or an error that points to the modules it holds."""
+    if isinstance(model, nn.Module):
+        return model
+    if isinstance(model, type):
+        raise ModelError(f"Got the class {model.__name__}; pass an instance of torch.nn.Module.")
+    problem = f"Expected a torch.nn.Module, but got a {type(model).__name__}."
+    held = [name for name, value in getattr(model, "__dict__", {}).items() if isinstance(value, nn.Module)]
+    if held:
+        largest = max(held, key=lambda name: sum(p.numel() for p in getattr(model, name).parameters()))
+        raise ModelError(
+            f"{problem} It holds these modules: {', '.join(held)}. Pass one of them. To measure it with the "
+            f"inputs that it really gets: ce.Workload.capture(pipe.{largest}, lambda: pipe(...))."
+        )
+    if callable(model):
+        raise ModelError(f"{problem} To compile a plain function, use ce.compile_function.")
+    raise ModelError(f"{problem} Pass the model object itself.")
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...] | None:
+    return None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)

@@ -1,0 +1,42 @@
+"""Every use of private torch API, and every difference between torch versions."""
+
+import sys
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Like `named_children()`, but a child held under two names appears under both."""
+    return ((name, child) for name, child in module._modules.items() if child is not None)
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The module's own parameters and buffers, several times faster than the public iterators."""
+    slots = chain(module._parameters.items(), module._buffers.items())
+    return ((name, tensor) for name, tensor in slots if tensor is not None)
+
+
+def is_compile_wrapper(module: nn.Module) -> bool:
+    # Importing Dynamo takes seconds, and no wrapper can exist before it is imported.
+    wrapper_class = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    return isinstance(module, wrapper_class)
+
+
+def without_compile_wrapper(module: nn.Module) -> nn.Module:
+    while is_compile_wrapper(module):
+        module = cast(Any, module)._orig_mod
+    return module
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether this is what `torch.compile(module)` returns, or had `Module.compile()` called."""
+    return is_compile_wrapper(module) or module._compiled_call_impl is not None
+
+
+def inside_torch_wrapper(module: nn.Module) -> nn.Module | None:
+    """The module inside a checkpoint or FSDP1 wrapper."""
+    inside = module._modules.get("_checkpoint_wrapped_module")
+    return module._modules.get("_fsdp_wrapped_module") if inside is None else inside

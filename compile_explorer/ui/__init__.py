@@ -1,0 +1,1 @@
+"""The explorer: its state, widgets and figures."""
