@@ -8,10 +8,65 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.structure.repeats import find_repeats
 from compile_explorer.structure.selectors import select
 
+if TYPE_CHECKING:
+    from compile_explorer import recipes
+    from compile_explorer.runtime.apply import applied_to, apply
+    from compile_explorer.runtime.backends import backends
+    from compile_explorer.runtime.copies import compiled_copy
+    from compile_explorer.runtime.functions import compile_function
+    from compile_explorer.trials.compare import compare
+    from compile_explorer.trials.measure import measure
+    from compile_explorer.trials.profile import profile
+    from compile_explorer.trials.result import Result
+    from compile_explorer.trials.tune import tune
+    from compile_explorer.trials.workload import Workload
+    from compile_explorer.ui.explorer import explore
+
+# Imported on first use: Dynamo and the widgets each take seconds to load.
+_HOMES = {
+    "Result": "trials.result",
+    "Workload": "trials.workload",
+    "applied_to": "runtime.apply",
+    "apply": "runtime.apply",
+    "backends": "runtime.backends",
+    "compare": "trials.compare",
+    "compile_function": "runtime.functions",
+    "compiled_copy": "runtime.copies",
+    "explore": "ui.explorer",
+    "measure": "trials.measure",
+    "profile": "trials.profile",
+    "tune": "trials.tune",
+}
+
 __all__ = [
     "ExplorerError",
     "ExplorerWarning",
     "Plan",
+    "Result",
+    "Workload",
+    "applied_to",
+    "apply",
+    "backends",
+    "compare",
+    "compile_function",
+    "compiled_copy",
+    "explore",
     "find_repeats",
+    "measure",
+    "profile",
+    "recipes",
     "select",
+    "tune",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "recipes":
+        return import_module(f"{__name__}.recipes")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

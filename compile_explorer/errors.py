@@ -28,6 +28,22 @@ class CompileError(ExplorerError):
     """A region with `on_error="raise"` could not run compiled."""
 
 
+class RecipeError(ExplorerError):
+    """Another system's configuration cannot be read into a plan."""
+
+
+class FileError(ExplorerError):
+    """A file cannot be read or written, is damaged, or is past a limit."""
+
+
+class WorkloadError(ExplorerError):
+    """A workload is described wrongly, or the model rejects its inputs."""
+
+
+class TrialError(ExplorerError):
+    """A trial could not finish."""
+
+
 class ExplorerWarning(UserWarning):
     """Something runs differently from what was asked for."""
 

@@ -8,9 +8,9 @@ from functools import cached_property
 
 from torch import Tensor, nn
 
-from compile_explorer import torch_private
 from compile_explorer.errors import ModelError
 from compile_explorer.structure.wrappers import declared_class, wrapped_model
+from compile_explorer.torch_private import modules as private
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ class ModuleTree:
         """Every node by path, in `named_modules()` order."""
 
     def node_of(self, module: nn.Module) -> Node | None:
-        return self._by_id.get(id(torch_private.without_compile_wrapper(module)))
+        return self._by_id.get(id(private.without_compile_wrapper(module)))
 
     @cached_property
     def tied_weights(self) -> Mapping[str, tuple[str, ...]]:
@@ -83,20 +83,20 @@ class ModuleTree:
         return {path: tuple(others) for path, others in tied.items() if others}
 
     def _read(self, held: nn.Module, path: str, ancestors: set[int]) -> Node:
-        module = torch_private.without_compile_wrapper(held)
+        module = private.without_compile_wrapper(held)
         if id(module) in self._by_id:
             return self._by_id[id(module)]
         ancestors.add(id(module))
         children = {
             name: self._read(child, join(path, name), ancestors)
-            for name, child in torch_private.children(module)
-            if id(torch_private.without_compile_wrapper(child)) not in ancestors
+            for name, child in private.children(module)
+            if id(private.without_compile_wrapper(child)) not in ancestors
         }
         ancestors.remove(id(module))
 
         sizes: dict[int, int] = {}
         shapes = []
-        for name, tensor in torch_private.own_tensors(module):
+        for name, tensor in private.own_tensors(module):
             shape = _shape(tensor)
             shapes.append((name, shape))
             if isinstance(tensor, nn.Parameter) and shape is not None:
@@ -115,7 +115,7 @@ class ModuleTree:
             parameters=sum(sizes.values()),
             variant=hashlib.blake2s(description.encode(), digest_size=8).hexdigest(),
             children=children,
-            compiled_by_user=torch_private.is_compiled(held),
+            compiled_by_user=private.is_compiled(held),
             holds_compiled=any(child.compiled_by_user or child.holds_compiled for child in children.values()),
             wraps=None if inside is None else self.node_of(inside),
         )

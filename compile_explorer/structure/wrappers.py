@@ -4,7 +4,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from compile_explorer import torch_private
+from compile_explorer.torch_private import modules as private
 
 
 def wrapped_model(module: nn.Module) -> nn.Module | None:
@@ -13,7 +13,7 @@ def wrapped_model(module: nn.Module) -> nn.Module | None:
         return cast(nn.Module, module.module)
     if hasattr(type(module), "get_base_model") and hasattr(type(module), "peft_config"):
         return cast(nn.Module, cast(Any, module).get_base_model())
-    return torch_private.inside_torch_wrapper(module)
+    return private.inside_torch_wrapper(module)
 
 
 def declared_class(module: nn.Module) -> type:

@@ -1,4 +1,4 @@
-"""Every use of private torch API, and every difference between torch versions."""
+"""The private parts of `nn.Module` and of the wrappers that torch puts around one."""
 
 import sys
 from collections.abc import Iterator

@@ -1,0 +1,1 @@
+"""Every use of private torch API, and every difference between torch versions."""
