@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
+from compile_explorer.files import FilePath
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selector_syntax import Selector, parse
 
@@ -43,6 +46,36 @@ class Plan:
     def compile_functions(self, **settings: Any) -> "Plan":
         """This plan, with settings for `ce.compile_function(fn, plan)` and for a trial's loss."""
         return replace(self, function_settings=Settings.of(**settings))
+
+    # The modules below are built on Plan, so these conveniences import them when called.
+
+    def save(self, path: FilePath) -> None:
+        """Write the plan as JSON, atomically. A plan that holds a callable is refused."""
+        from compile_explorer.plans.file_format import save_plan
+
+        save_plan(self, path)
+
+    @staticmethod
+    def load(path: FilePath, model: nn.Module | None = None) -> "Plan":
+        """Read a saved plan. With `model`, check at once that it fits."""
+        from compile_explorer.plans.file_format import load_plan
+        from compile_explorer.plans.regions import resolve
+
+        plan = load_plan(path)
+        if model is not None:
+            resolve(model, plan)
+        return plan
+
+    def to_code(self, model: nn.Module) -> str:
+        """A snippet that compiles the same regions of `model` without this package."""
+        from compile_explorer.plans.snippet import plain_pytorch
+
+        return plain_pytorch(model, self)
+
+    def __repr__(self) -> str:
+        from compile_explorer.plans.export import plan_source
+
+        return plan_source(self)
 
     def _with_rule(self, selector: Selector, settings: Settings | None) -> "Plan":
         parse(selector)

@@ -8,6 +8,13 @@ import pydantic
 
 from compile_explorer.errors import PlanError, did_you_mean
 
+# Read in any letter case. Other names are kept as given, since Dynamo's registry tells cases apart.
+_STOCK_NAMES = {
+    *("auto", "thunder", "inductor", "eager", "aot_eager", "cudagraphs"),
+    *("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+    *("fallback", "raise"),
+}
+
 
 class Settings(pydantic.BaseModel):
     """The keywords of `Plan.compile`. Whether a backend exists is checked when the plan is applied."""
@@ -31,7 +38,7 @@ class Settings(pydantic.BaseModel):
     on_error: Literal["fallback", "raise"] = "fallback"
 
     @classmethod
-    def of(cls, **keywords: Any) -> Self:
+    def of(cls, /, **keywords: Any) -> Self:
         """Settings from a user's keywords, or a `PlanError`."""
         for name in keywords:
             if name not in cls.model_fields:
@@ -53,6 +60,12 @@ class Settings(pydantic.BaseModel):
     def __hash__(self) -> int:
         # Options and callable backends need not be hashable; equality still tells them apart.
         return hash((self.mode, self.fullgraph, self.dynamic, self.nvtx, self.recompile_limit))
+
+    @pydantic.field_validator("backend", "mode", "on_error", mode="before")
+    @classmethod
+    def _stock_spelling(cls, name: object) -> object:
+        folded = name.strip().lower() if isinstance(name, str) else None
+        return folded if folded in _STOCK_NAMES else name
 
     @pydantic.field_validator("options", mode="before")
     @classmethod

@@ -1,0 +1,120 @@
+"""Reading and writing users' files: within limits, atomically, and with errors that name the cause."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from compile_explorer.errors import FileError
+
+FilePath = str | os.PathLike[str]
+
+MAX_BYTES = 16 * 2**20
+MAX_NESTING = 64
+
+# Strings are matched too, so that a `//` inside one is not taken for a comment.
+_STRING_OR_COMMENT = re.compile(r'(?P<string>"(?:[^"\\\n]++|\\.)*+"?)|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)')
+
+
+def write_atomically(path: FilePath, text: str) -> None:
+    """Write UTF-8 text. If that fails, whatever was at `path` stays as it was."""
+    try:
+        target = _as_path(path).resolve()
+        draft = target.parent / f".{uuid.uuid4().hex}.tmp"
+        try:
+            with draft.open("x", encoding="utf-8", newline="\n") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except (OSError, ValueError) as error:
+        raise FileError(
+            f"Cannot write {path}: {_cause(error)}. Name a file in a folder that exists and is writable."
+        ) from error
+
+
+def read_bytes(path: FilePath, *, max_bytes: int = MAX_BYTES) -> bytes:
+    try:
+        with _as_path(path).open("rb") as file:
+            content = file.read(max_bytes + 1)
+    except (OSError, ValueError) as error:
+        raise FileError(f"Cannot read {path}: {_cause(error)}. Check the path.") from error
+    if len(content) > max_bytes:
+        raise FileError(f"{path} is larger than the limit of {max_bytes:,} bytes. Is it the right file?")
+    if not content.strip():
+        raise FileError(f"{path} is empty. Save it again, or check the path.")
+    return content
+
+
+def read_json(path: FilePath, *, max_bytes: int = MAX_BYTES) -> Any:
+    """The data of a JSON file, which may have comments and a byte-order mark."""
+    content = read_bytes(path, max_bytes=max_bytes)
+    try:
+        text = _STRING_OR_COMMENT.sub(_blank_comment, content.decode(json.detect_encoding(content)))
+        data = json.loads(text, object_pairs_hook=_without_duplicates)
+    except UnicodeDecodeError as error:
+        raise FileError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise FileError(
+            f"{path} is not valid JSON (line {error.lineno}:{error.colno}): {_syntax_problem(error)}."
+        ) from None
+    except ValueError as error:
+        raise FileError(f"Cannot read {path}: {error}.") from None
+    except RecursionError:
+        raise too_deep(path) from None
+    if _nesting(data) > MAX_NESTING:
+        raise too_deep(path)
+    return data
+
+
+def too_deep(path: FilePath) -> FileError:
+    return FileError(f"{path} is nested past the limit of {MAX_NESTING} levels. Is it the right file?")
+
+
+def _as_path(path: FilePath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise FileError(f"Expected the path of a file, but got {path!r:.80}.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111  Path.expanduser raises on a name such as "~plan".
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _blank_comment(match: re.Match[str]) -> str:
+    """Spaces in place of a comment keep the line and column of a later error right."""
+    return match["string"] or re.sub(r"[^\n]", " ", match[0])
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data = dict(pairs)
+    if len(data) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice in one object. Keep one of them")
+    return data
+
+
+def _syntax_problem(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    if not after:
+        return "it ends too early. It was probably cut off; save it again"
+    if before.endswith(",") and after[0] in "]}":
+        return "a comma stands before a closing bracket. Remove it"
+    return f"{error.msg.removesuffix(' at')} at {after.splitlines()[0][:30]!r}. Correct it there"
+
+
+def _nesting(data: Any) -> int:
+    depth, level = 0, [data]
+    while containers := [value for value in level if isinstance(value, dict | list)]:
+        depth += 1
+        level = [v for held in containers for v in (held.values() if isinstance(held, dict) else held)]
+    return depth
