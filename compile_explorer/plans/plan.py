@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from compile_explorer.errors import PlanError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selector_syntax import Selector, parse
@@ -24,6 +25,12 @@ class Plan:
     rules: tuple[Rule, ...] = ()
     function_settings: Settings | None = None
     """For plain functions such as the loss; see `compile_functions`."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rules, tuple) or not all(isinstance(rule, Rule) for rule in self.rules):
+            raise PlanError(
+                f"ce.Plan() takes no arguments: {self.rules!r:.80}. Write ce.Plan().compile(selector)."
+            )
 
     @classmethod
     def regional(cls, **settings: Any) -> "Plan":

@@ -9,7 +9,7 @@ from compile_explorer.errors import PlanError, SelectorError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selectors import select_nodes
-from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
+from compile_explorer.structure.tree import ModuleTree, Node, as_tree
 
 _NO_RULE = -1
 
@@ -39,33 +39,23 @@ def resolve(model: nn.Module | ModuleTree, plan: Plan) -> dict[str, Region]:
             (own == rule or settings[own] == settings[rule]) and is_uniform(c, own) for c, own in below
         )
 
-    # A module that is reached under two paths gets the later rule.
-    found: dict[Node, tuple[str, int]] = {}
-
-    def visit(node: Node, path: str, inherited: int) -> None:
-        rule = rule_at(node, inherited)
-        is_wrapping = node.wraps is not None or node in inside_wrappers
-        if node.has_forward and not is_wrapping and is_uniform(node, rule):
-            first_path, other_rule = found.get(node, (path, _NO_RULE))
-            found[node] = (first_path, max(rule, other_rule))
+    wrappers = _wrappers(tree)
+    regions: dict[Node, Settings] = {}
+    inside_a_region: set[Node] = set()
+    # Parents go first, so a module that is held twice gets the later of its parents' rules.
+    passed_down: dict[Node, int] = {}
+    for node in tree.parents_first():
+        rule = rule_at(node, passed_down.get(node, _NO_RULE))
+        chosen = settings[rule]
+        if node in inside_a_region:
+            inside_a_region.update(node.children.values())
+        elif chosen is not None and node.has_forward and node not in wrappers and is_uniform(node, rule):
+            regions[node] = chosen
+            inside_a_region.update(node.children.values())
         else:
-            for name, child in node.children.items():
-                visit(child, join(path, name), rule)
-
-    # PEFT keeps a tuner module between its wrapper and the model.
-    inside_wrappers = {
-        c
-        for n in tree.nodes.values()
-        if n.wraps
-        for c in n.children.values()
-        if n.wraps in c.children.values()
-    }
-    visit(tree.root, "", _NO_RULE)
-    return {
-        path: Region(path, node, chosen)
-        for node, (path, rule) in found.items()
-        if (chosen := settings[rule]) is not None
-    }
+            for child in node.children.values():
+                passed_down[child] = max(rule, passed_down.get(child, _NO_RULE))
+    return {path: Region(path, node, regions[node]) for path, node in tree.nodes.items() if node in regions}
 
 
 def require_plan(plan: object) -> Plan:
@@ -75,6 +65,12 @@ def require_plan(plan: object) -> Plan:
             "Build one with ce.Plan.regional() or ce.Plan().compile(selector), or read one with ce.Plan.load."
         )
     return plan
+
+
+def _wrappers(tree: ModuleTree) -> set[Node]:
+    """Never regions: the model inside is. PEFT keeps a tuner module between its wrapper and the model."""
+    outer = {node for node in tree.nodes.values() if node.wraps}
+    return outer | {c for node in outer for c in node.children.values() if node.wraps in c.children.values()}
 
 
 def _last_rules(tree: ModuleTree, plan: Plan) -> dict[Node, int]:

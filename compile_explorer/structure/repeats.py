@@ -33,7 +33,7 @@ def find_repeats(model: nn.Module | ModuleTree) -> list[RepeatGroup]:
             groups.append(
                 RepeatGroup(
                     parent=parent.path,
-                    class_name=next(iter(members.values())).inner.class_name,
+                    class_name=_as_built(next(iter(members.values()))).class_name,
                     paths=tuple(join(parent.path, name) for name in members),
                     variants=tuple(map(tuple, variants.values())),
                     parameters=sum(node.parameters for node in set(members.values())),
@@ -45,52 +45,74 @@ def find_repeats(model: nn.Module | ModuleTree) -> list[RepeatGroup]:
 def repeated_nodes(tree: ModuleTree) -> set[Node]:
     """What `@repeated` selects: the members of the outermost groups."""
     groups = _groups_by_parent(tree)
-
-    def outermost(node: Node) -> set[Node]:
-        found: set[Node] = set()
+    holds_groups = holders(tree, set(groups)) | set(groups)
+    repeated: set[Node] = set()
+    reached = {tree.root.inner}
+    for node in tree.parents_first():
+        if node not in reached or node in repeated:
+            continue
         for members in groups.get(node, []):
             unalike = len({member.inner.variant for member in members.values()}) == len(members)
-            holds_groups = unalike and any(below in groups for m in members.values() for below in m.walk())
-            if not holds_groups:
-                found.update(members.values())
-        return found.union(*(outermost(child) for child in node.children.values() if child not in found))
-
-    return outermost(tree.root)
+            if not unalike or holds_groups.isdisjoint(members.values()):
+                repeated.update(members.values())
+        reached.update(node.children.values())
+    return repeated
 
 
 def rest_nodes(tree: ModuleTree) -> set[Node]:
     """What `@rest` selects: the largest subtrees outside `@repeated` that hold none of it."""
     repeated = repeated_nodes(tree)
+    holds_repeated = holders(tree, repeated)
+    reached = {tree.root.inner}
+    for node in tree.parents_first():
+        if node in reached and node in holds_repeated and node not in repeated:
+            reached.update(node.children.values())
+    return reached - repeated - holds_repeated
 
-    def outside(node: Node) -> set[Node]:
-        if node in repeated:
-            return set()
-        if repeated.isdisjoint(node.walk()):
-            return {node}
-        return set().union(*map(outside, node.children.values()))
 
-    return outside(tree.root.inner)
+def holders(tree: ModuleTree, nodes: set[Node]) -> set[Node]:
+    """The nodes that have any of `nodes` below them."""
+    found: set[Node] = set()
+    for node in reversed(tree.parents_first()):
+        if any(child in nodes or child in found for child in node.children.values()):
+            found.add(node)
+    return found
 
 
 def _groups_by_parent(tree: ModuleTree) -> dict[Node, list[dict[str, Node]]]:
-    adapters = {
-        child
-        for node in tree.nodes.values()
-        if holds_adapters(node.module)
-        for child in node.children.values()
-        if isinstance(child.module, nn.ModuleDict)
-    }
-    found = ((node, _sibling_groups(node)) for node in tree.nodes.values() if len(node.children) > 1)
-    return {node: groups for node, groups in found if groups and node not in adapters}
+    groups = {}
+    reached = {tree.root.inner}
+    for node in tree.parents_first():
+        if node in reached:
+            built_in = _as_built(node)
+            reached.update([built_in] if built_in is not node else _parts(node))
+            if len(node.children) > 1 and built_in is node and (siblings := _sibling_groups(node)):
+                groups[node] = siblings
+    return {node: groups[node] for node in tree.nodes.values() if node in groups}
 
 
 def _sibling_groups(parent: Node) -> list[dict[str, Node]]:
     is_container = isinstance(parent.module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     candidates: dict[tuple[type, str], dict[str, Node]] = defaultdict(dict)
     for name, child in parent.children.items():
+        built_in = _as_built(child)
         if is_container:
             stem = ""
-        elif not child.children or (stem := re.sub(r"\d+", "#", name)) == name:
+        elif not _parts(built_in) or (stem := re.sub(r"\d+", "#", name)) == name:
             continue
-        candidates[declared_class(child.inner.module), stem][name] = child
+        candidates[declared_class(built_in.module), stem][name] = child
     return [members for members in candidates.values() if len(members) > 1]
+
+
+def _as_built(node: Node) -> Node:
+    """The module that stood here before wrappers and adapters, which must neither make nor break a group."""
+    node = node.inner
+    if holds_adapters(node.module):
+        adapted = node.children.get("base_layer") or node.children.get("original_module")
+        return _as_built(adapted) if adapted else node
+    return node
+
+
+def _parts(node: Node) -> list[Node]:
+    """Its children, apart from where torch keeps parametrizations such as weight norm."""
+    return [child for name, child in node.children.items() if name != "parametrizations"]

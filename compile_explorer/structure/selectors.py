@@ -33,14 +33,16 @@ def select_nodes(tree: ModuleTree, selector: Selector) -> set[Node]:
     excluded: set[Node] = set()
     for term in parse(selector):
         (excluded if term.excludes else included).update(_match(tree, term))
-    return included - excluded
+    # A wrapped block and the block inside are the same thing to exclude.
+    excluded = {node.inner for node in excluded}
+    return {node for node in included if node.inner not in excluded}
 
 
 def _match(tree: ModuleTree, term: Term) -> set[Node]:
     if term.keyword:
         return _follow(_KEYWORDS[term.keyword](tree), term)
     if not term.steps:
-        return {tree.root.inner}
+        return _follow({tree.root.inner}, term)
     if term.is_plain_path and term.text in tree.nodes:
         return {tree.nodes[term.text]}
     start: Node | None = tree.root
@@ -60,11 +62,11 @@ def _follow(nodes: set[Node], term: Term) -> set[Node]:
             continue
         found: set[Node] = set()
         for node in nodes:
-            found.update(_children(node, step, term.is_plain_path))
             # A wrapped block answers for the block inside. The root's wrappers are tried one by one.
             if node.wraps and (index or term.keyword):
-                found.discard(node.wraps)
                 found.update(_children(node.inner, step, term.is_plain_path) or _named(node, step))
+            else:
+                found.update(_children(node, step, term.is_plain_path))
         nodes = found
     if term.class_name is None:
         return nodes

@@ -32,7 +32,7 @@ class Node:
     holds_compiled: bool
     """Whether that is true of any module below it."""
     wraps: "Node | None" = field(repr=False)
-    """The model inside, if this is a PEFT, DDP or checkpoint wrapper."""
+    """The model inside, if this is a PEFT, DDP, checkpoint or trainer wrapper."""
 
     @property
     def inner(self) -> "Node":
@@ -41,7 +41,12 @@ class Node:
 
     @property
     def has_forward(self) -> bool:
-        return type(self.module).forward is not nn.Module.forward or "forward" in vars(self.module)
+        """False for a container, which its parent indexes but never calls."""
+        # A scripted module's `forward` cannot be read from its class.
+        if getattr(type(self.module), "forward", None) is not nn.Module.forward:
+            return True
+        # Offloading hooks put a `forward` on every module, containers included.
+        return "forward" in vars(self.module) and not isinstance(self.module, nn.ModuleList | nn.ModuleDict)
 
     def walk(self) -> Iterator["Node"]:
         """This node and each node below it, once, parents first."""
@@ -65,6 +70,10 @@ class ModuleTree:
         self._sizes.clear()
         self.nodes: Mapping[str, Node] = {node.path: node for node in self.root.walk()}
         """Every node by path, in `named_modules()` order."""
+
+    def parents_first(self) -> list[Node]:
+        """Every node, after all of its parents. `nodes` puts a shared module after its first one only."""
+        return list(reversed(self._by_id.values()))
 
     def node_of(self, module: nn.Module) -> Node | None:
         return self._by_id.get(id(private.without_compile_wrapper(module)))

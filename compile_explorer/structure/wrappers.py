@@ -1,5 +1,6 @@
 """Seeing through what training libraries put around a model, without importing them."""
 
+from itertools import chain
 from typing import Any, cast
 
 from torch import nn
@@ -8,18 +9,31 @@ from compile_explorer.torch_private import modules as private
 
 
 def wrapped_model(module: nn.Module) -> nn.Module | None:
-    """The model inside a PEFT, data-parallel or checkpoint wrapper; None for any other module."""
+    """The model inside a PEFT, data-parallel, checkpoint or trainer wrapper; None for any other module."""
+    cls = type(module)
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return cast(nn.Module, module.module)
-    if hasattr(type(module), "get_base_model") and hasattr(type(module), "peft_config"):
+    if hasattr(cls, "get_base_model") and hasattr(cls, "peft_config"):
         return cast(nn.Module, cast(Any, module).get_base_model())
+    if cls.__name__ == "PeftMixedModel":
+        return cast(nn.Module, cast(Any, module).base_model.model)
+    if hasattr(cls, "training_step"):
+        return sole_model(module)
     return private.inside_torch_wrapper(module)
 
 
+def sole_model(module: nn.Module) -> nn.Module | None:
+    """Its `.module`, else its `.model`, provided that nothing else in it has parameters."""
+    others = dict(private.children(module))
+    inside = others.pop("module" if "module" in others else "model", None)
+    outside = chain(module.parameters(recurse=False), *(other.parameters() for other in others.values()))
+    return inside if next(outside, None) is None else None
+
+
 def declared_class(module: nn.Module) -> type:
-    """The class that the module was built as; FSDP2 and parametrizations swap in a subclass."""
+    """The class that the module was built as; FSDP2, `replicate` and parametrizations swap in a subclass."""
     cls = type(module)
-    while cls.__name__ in (prefix + cls.__bases__[-1].__name__ for prefix in ("FSDP", "Parametrized")):
+    while cls.__name__ in (prefix + cls.__bases__[-1].__name__ for prefix in ("FSDP", "DDP", "Parametrized")):
         cls = cls.__bases__[-1]
     return cls
 

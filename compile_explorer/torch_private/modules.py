@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, cast
 
@@ -38,5 +39,32 @@ def is_compiled(module: nn.Module) -> bool:
 
 def inside_torch_wrapper(module: nn.Module) -> nn.Module | None:
     """The module inside a checkpoint or FSDP1 wrapper."""
-    inside = module._modules.get("_checkpoint_wrapped_module")
-    return module._modules.get("_fsdp_wrapped_module") if inside is None else inside
+    # A scripted module's `_modules` has no `get`.
+    names = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+    return next((module._modules[name] for name in names if name in module._modules), None)
+
+
+@contextmanager
+def compile_suspended(module: nn.Module) -> Iterator[None]:
+    """Makes a module for which `is_compiled` holds run eager."""
+    attributes = vars(module)
+    if is_compile_wrapper(module):
+        name, eager = "forward", cast(Any, module)._orig_mod.__call__
+    else:
+        name, eager = "_compiled_call_impl", None
+    compiled, attributes[name] = attributes[name], eager
+    try:
+        yield
+    finally:
+        if attributes.get(name) is eager:
+            attributes[name] = compiled
+
+
+def hooks(module: nn.Module) -> Iterator[Any]:
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return chain.from_iterable(table.values() for table in tables)
