@@ -1,0 +1,207 @@
+"""Putting a plan on a model, and taking it off again."""
+
+import itertools
+import sys
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+from compile_explorer.errors import ExplorerWarning, ModelError, PlanError, SelectorError, did_you_mean
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import Region, resolve
+from compile_explorer.runtime.attachment import Attachment
+from compile_explorer.runtime.backends import check_settings
+from compile_explorer.runtime.entry import forget_entries
+from compile_explorer.runtime.region import Observers, RegionRunner, Watcher
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.runtime.steps import StepRunner, Steps
+from compile_explorer.runtime.user_compiles import without_user_compiles
+from compile_explorer.structure.tree import ModuleTree
+
+_in_force: "weakref.WeakSet[Applied]" = weakref.WeakSet()
+originals: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
+"""For each `compiled_copy`, the model that it was made from."""
+
+
+class Applied:
+    """A plan that is on a model. As a context manager, it undoes itself."""
+
+    def __init__(self, model: nn.Module, plan: Plan, tree: ModuleTree, regions: Mapping[str, Region]) -> None:
+        self.model = model
+        self.plan = plan
+        self._root = tree.root.inner.module
+        self._regions = _modules_and_settings(regions)
+        self._observers = Observers()
+        self._runners = {
+            path: RegionRunner(
+                path,
+                region.node.module,
+                region.settings,
+                self._observers,
+                owner=self._root,
+                variant=region.node.variant,
+                device=_device(region.node.module, model),
+            )
+            for path, region in regions.items()
+        }
+        self._steps = Steps(
+            nvtx=any(runner.settings.nvtx for runner in self._runners.values()),
+            cuda_graphs=any(runner.entry.cuda_graphs for runner in self._runners.values()),
+        )
+        self._attachments: list[Attachment] = []
+        self._cleanup = ExitStack()
+
+    @property
+    def original(self) -> nn.Module:
+        """The model that a `compiled_copy` was made from; else the model itself."""
+        return originals.get(self.model, self.model)
+
+    @property
+    def compilations(self) -> int:
+        """Grows with each call of a region that compiles."""
+        return self._observers.compilations
+
+    def status(self) -> dict[str, RegionStatus]:
+        """What each region has done so far. It stays readable after `undo`."""
+        statuses = {path: runner.status() for path, runner in self._runners.items()}
+        for (path, status), attachment in zip(statuses.items(), self._attachments, strict=False):
+            is_covered = attachment.is_on and not isinstance(attachment.module.forward, Attachment)
+            if status.state == "pending" and is_covered:
+                reason = "Its forward was replaced after the plan was applied. If it stays so, apply the plan again."
+                statuses[path] = replace(status, reason=reason)
+        return statuses
+
+    def artifacts(self, path: str) -> dict[str, str]:
+        """The FX graphs that a region ran, and Inductor's code or Thunder's trace for them, by title."""
+        if path not in self._runners:
+            raise SelectorError(f"{path!r} is no region of this plan. {did_you_mean(path, self._runners)}")
+        return self._runners[path].artifacts()
+
+    def watch(self, watcher: Watcher) -> None:
+        """Calls `watcher(status, compiling)` when a region starts to compile, and when its state may change."""
+        self._observers.watchers.append(watcher)
+
+    def step(self) -> AbstractContextManager[None]:
+        """Makes its body one step, for NVTX and CUDA graphs: several calls of the model, or a backward."""
+        return self._steps.step()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Runs the model eager in its body."""
+        attached = [attachment for attachment in self._attachments if attachment.is_on]
+        for attachment in reversed(attached):
+            attachment.detach()
+        try:
+            yield
+        finally:
+            for attachment in attached if self in _in_force else ():
+                attachment.attach()
+
+    def undo(self) -> None:
+        """Makes the model eager again. Its graphs are kept for the next `apply`."""
+        _in_force.discard(self)
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        counts = Counter(status.state for status in self.status().values())
+        return f"<Applied: {', '.join(f'{count} {state}' for state, count in counts.items()) or 'eager'}>"
+
+    def _already_runs(self, regions: Mapping[str, Region]) -> bool:
+        is_intact = all(isinstance(attachment.module.forward, Attachment) for attachment in self._attachments)
+        return is_intact and self._regions == _modules_and_settings(regions)
+
+    def _reaches(self, modules: set[nn.Module]) -> bool:
+        held = (part for module, _ in self._regions.values() for part in module.modules())
+        return self._root in modules or not modules.isdisjoint(held)
+
+    def _start(self) -> None:
+        modules = [module for module, _ in self._regions.values()]
+        if self._cleanup.enter_context(without_user_compiles(self.model, around=modules)):
+            message = (
+                "The plan reaches modules that torch.compile already holds; it replaces that until undo()."
+            )
+            warnings.warn(message, ExplorerWarning, stacklevel=3)
+        for module, runner in zip(modules, self._runners.values(), strict=True):
+            self._attach(module, runner)
+        if self._steps.is_needed:
+            self._attach(self._root, StepRunner(self._steps, self._root.forward))
+        _in_force.add(self)
+
+    def _attach(self, module: nn.Module, runner: RegionRunner | StepRunner) -> None:
+        attachment = Attachment(module, runner, owner=self)
+        attachment.attach()
+        self._attachments.append(attachment)
+        self._cleanup.callback(attachment.detach)
+
+
+def apply(model: nn.Module, plan: Plan) -> Applied:
+    """Compiles the plan's regions in place, each at its first call. It replaces any earlier plan on them."""
+    tree = ModuleTree(model)
+    regions = resolve(tree, plan)
+    _check(model, regions)
+    modules = set(model.modules())
+    for earlier in list(_in_force):
+        if earlier.model is model and earlier._already_runs(regions):
+            earlier.plan = plan
+            return earlier
+        if earlier._reaches(modules):
+            earlier.undo()
+    applied = Applied(model, plan, tree, regions)
+    applied._start()
+    return applied
+
+
+def applied_to(model: nn.Module) -> Applied | None:
+    """The plan that is on this model or `compiled_copy`, if there is one."""
+    for applied in _in_force:
+        if model is applied.model or model is applied._root:
+            return applied
+    return apply(model, Plan()) if model in originals else None
+
+
+def forget_graphs(model: nn.Module) -> None:
+    """Makes the next `apply` compile anew. Nothing else that Dynamo has compiled is touched."""
+    forget_entries(ModuleTree(model).root.inner.module)
+
+
+def _check(model: nn.Module, regions: Mapping[str, Region]) -> None:
+    if regions and any(isinstance(module, nn.DataParallel) for module in model.modules()):
+        raise ModelError(
+            "DataParallel's replicas would run the first device's weights under a plan. "
+            "Use torch.nn.parallel.DistributedDataParallel, or apply the plan to the model without the wrapper."
+        )
+    for settings, device in {(r.settings, _device(r.node.module, model)) for r in regions.values()}:
+        check_settings(settings, device)
+    sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    for path, region in regions.items():
+        below = itertools.islice(region.node.walk(), 1, None) if region.settings.fullgraph else ()
+        if child := next((node for node in below if isinstance(node.module, sharded)), None):
+            raise PlanError(
+                f"{path or 'The model'!r} cannot have fullgraph=True: it holds {child.path!r}, whose FSDP2 hooks "
+                "break the graph. Compile the sharded modules themselves, or drop fullgraph."
+            )
+
+
+def _modules_and_settings(regions: Mapping[str, Region]) -> dict[str, tuple[nn.Module, Any]]:
+    return {path: (region.node.module, region.settings) for path, region in regions.items()}
+
+
+def _device(*modules: nn.Module) -> torch.device:
+    """That of the first tensor that these modules hold."""
+    tensors = (
+        tensor for module in modules for tensor in itertools.chain(module.parameters(), module.buffers())
+    )
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))

@@ -1,0 +1,78 @@
+"""Dynamo's messages, in plain words."""
+
+import linecache
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import CodeType
+
+import torch
+
+from compile_explorer.runtime.status import GraphBreak, Recompile
+from compile_explorer.torch_private import frames
+
+_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_LONGEST_MESSAGE = 600
+
+_GUARD_WORDS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (
+        r"tensor '(.+)' size mismatch at index (\d+)\. expected (\S+), actual (\w+)",
+        r"the size of \1 in dimension \2 changed from \3 to \4",
+    ),
+    (r"tensor '(.+)' rank mismatch\. expected (\S+), actual (\w+)", r"\1 has \3 dimensions instead of \2"),
+    (
+        r"tensor '(.+)' dtype mismatch\. expected (\S+), actual (\w+)",
+        r"the dtype of \1 changed from \2 to \3",
+    ),
+    (r"tensor '(.+)' stride mismatch", r"the memory layout of \1 changed"),
+    (r"tensor '(.+)' requires_grad mismatch", r"\1 changed whether it requires a gradient"),
+    (r"tensor '(.+)' dispatch key set mismatch", r"the device, autocast or inference mode of \1 changed"),
+    (r"GLOBAL_STATE changed: (.+)", lambda m: f"torch's {m[1].strip().replace('_', ' ')} changed"),
+    (r".*?([\w.\[\]']+?)\._(?:forward|backward)\w*_hooks", r"the hooks of \1 changed"),
+    (r"___check_type_id\((.+?), \d+\)", r"the type of \1 changed"),
+    (r"___check_obj_id\((.+?), \d+\)", r"\1 is another object"),
+    (r"len\((.+)\) == (\d+)", r"the length of \1 is no longer \2"),
+    (r"([^ ]+) (?:==|is) ([^ ]+)$", r"\1 is no longer \2"),
+]
+
+
+def describe_break(found: frames.Break, otherwise_at: CodeType) -> GraphBreak:
+    """Located at the innermost line outside torch."""
+    own = [entry for entry in found.stack if not entry.filename.startswith(_NOT_THE_USERS)]
+    if own:
+        file, line = own[-1].filename, own[-1].lineno or 0
+    else:
+        file, line = otherwise_at.co_filename, otherwise_at.co_firstlineno
+    explanation = re.search(r"Explanation: (.+)", found.message)
+    cause = found.kind or found.message.strip().splitlines()[0]
+    if explanation:
+        cause = f"{cause}: {explanation[1]}"
+    return GraphBreak(file, line, _shortened(cause), linecache.getline(file, line).strip())
+
+
+def describe_guard(reason: str, argument_names: Sequence[str]) -> Recompile:
+    guard = re.sub(r"^\S+/\d+: ", "", reason.strip().partition("\n")[0]).split("  #")[0].strip()
+
+    def argument(match: re.Match[str]) -> str:
+        return argument_names[int(match[1])] if int(match[1]) < len(argument_names) else match[0]
+
+    text = re.sub(r"\bargs\[(\d+)\]", argument, guard)
+    text = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", text)
+    text = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", text)
+    text = re.sub(r"\._view_alone\.layers\[0\]|\.layers\.own", ".layers[i]", text).replace("._view_whole", "")
+    for pattern, words in _GUARD_WORDS:
+        if match := re.match(pattern, text):
+            return Recompile(words(match) if callable(words) else match.expand(words), guard)
+    return Recompile(f"this no longer holds: {text}", guard)
+
+
+def describe_error(error: BaseException, otherwise_at: CodeType) -> str:
+    if found := frames.as_break(error):
+        return f"a graph break at {describe_break(found, otherwise_at)}"
+    cause = frames.root_cause(error)
+    message = re.split(r"\n\s*(?:from user code:|Set TORCH)", str(cause))[0]
+    return _shortened(f"{type(cause).__name__}: {' '.join(message.split())}")
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_MESSAGE else text[:_LONGEST_MESSAGE] + "…"

@@ -1,0 +1,81 @@
+"""NVTX ranges for steps and regions. They open outside the compiled frame, so they break no graph."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import nvtx
+import torch
+from torch import Tensor
+
+from compile_explorer.torch_private.compilers import at_end_of_backward
+from compile_explorer.torch_private.trees import leaves
+
+STEP = "step"
+
+
+class _Backward:
+    """One region's part of one backward pass.
+
+    It is a start/end range, since autograd may open and close it in different threads.
+    """
+
+    close_open: Callable[[], Any] | None = None
+    """Regions never nest, so the start of one's backward ends another's."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._close: Any = None
+
+    def start(self, *gradients: Any) -> None:
+        if self._close is not None and self._close.alive:
+            return
+        close_backward_range()
+
+        def end_of_pass() -> None:
+            close()
+
+        # Autograd drops the callback without calling it if the backward raises; that closes the range too.
+        close = weakref.finalize(end_of_pass, nvtx.end_range, nvtx.start_range(self._name))
+        self._close = _Backward.close_open = close
+        at_end_of_backward(end_of_pass)
+
+    def end(self, *gradients: Any) -> None:
+        if self._close is not None:
+            self._close()
+
+
+def close_backward_range() -> None:
+    if _Backward.close_open is not None:
+        _Backward.close_open()
+
+
+@contextmanager
+def named_range(name: str) -> Iterator[None]:
+    nvtx.push_range(name)
+    try:
+        yield
+    finally:
+        nvtx.pop_range()
+
+
+def run_region(path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = path or "@root"
+    if not torch.is_grad_enabled():
+        with named_range(name):
+            return run(args, kwargs)
+    before = _autograd_nodes((args, kwargs))
+    with named_range(name):
+        result = run(args, kwargs)
+    backward = _Backward(f"{name} backward")
+    for node in _autograd_nodes(result):
+        if node not in before:
+            node.register_prehook(backward.start)
+    for node in before:
+        node.register_prehook(backward.end)
+    return result
+
+
+def _autograd_nodes(values: Any) -> set[Any]:
+    return {value.grad_fn for value in leaves(values) if isinstance(value, Tensor) and value.grad_fn}

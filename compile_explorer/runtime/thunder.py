@@ -1,0 +1,135 @@
+"""Thunder as a backend, with all that bridges lightning-thunder 0.2.6 to newer torch."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+import torch
+from torch import fx
+
+from compile_explorer.torch_private import compilers
+
+INSTALL_LINE = "pip install lightning-thunder==0.2.6"
+_REMOVED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
+_import_failure: str | None = None
+
+
+class ThunderGraph:
+    """One FX graph, split into the pieces that Thunder runs and those that it hands to Inductor."""
+
+    def __init__(self, module: Any, split: Any) -> None:
+        self._module = module
+        self._split = split
+        self._thunder = load()
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._module(*inputs)
+
+    def compilations(self) -> int:
+        """Thunder compiles when it is called, and again for each new shape."""
+        return sum(self._thunder.cache_misses(piece) for piece in self._split.thunder_compiled_fns)
+
+    def splits(self) -> list[str]:
+        described = []
+        for graph, piece in self._split.submodule_to_compiled_functions.items():
+            if piece.compiler.name == "THUNDER":
+                runner = "thunder"
+            else:  # Thunder leaves a piece as it is where Inductor refuses it too.
+                runner = "eager" if isinstance(piece.compiled_fn, fx.GraphModule) else "inductor"
+            operations = sum(node.op.startswith("call") for node in graph.graph.nodes)
+            described.append(f"{runner}: {operations} operation{'s' * (operations != 1)}")
+        reasons = dict.fromkeys(
+            str(reason.info).splitlines()[0] for reason in self._split.split_reasons or ()
+        )
+        return described + [f"split because: {reason}" for reason in reasons]
+
+    def executors(self) -> list[str]:
+        """Those that have an operation in a trace that ran, and Inductor if it got a piece."""
+        names = {
+            symbol.sym.executor.name
+            for _, trace in self._traces()
+            for symbol in trace.bound_symbols
+            if symbol.sym.executor is not None
+        }
+        handed_on = {line.split(":")[0] for line in self.splits()} & {"inductor", "eager"}
+        return sorted(map(str, names | handed_on))
+
+    def trace_text(self) -> str:
+        return "\n\n".join(f"# {title}\n{trace}" for title, trace in self._traces())
+
+    def _traces(self) -> Iterator[tuple[str, Any]]:
+        for number, piece in enumerate(self._split.thunder_compiled_fns, start=1):
+            statistics = self._thunder.compile_stats(piece)
+            if statistics.last_traces:
+                yield f"Piece {number}, forward", statistics.last_traces[-1]
+            if statistics.last_backward_traces:
+                yield f"Piece {number}, backward", statistics.last_backward_traces[-1]
+
+
+def compile_graph(
+    graph: fx.GraphModule, inputs: Sequence[Any], *, options: dict[str, Any], nvtx: bool
+) -> ThunderGraph:
+    load()
+    if nvtx and why_no_nvtx_transform() is None:
+        transform = importlib.import_module("thunder.dev_utils.nvtx_profile_transform").NvtxProfileTransform()
+        options = options | {"transforms": [*options.get("transforms", ()), transform]}
+    compiler = importlib.import_module("thunder.dynamo").ThunderCompiler(**options)
+    # Thunder cannot trace lazy graph modules ("MappingKeysView has no len()").
+    with compilers.without_lazy_graph_modules():
+        module = compiler(graph, inputs)
+    return ThunderGraph(module, compiler.subgraph_infos[-1])
+
+
+def why_unavailable() -> str | None:
+    """Imports nothing, as that takes seconds. An import that has failed is remembered."""
+    if "thunder" not in sys.modules and importlib.util.find_spec("thunder") is None:
+        return f"Thunder is not installed. Install it with: {INSTALL_LINE}"
+    return _import_failure
+
+
+def why_no_nvtx_transform() -> str | None:
+    if torch.version.cuda is None:
+        return "Thunder's NVTX ranges for single operations need a CUDA build of torch; regions still get theirs."
+    return None
+
+
+def load() -> Any:
+    """The `thunder` package."""
+    global _import_failure
+    if "thunder.dynamo" not in sys.modules:
+        try:
+            with _stand_ins():
+                importlib.import_module("thunder.dynamo")
+        except Exception as error:
+            _import_failure = (
+                f"Thunder fails to import beside torch {torch.__version__} ({type(error).__name__}: {error}). "
+                f"The version that we bridge: {INSTALL_LINE}"
+            )
+            raise ImportError(_import_failure) from error
+    return sys.modules["thunder"]
+
+
+@contextmanager
+def _stand_ins() -> Iterator[None]:
+    """What Thunder reads while it is imported. These can go once it supports torch 2.14."""
+    with ExitStack() as patches:
+        for name in _REMOVED_TENSOR_METHODS:  # Removed in torch 2.13.
+            if not hasattr(torch.Tensor, name):
+                patches.enter_context(patch.object(torch.Tensor, name, _removed(name), create=True))
+        if not hasattr(torch.autograd.Function.apply, "__func__"):  # Written in C since torch 2.14.
+            patches.enter_context(
+                patch.object(torch.autograd.Function, "apply", classmethod(_removed("apply")))
+            )
+        yield
+
+
+def _removed(name: str) -> Any:
+    def stand_in(*args: Any, **kwargs: Any) -> NoReturn:
+        raise AttributeError(f"This torch has no {name}")
+
+    stand_in.__name__ = name
+    return stand_in

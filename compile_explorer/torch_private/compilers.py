@@ -1,0 +1,116 @@
+"""Dynamo's registry of backends, and what Inductor offers only privately."""
+
+import importlib.util
+import shutil
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import fx
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def registered(name: str) -> Callable[..., Any]:
+    from torch._dynamo import lookup_backend
+
+    return lookup_backend(name)
+
+
+def inductor(mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> Compiler:
+    """Inductor as `torch.compile` sets it up. Raises `RuntimeError` for an unknown mode or option."""
+    return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+
+
+def inductor_modes() -> list[str]:
+    from torch._inductor import list_mode_options
+
+    return list(list_mode_options())
+
+
+def inductor_options() -> list[str]:
+    from torch._inductor import list_options
+
+    return list_options()
+
+
+def uses_cuda_graphs(compiler: Any) -> bool:
+    from torch._inductor import config
+
+    return bool(compiler.config.get("triton.cudagraphs", config.triton.cudagraphs))
+
+
+def why_inductor_cannot_run(device_type: str) -> str | None:
+    """What is missing from Inductor's toolchain for this kind of device."""
+    if device_type == "mps":
+        return None
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        return "Python's C headers are missing (the python3-dev package on Debian and Ubuntu)"
+    if device_type in ("cuda", "xpu"):
+        from torch.utils._triton import has_triton
+
+        if importlib.util.find_spec("triton") is None:
+            return "Triton is not installed (pip install triton; on Windows, triton-windows)"
+        return None if has_triton() else "Triton does not support this GPU"
+    from torch._inductor import config
+
+    return _why_no_cpp_compiler(tuple(config.cpp.cxx))
+
+
+@cache
+def _why_no_cpp_compiler(candidates: tuple[str | None, ...]) -> str | None:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        compiler = get_cpp_compiler()
+    except RuntimeError as error:
+        return f"no working C++ compiler was found ({str(error).splitlines()[0]}); install one, or set CXX"
+    return None if shutil.which(compiler) else f"the C++ compiler {compiler} is not on PATH"
+
+
+@contextmanager
+def recording_generated_code(sources: list[str]) -> Iterator[None]:
+    """Collects the code that Inductor writes, or reads from its cache."""
+    from torch._inductor.graph import GraphLowering
+
+    with patch.object(GraphLowering, "save_output_code", sources.append):
+        yield
+
+
+def materialize(graph: fx.GraphModule) -> None:
+    """Generates a lazy graph module's Python code now, so that its `forward` is the real one."""
+    from torch.fx._lazy_graph_module import _LazyGraphModule
+
+    _LazyGraphModule.force_recompile(graph)
+
+
+def without_lazy_graph_modules() -> AbstractContextManager[Any]:
+    from torch.fx._lazy_graph_module import _use_lazy_graph_module
+
+    return _use_lazy_graph_module(False)
+
+
+def changes_its_inputs(graph: fx.GraphModule) -> bool:
+    """Whether a graph that Dynamo has just traced writes to an input, a parameter or a buffer."""
+    for node in graph.graph.nodes:
+        example = node.meta.get("example_value")
+        is_input = node.op == "placeholder" and isinstance(example, torch.Tensor)
+        if is_input and not example.is_inference() and example._version:
+            return True
+        # Inference tensors count no writes, and these norms update their statistics without counting.
+        name = getattr(node.target, "__name__", str(node.target))
+        if name in ("batch_norm", "instance_norm") and (len(node.args) < 6 or node.args[5]):
+            return True
+        writes = name in ("setitem", "iadd", "isub", "imul", "itruediv") or name.endswith("_")
+        if writes and node.op.startswith("call") and torch.is_inference_mode_enabled():
+            return True
+    return False
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
