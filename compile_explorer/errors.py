@@ -44,6 +44,14 @@ class TrialError(ExplorerError):
     """A trial could not finish."""
 
 
+class Cancelled(TrialError):
+    """A trial was cancelled."""
+
+
+class StillRunning(TrialError, TimeoutError):
+    """A wait ran out before the trial ended. The trial goes on."""
+
+
 class ExplorerWarning(UserWarning):
     """Something runs differently from what was asked for."""
 

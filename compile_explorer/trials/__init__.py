@@ -1,1 +1,1 @@
-"""Measuring plans against eager."""
+"""Measuring plans: workloads, the worker process, paired timings and their verdicts."""

@@ -1,0 +1,123 @@
+"""The private parts of torch and transformers that measuring needs."""
+
+import importlib
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
+
+
+@contextmanager
+def empty_compile_caches() -> Iterator[None]:
+    """Compile into a new folder, which is removed afterwards. The user's own cache is not touched."""
+    from torch._inductor.utils import fresh_cache
+
+    with tempfile.TemporaryDirectory(prefix="compile-explorer-", ignore_cleanup_errors=True) as folder:
+        caches = fresh_cache(dir=folder, delete=False)
+        caches.__enter__()
+        try:
+            yield
+        finally:
+            # Told of an error, it would log that the folder has been kept.
+            caches.__exit__(None, None, None)
+
+
+def forget_loaded_code() -> None:
+    """Empty Inductor's caches in memory, and keep those on disk. Compiled functions go on working."""
+    from torch._inductor.utils import clear_caches
+
+    clear_caches()
+
+
+def reset_compiler() -> None:
+    """Drop everything that this process has compiled. Never call it in the user's process."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    torch.compiler.reset()
+    FakeTensorMode.cache_clear()
+
+
+def changed_compiler_configs() -> dict[str, dict[str, Any]]:
+    """What the user has set in this thread, by config module."""
+    loaded = (sys.modules.get(name) for name in _CONFIGS)
+    changes = {m.__name__: m._get_dict(skip_default=True) for m in loaded if hasattr(m, "_get_dict") and m}
+    return {name: values for name, values in changes.items() if values}
+
+
+@contextmanager
+def compiler_configs(changes: dict[str, dict[str, Any]]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, values in changes.items():
+            stack.enter_context(importlib.import_module(name).patch(values))
+        yield
+
+
+def eager_random_numbers() -> Any:
+    """A context in which Inductor builds graphs that draw the same random numbers as eager."""
+    return compiler_configs({"torch._inductor.config": {"fallback_random": True}})
+
+
+def backend_registered_by_user(name: str) -> Callable[..., Any] | None:
+    """The backend of that name, unless a new process would know it too."""
+    registry = sys.modules.get("torch._dynamo.backends.registry")
+    if registry is None or registry._BACKENDS.get(name) is not None:
+        return None
+    backend: Callable[..., Any] | None = registry._COMPILER_FNS.get(name)
+    built_in = ("eager", "inductor", "cudagraphs", "ts", "tvm", "openxla", "aot_ts")
+    return None if name in built_in else backend
+
+
+def register_backend_again(name: str, backend: Callable[..., Any]) -> None:
+    from torch._dynamo.backends import registry
+
+    # Loading the built-in backends later would find their names taken.
+    registry._lazy_import()
+    registry._BACKENDS[name] = None
+    registry._COMPILER_FNS[name] = backend
+
+
+def write_count(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+class WriteGuard(TorchDispatchMode):
+    """Calls `before_write(tensor)` ahead of each operator that writes to an argument."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, before_write: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._before_write = before_write
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for index, argument in enumerate(func._schema.arguments if hasattr(func, "_schema") else ()):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                value = args[index] if index < len(args) else kwargs.get(argument.name)
+                for held in value if isinstance(value, list | tuple) else [value]:
+                    if isinstance(held, Tensor):
+                        self._before_write(held)
+        return func(*args, **kwargs)
+
+
+def cpu_allocations(work: Callable[[], object]) -> list[int]:
+    """The bytes that `work` allocates (positive) and frees (negative) for CPU tensors, in order."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+        work()
+    events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def register_recordable_outputs(model: nn.Module) -> None:
+    """transformers does this in `__init__`, so an unpickled model would return no hidden states."""
+    registry = getattr(sys.modules.get("transformers.utils.output_capturing"), "_CAN_RECORD_REGISTRY", None)
+    for module in model.modules() if registry is not None else ():
+        if hasattr(module, "_can_record_outputs"):
+            dict.__setitem__(registry, str(type(module)), module._can_record_outputs)  # type: ignore[arg-type]

@@ -1,0 +1,51 @@
+"""One trial at a time on a device, across all of a user's processes."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+import torch
+
+FOLDER_VARIABLE = "COMPILE_EXPLORER_LOCK_DIR"
+_PATIENCE_S = 0.5
+
+
+def lock_folder() -> Path:
+    user = hashlib.blake2s(os.fsencode(Path.home()), digest_size=4).hexdigest()
+    return Path(
+        os.environ.get(FOLDER_VARIABLE) or Path(tempfile.gettempdir(), f"compile-explorer-locks-{user}")
+    )
+
+
+@contextmanager
+def device_lock(device: torch.device, while_waiting: Callable[[bool], None]) -> Iterator[None]:
+    """`while_waiting(first)` is called twice a second. The system frees the lock of a process that dies."""
+    # Indices depend on CUDA_VISIBLE_DEVICES.
+    name = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
+    turn, lock = (filelock.FileLock(lock_folder() / f"{name}.{part}") for part in ("next", "lock"))
+    first = True
+
+    def acquire(wanted: filelock.BaseFileLock) -> None:
+        nonlocal first
+        while True:
+            try:
+                wanted.acquire(timeout=_PATIENCE_S, poll_interval=0.01)
+                return
+            except filelock.Timeout:
+                while_waiting(first)
+                first = False
+
+    # Whoever waits holds `turn`, so a live job that lets go for a moment cannot jump the queue.
+    acquire(turn)
+    try:
+        acquire(lock)
+    finally:
+        turn.release()
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,73 @@
+"""The machine and settings that a result was measured under."""
+
+import os
+import platform
+from collections import Counter
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Environment:
+    device: str
+    card: str
+    """The accelerator's name, or the processor's architecture."""
+    dtype: str
+    """Of most of the weights."""
+    autocast: str | None
+    tf32: bool | None
+    """Whether float32 matrix products use TF32; None off CUDA."""
+    threads: int
+    cores: int
+    system: str
+    python: str
+    torch: str
+    transformers: str
+    in_process: bool
+
+
+def describe_environment(
+    model: nn.Module, device: torch.device, autocast: torch.dtype | None, in_process: bool
+) -> Environment:
+    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return Environment(
+        device=str(device),
+        card=get_name(device) if get_name else platform.processor() or platform.machine(),
+        dtype=_name(main_dtype(model)),
+        autocast=autocast and _name(autocast),
+        tf32=uses_tf32() if device.type == "cuda" else None,
+        threads=torch.get_num_threads(),
+        cores=os.cpu_count() or 1,
+        system=platform.platform(terse=True),
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        transformers=version("transformers"),
+        in_process=in_process,
+    )
+
+
+def uses_tf32() -> bool:
+    # The older `allow_tf32` raises once this newer setting has been used; this one reflects both.
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def main_dtype(model: nn.Module) -> torch.dtype:
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not nn.parameter.is_lazy(parameter):
+            sizes[parameter.dtype] += parameter.numel()
+    return sizes.most_common(1)[0][0] if sizes else torch.get_default_dtype()
+
+
+def lacks_bf16(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return not torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

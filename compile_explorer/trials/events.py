@@ -1,0 +1,56 @@
+"""What a job reports while it runs. A new kind of job may add subclasses of `Event`."""
+
+from dataclasses import dataclass
+
+from compile_explorer.plans.plan import Plan
+from compile_explorer.runtime.status import RegionStatus
+
+
+@dataclass(frozen=True)
+class Event:
+    pass
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    stage: str
+    """What is happening now, as in "Compiling"."""
+
+
+@dataclass(frozen=True)
+class Notice(Event):
+    """Something runs differently from what was asked for."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class RegionUpdate(Event):
+    status: RegionStatus
+    compiling: bool = False
+
+
+@dataclass(frozen=True)
+class Sample(Event):
+    """One eager step and one step under the plan, taken back to back."""
+
+    index: int
+    eager_ms: float
+    plan_ms: float
+    recompiled: bool = False
+    """Something compiled during it, so it counts in no figure."""
+
+
+@dataclass(frozen=True)
+class PlanChange(Event):
+    """A live job has compiled `plan`, which holds from the sample numbered `index` on."""
+
+    plan: Plan
+    index: int
+    compile_s: float
+    regions: dict[str, RegionStatus]
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """The last event of every run. `Run.wait()` now gives its result or raises its error."""

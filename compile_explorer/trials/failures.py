@@ -1,0 +1,63 @@
+"""Turning whatever went wrong in a job into an error that says what to do."""
+
+import errno
+import traceback
+from collections.abc import Iterator
+
+import torch
+
+from compile_explorer.errors import ExplorerError, TrialError
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def explained(error: BaseException) -> ExplorerError:
+    """The result holds no frames, so it can be pickled and keeps no tensor alive."""
+    if isinstance(error, ExplorerError):
+        result = type(error)(*error.args)
+    elif is_out_of_memory(error):
+        result = TrialError(
+            f"The trial ran out of memory: {summary(error)}\nUse a smaller batch or dtype, or free the memory "
+            "that other programs hold. The next trial starts afresh."
+        )
+    elif is_full_disk(error):
+        result = full_disk(error)
+    else:
+        result = TrialError(
+            f"The trial failed: {summary(error)}\nThe traceback in this error's notes shows where."
+        )
+    if origin := error.__cause__ if isinstance(error, ExplorerError) else error:
+        result.add_note("".join(traceback.format_exception(origin)))
+    return result
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip():.600}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only CUDA and XPU raise an error of its own kind.
+    phrases = ("DefaultCPUAllocator", "out of memory")
+    return any(
+        isinstance(cause, torch.OutOfMemoryError | MemoryError)
+        or (isinstance(cause, RuntimeError) and any(phrase in str(cause) for phrase in phrases))
+        for cause in _chain(error)
+    )
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return any(isinstance(cause, OSError) and cause.errno in _NO_ROOM for cause in _chain(error))
+
+
+def full_disk(error: BaseException) -> TrialError:
+    cause = next(cause for cause in _chain(error) if isinstance(cause, OSError) and cause.errno in _NO_ROOM)
+    return TrialError(
+        f"There is no room in the temporary folder ({cause.strerror}). Free some disk space, or start Python "
+        "with TMPDIR set to a folder on another disk."
+    )
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__

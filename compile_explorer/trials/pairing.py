@@ -1,0 +1,144 @@
+"""Steps under a plan and eager steps, side by side."""
+
+import random
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import resolve
+from compile_explorer.plans.settings import Settings
+from compile_explorer.runtime.apply import apply, forget_graphs
+from compile_explorer.runtime.functions import compile_function
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.torch_private import trials as private
+from compile_explorer.trials.context import Context
+from compile_explorer.trials.events import RegionUpdate, Sample
+from compile_explorer.trials.statistics import FEWEST_PAIRS, paired_speedup
+from compile_explorer.trials.steps import Steps, Timing
+
+MOST_PAIRS = 2000
+TIGHT = 1.02
+"""Sampling stops early once the interval's ends are within this factor."""
+# CUDA graphs warm up in the first pass and record in the second.
+_WARM_UP_PASSES = 3
+
+
+@dataclass(frozen=True)
+class Pair:
+    sample: Sample
+    eager: Timing
+    planned: Timing
+
+
+class Pairing:
+    """Puts plans on the model of `steps`, one after another. Use it as a context manager."""
+
+    def __init__(self, steps: Steps, report: bool = True) -> None:
+        self.steps, self._report = steps, report
+        self.applied = apply(steps.model, Plan())
+        self._losses: dict[Settings, Any] = {}
+        self._loss: Any = None
+        self._order = random.Random()
+
+    def __enter__(self) -> "Pairing":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.applied.undo()
+        self.steps.loss, self.steps.around_step = self.steps.workload.loss, nullcontext
+        forget_graphs(self.steps.model)
+
+    def use(self, plan: Plan) -> None:
+        """Graphs that were built for an earlier plan are kept."""
+        steps = self.steps
+        self.applied = apply(steps.model, plan)
+        if self._report:
+            self.applied.watch(lambda status, compiling: steps.context.emit(RegionUpdate(status, compiling)))
+        self._loss = None
+        if plan.function_settings and steps.workload.loss is None:
+            steps.context.notice(
+                "The plan compiles functions, but the workload has no loss= to apply that to."
+            )
+        elif plan.function_settings:
+            if plan.function_settings not in self._losses:
+                self._losses[plan.function_settings] = compile_function(steps.workload.loss, plan)
+            self._loss = self._losses[plan.function_settings]
+        steps.loss, steps.around_step = self._loss or steps.workload.loss, self.applied.step
+
+    @contextmanager
+    def eager(self) -> Iterator[None]:
+        steps = self.steps
+        planned = steps.loss, steps.around_step
+        steps.loss, steps.around_step = steps.workload.loss, nullcontext
+        try:
+            with self.applied.paused():
+                yield
+        finally:
+            steps.loss, steps.around_step = planned
+
+    def loss_status(self) -> RegionStatus | None:
+        return self._loss.status() if self._loss else None
+
+    def statuses(self) -> list[RegionStatus]:
+        """Of the regions and the loss."""
+        return [*self.applied.status().values(), *([self._loss.status()] if self._loss else ())]
+
+    def warm_up(self) -> float:
+        """Run until steps are steady. Gives the seconds that they took beyond steady steps."""
+        times_ms = [self.steps.timed_pass().step_ms for _ in range(_WARM_UP_PASSES)]
+        if not self.statuses():
+            return 0.0
+        return (sum(times_ms) - len(times_ms) * min(times_ms)) * len(self.steps.batches) / 1000
+
+    def pair(self, index: int) -> Pair:
+        before = self.compilations()
+        timings = {}
+        for is_eager in self._order.sample([True, False], 2):
+            with self.eager() if is_eager else nullcontext():
+                timings[is_eager] = self.steps.timed_pass()
+        eager, planned = timings[True], timings[False]
+        return Pair(
+            Sample(index, eager.step_ms, planned.step_ms, self.compilations() != before), eager, planned
+        )
+
+    def sample(self, seconds: float) -> list[Pair]:
+        """Pairs until the interval is tight or the time is up. Whether it excludes 1 plays no part."""
+        pairs: list[Pair] = []
+        begin, steady, next_look = time.monotonic(), 0, 2 * FEWEST_PAIRS
+        while steady < MOST_PAIRS:
+            pairs.append(self.pair(len(pairs)))
+            self.steps.context.emit(pairs[-1].sample)
+            steady += not pairs[-1].sample.recompiled
+            elapsed = time.monotonic() - begin
+            if steady >= FEWEST_PAIRS and elapsed >= seconds:
+                break
+            # A short calm spell says little about the machine, so a tenth of the time is always used.
+            if steady >= next_look and elapsed >= seconds / 10:
+                speedup, next_look = paired_speedup([pair.sample for pair in pairs]), steady * 5 // 4
+                if speedup.high / speedup.low <= TIGHT:
+                    break
+        return pairs
+
+    def compilations(self) -> tuple[int, float]:
+        return self.applied.compilations, self._loss.status().compile_s if self._loss else 0.0
+
+
+def settings_in(context: Context, plan: Plan) -> set[Settings]:
+    """The settings that `plan` compiles anything of this workload with."""
+    found = {region.settings for region in resolve(context.subject.model, plan).values()}
+    return (
+        found | {plan.function_settings}
+        if plan.function_settings and context.subject.workload.loss
+        else found
+    )
+
+
+def forget_compiled(context: Context) -> None:
+    """Make the next compile start over, but for the disk cache. The user's own graphs are never dropped."""
+    forget_graphs(context.subject.model)
+    private.forget_loaded_code()
+    if not context.host.in_process:
+        private.reset_compiler()

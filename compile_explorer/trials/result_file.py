@@ -1,0 +1,90 @@
+"""Results as versioned JSON."""
+
+import json
+from dataclasses import fields, replace
+from typing import Any
+
+import pydantic
+
+from compile_explorer.errors import FileError, PlanError
+from compile_explorer.files import FilePath, read_json, write_atomically
+from compile_explorer.plans.file_format import plan_from_data, plan_to_data
+from compile_explorer.plans.literals import literal
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.settings import Settings
+from compile_explorer.trials.result import Result
+
+FORMAT = "compile_explorer.result"
+VERSION = 1
+MAX_BYTES = 64 * 2**20
+
+_PLAIN_FIELDS: dict[str, pydantic.TypeAdapter[Any]] = {
+    field.name: pydantic.TypeAdapter(field.type)
+    for field in fields(Result)
+    if field.name not in ("plan", "artifacts")
+}
+
+
+def save_result(result: Result, path: FilePath) -> None:
+    write_atomically(path, json.dumps(result_to_data(result), indent=1, allow_nan=False) + "\n")
+
+
+def load_result(path: FilePath) -> Result:
+    data = read_json(path, max_bytes=MAX_BYTES)
+    try:
+        return result_from_data(data)
+    except (FileError, PlanError) as error:
+        raise FileError(f"Cannot load a result from {path}. {error}") from None
+
+
+def result_to_data(result: Result) -> dict[str, Any]:
+    data = {"format": FORMAT, "version": VERSION, "plan": plan_to_data(_with_callables_named(result.plan))}
+    data |= {
+        name: kind.dump_python(getattr(result, name), mode="json") for name, kind in _PLAIN_FIELDS.items()
+    }
+    # JSON has no infinity, which is the difference of a NaN output from eager's.
+    if result.largest_difference == float("inf"):
+        data["largest_difference"] = "Infinity"
+    return data
+
+
+def result_from_data(data: Any) -> Result:
+    if not isinstance(data, dict) or str(data.get("format")).strip().lower() != FORMAT:
+        raise FileError(f'It is no result: "format": "{FORMAT}" is missing. ce.Plan.load reads plans.')
+    version = _checked("version", pydantic.TypeAdapter(pydantic.PositiveInt), data.get("version"))
+    if version > VERSION:
+        raise FileError(
+            f"It has format version {version}; this release reads up to {VERSION}. Upgrade compile-explorer."
+        )
+    # Every field must be there, or a misspelt one would quietly take its default.
+    if missing := [name for name in ("plan", *_PLAIN_FIELDS) if name not in data]:
+        raise FileError(f"It lacks {', '.join(map(repr, missing))}. Save the result again.")
+    values = {name: _checked(name, kind, data[name]) for name, kind in _PLAIN_FIELDS.items()}
+    return Result(plan=plan_from_data(data["plan"]), **values)
+
+
+def _checked(name: str, kind: pydantic.TypeAdapter[Any], value: Any) -> Any:
+    try:
+        return kind.validate_python(value, extra="forbid")
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, (name, *problem["loc"])))
+        raise FileError(
+            f"{place} is {problem['input']!r:.60}: {problem['msg']}. Correct it, or save the result again."
+        ) from None
+
+
+def _with_callables_named(plan: Plan) -> Plan:
+    """A measurement is worth keeping even if its plan holds code, which then is kept by name only."""
+
+    def named(value: Any) -> Any:
+        return f"<callable {literal(value)}>" if callable(value) else value
+
+    def savable(settings: Settings | None) -> Settings | None:
+        if settings is None:
+            return None
+        options = {key: named(value) for key, value in (settings.options or {}).items()} or None
+        return settings.model_copy(update={"backend": named(settings.backend), "options": options})
+
+    rules = tuple(replace(rule, settings=savable(rule.settings)) for rule in plan.rules)
+    return Plan(rules, savable(plan.function_settings))

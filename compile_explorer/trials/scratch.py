@@ -1,0 +1,131 @@
+"""Lets steps write to a model and leaves no trace: what they write to is swapped for a copy.
+
+The original memory is never written. In the worker it may be the user's own, shared on a GPU.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+from compile_explorer.errors import TrialError
+from compile_explorer.torch_private.trials import WriteGuard
+
+# Batch norm writes its statistics without declaring it, so buffers up to this size are always copied.
+_SMALL_BYTES = 2**20
+_PROBES = 4
+
+
+class Scratch:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._tensors = list(chain(model.parameters(), model.buffers()))
+        self._originals: dict[Tensor, Tensor] = {}
+        self._slots = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
+
+    @property
+    def copied_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._originals)
+
+    def copy(self, tensors: Iterable[Tensor]) -> None:
+        wanted = [tensor for tensor in dict.fromkeys(tensors) if tensor not in self._originals]
+        _check_room(wanted)
+        for tensor in wanted:
+            self._originals[tensor] = tensor.data
+            tensor.data = tensor.data.clone()
+
+    def copy_what_is_written_by(self, step: Callable[[], object]) -> None:
+        """Run `step`. Each time it is about to write to an original, copy that and start over."""
+        for _ in range(_PROBES):
+            shared: dict[int, list[Tensor]] = {}
+            for tensor in self._tensors:
+                if tensor not in self._originals and (address := _address(tensor)):
+                    shared.setdefault(address, []).append(tensor)
+
+            def stop_if_shared(tensor: Tensor, shared: dict[int, list[Tensor]] = shared) -> None:
+                if _address(tensor) in shared:
+                    raise _AboutToWrite(shared[_address(tensor)])
+
+            try:
+                # Dynamo gives up for good on a function that it first meets under a dispatch mode.
+                with torch.compiler.set_stance("force_eager"), WriteGuard(stop_if_shared):
+                    step()
+            except _AboutToWrite as write:
+                self.copy([*write.args[0], *self._with_gradients()])
+                self._model.zero_grad()
+            else:
+                # A later step may update them, as with gradient accumulation.
+                self.copy(self._with_gradients())
+                return
+        self.copy(self._tensors)
+        step()
+
+    def rewind(self) -> None:
+        """Put the first values back, at the same addresses: CUDA graphs have recorded those."""
+        for tensor, original in self._originals.items():
+            tensor.data.copy_(original)
+        for module, buffers in self._slots:
+            for name, buffer in buffers.items():
+                setattr(module, name, buffer)
+        self._model.zero_grad()
+
+    def release(self) -> None:
+        for tensor, original in self._originals.items():
+            tensor.data = original
+
+    def _with_gradients(self) -> list[Tensor]:
+        return [parameter for parameter in self._model.parameters() if parameter.grad is not None]
+
+
+@contextmanager
+def scratch(model: nn.Module) -> Iterator[Scratch]:
+    """Afterwards the model's weights, buffers, gradients, modes, hooks and attributes are as they were."""
+    attributes = [vars(module) for module in model.modules()]
+    tables = [
+        *attributes,
+        *(value for held in attributes for value in held.values() if isinstance(value, dict)),
+    ]
+    contents = [(table, dict(table)) for table in tables]
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    state = Scratch(model)
+    try:
+        model.zero_grad()
+        state.copy(buffer for buffer in model.buffers() if _address(buffer) and buffer.nbytes <= _SMALL_BYTES)
+        yield state
+    finally:
+        state.release()
+        for table, content in contents:
+            if table.keys() != content.keys() or any(table[key] is not held for key, held in content.items()):
+                for added in table.keys() - content.keys():
+                    del table[added]
+                table.update(content)
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
+class _AboutToWrite(BaseException):
+    """No `Exception`, so that the step's own handlers let it through."""
+
+
+def _address(tensor: Tensor) -> int:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
+
+
+def _check_room(tensors: list[Tensor]) -> None:
+    for device in {tensor.device for tensor in tensors}:
+        needed = sum(tensor.nbytes for tensor in tensors if tensor.device == device)
+        if device.type == "cuda":
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            free = torch.cuda.mem_get_info(device)[0] + cached
+        else:
+            free = psutil.virtual_memory().available
+        if needed > free:
+            raise TrialError(
+                f"The step writes to {needed / 2**30:.1f} GiB of weights. They are copied so that yours stay as "
+                f"they are, but {device} has only {free / 2**30:.1f} GiB free. Freeze what you do not train, "
+                "use a smaller dtype, or measure a model with fewer layers."
+            )

@@ -1,0 +1,69 @@
+"""The caller's global torch settings, which a job has to run under too."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+from compile_explorer.torch_private.trials import changed_compiler_configs
+
+_FLAGS = (
+    "cuda.matmul.fp32_precision",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.enabled",
+    "mkldnn.enabled",
+    "mkldnn.matmul.fp32_precision",
+)
+
+
+@dataclass(frozen=True)
+class TorchSettings:
+    threads: int
+    default_dtype: torch.dtype
+    deterministic: tuple[bool, bool]
+    matmul_precision: str
+    cudnn_tf32: bool
+    flags: dict[str, Any]
+    compiler_configs: dict[str, dict[str, Any]]
+
+    @classmethod
+    def current(cls) -> "TorchSettings":
+        # torch has two ways to ask for TF32, and reading the older raises once the newer has been used.
+        matmul_precision, cudnn_tf32 = "highest", True
+        with suppress(RuntimeError):
+            matmul_precision = torch.get_float32_matmul_precision()
+        with suppress(RuntimeError):
+            cudnn_tf32 = torch.backends.cudnn.allow_tf32
+        return cls(
+            torch.get_num_threads(),
+            torch.get_default_dtype(),
+            (
+                torch.are_deterministic_algorithms_enabled(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
+            matmul_precision,
+            cudnn_tf32,
+            {name: attrgetter(name)(torch.backends) for name in _FLAGS},
+            changed_compiler_configs(),
+        )
+
+    def set_globals(self) -> None:
+        """All but `compiler_configs`, which belong to a thread."""
+        now = self.current()
+        if self.threads != now.threads:
+            torch.set_num_threads(self.threads)
+        if self.deterministic != now.deterministic:
+            torch.use_deterministic_algorithms(self.deterministic[0], warn_only=self.deterministic[1])
+        torch.set_default_dtype(self.default_dtype)
+        torch.set_float32_matmul_precision(self.matmul_precision)
+        torch.backends.cudnn.allow_tf32 = self.cudnn_tf32
+        for name, value in self.flags.items():
+            owner, flag = name.rsplit(".", 1)
+            setattr(attrgetter(owner)(torch.backends), flag, value)

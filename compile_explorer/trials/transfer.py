@@ -1,0 +1,171 @@
+"""Getting workloads and jobs into the worker, whatever notebook they were defined in."""
+
+import hashlib
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from pkgutil import resolve_name
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import reduce_tensor
+
+from compile_explorer.errors import TrialError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.torch_private import trials as private
+from compile_explorer.trials.failures import full_disk, is_full_disk
+from compile_explorer.trials.workload import Workload
+
+
+class NotTransferable(TrialError):
+    """Something cannot be pickled, shared or unpickled. The trial then runs in the caller's process."""
+
+
+def fingerprint(workload: Workload) -> bytes:
+    """Changes when the workload or its model does. It reads no weights, so it misses writes to `.data`."""
+
+    class Describing(_Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return None
+            address = value.data_ptr() if _is_plain(value) else id(value)
+            return f"{address} {private.write_count(value)} {value.dtype} {value.shape} {value.requires_grad}"
+
+    description = io.BytesIO()
+    with _refusing("The workload cannot be pickled"):
+        Describing(description).dump(workload)
+    return hashlib.blake2s(description.getvalue()).digest()
+
+
+def write_workload(workload: Workload, path: Path) -> None:
+    """CUDA tensors are written as handles to their memory, which one process may open."""
+    pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)
+    with _refusing("The workload cannot be shared with another process"), path.open("wb") as file:
+        torch.save(workload, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+
+
+def read_workload(path: Path) -> Workload:
+    with _refusing("The worker cannot rebuild the workload"):
+        workload: Workload = torch.load(path, mmap=True, weights_only=False)
+    if not isinstance(workload.model, str):
+        private.register_recordable_outputs(workload.model)
+    return workload
+
+
+class Courier:
+    """Pickles the messages of one job. A callable backend stays one object on either side.
+
+    Graphs are kept by backend, so without that each switch of a live job would compile everything again.
+    """
+
+    def __init__(self, in_worker: bool) -> None:
+        self._in_worker = in_worker
+        self._backends: dict[int, Callable[..., Any]] = {}
+
+    def dumps(self, value: Any, *plans: Plan) -> bytes:
+        backends = [
+            settings.backend
+            for plan in plans
+            for settings in (*(rule.settings for rule in plan.rules), plan.function_settings)
+            if settings is not None
+        ]
+        named = {
+            b: own for b in backends if isinstance(b, str) and (own := private.backend_registered_by_user(b))
+        }
+        self._backends |= {id(b): b for b in (*backends, *named.values()) if callable(b)}
+        tokens, in_worker = {id(b): token for token, b in self._backends.items()}, self._in_worker
+
+        class Sending(_Pickler):
+            def persistent_id(self, value: Any) -> Any:
+                token = tokens.get(id(value))
+                return token and (token, None if in_worker else cloudpickle.dumps(value))
+
+        message = io.BytesIO()
+        with _refusing("The job's result cannot be pickled" if in_worker else "The plan cannot be pickled"):
+            Sending(message).dump((value, named))
+        return message.getvalue()
+
+    def loads(self, message: bytes) -> Any:
+        backends = self._backends
+
+        class Receiving(pickle.Unpickler):
+            def persistent_load(self, reference: Any) -> Any:
+                token, pickled = reference
+                if token not in backends:
+                    backends[token] = pickle.loads(pickled)
+                return backends[token]
+
+        with _refusing("The job cannot be unpickled"):
+            value, named = Receiving(io.BytesIO(message)).load()
+        for name, backend in named.items():
+            private.register_backend_again(name, backend)
+        return value
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._global_names: dict[int, str] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            self._global_names |= _context_variables_used_by(value)
+        elif id(value) in self._global_names:
+            return resolve_name, (self._global_names[id(value)],)
+        elif _is_plain(value) and value.is_cuda:
+            shared = reduce_tensor(value.detach())
+            return (
+                _open_shared,
+                (*shared, type(value), value.requires_grad),
+                vars(value) or None,
+                None,
+                None,
+                _fill,
+            )
+        elif type(value).__name__ == "ConvertOutputsToFp32":
+            # Accelerate forbids pickling this, to keep mixed precision out of checkpoints. We want it kept.
+            return type(value), (value.model_forward,)
+        return super().reducer_override(value)
+
+
+def _context_variables_used_by(function: FunctionType) -> dict[int, str]:
+    """A hook is pickled with copies of its globals, but has to see the variable that its library sets."""
+    module = function.__globals__.get("__name__")
+    if module == "__main__" or module not in sys.modules or "<locals>" not in function.__code__.co_qualname:
+        return {}
+    used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    return {
+        id(value): f"{module}:{name}"
+        for name, value in used.items()
+        if any(isinstance(held, ContextVar) for held in (value, *getattr(value, "__dict__", {}).values()))
+    }
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
+def _open_shared(rebuild: Callable[..., Tensor], handle: tuple[Any, ...], cls: type, grad: bool) -> Tensor:
+    tensor = rebuild(*handle)
+    return nn.Parameter(tensor, grad) if cls is nn.Parameter else tensor.requires_grad_(grad)
+
+
+def _fill(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+@contextmanager
+def _refusing(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_full_disk(error):
+            raise full_disk(error) from error
+        raise NotTransferable(f"{problem} ({type(error).__name__}: {error}).") from error
