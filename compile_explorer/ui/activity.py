@@ -1,0 +1,91 @@
+"""One job as the explorer knows it: everything that its events have said so far."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import Region, resolve
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.trials.events import Event, Notice, PlanChange, Progress, RegionUpdate, Sample
+from compile_explorer.trials.result import Result
+
+Kind = Literal["trial", "live", "tune", "profile"]
+KEPT_SAMPLES = 400
+
+
+@dataclass(frozen=True, eq=False)
+class Activity:
+    kind: Kind
+    plan: Plan
+    """The plan that is really running, which in live mode trails the one being edited."""
+    regions: Mapping[str, Region]
+    started: float = field(default_factory=time.monotonic)
+    running: bool = True
+    stage: str = "Starting"
+    notices: tuple[str, ...] = ()
+    statuses: Mapping[str, RegionStatus] = field(default_factory=dict)
+    compiling: tuple[str, float] | None = None
+    """The region that is compiling, and since when."""
+    samples: tuple[Sample, ...] = ()
+    changes: tuple[PlanChange, ...] = ()
+    result: Result | None = None
+
+    @property
+    def current_samples(self) -> tuple[Sample, ...]:
+        """Those taken under `plan`."""
+        since = self.changes[-1].index if self.changes else 0
+        return tuple(sample for sample in self.samples if sample.index >= since)
+
+    def status(self, path: str) -> RegionStatus:
+        return self.statuses.get(path) or RegionStatus(path)
+
+    def state(self, path: str) -> str:
+        """A region's state, with two more that only make sense while watching."""
+        if self.compiling and self.compiling[0] == path:
+            return "compiling"
+        state = self.status(path).state
+        return "never_called" if state == "pending" and (self.samples or self.result) else state
+
+    def compile_s(self, path: str) -> float:
+        """What a region has spent on compiling, the compile under way included."""
+        running = time.monotonic() - self.compiling[1] if self.compiling and self.compiling[0] == path else 0
+        return self.status(path).compile_s + running
+
+    def after(self, event: Event, tree: ModuleTree) -> "Activity":
+        match event:
+            case Progress(stage):
+                return replace(self, stage=stage)
+            case Notice(text) if text not in self.notices:
+                return replace(self, notices=(*self.notices, text))
+            case RegionUpdate(status, compiling):
+                since = (status.path, time.monotonic()) if compiling else None
+                return replace(self, statuses={**self.statuses, status.path: status}, compiling=since)
+            case Sample(recompiled=False):
+                return replace(self, samples=(*self.samples[1 - KEPT_SAMPLES :], event), compiling=None)
+            case PlanChange(plan=plan, regions=statuses):
+                changes = (*self.changes, event)
+                regions = resolve(tree, plan)
+                return replace(
+                    self, plan=plan, regions=regions, statuses=statuses, changes=changes, compiling=None
+                )
+        return self
+
+    def ended(self, stage: str) -> "Activity":
+        return replace(self, running=False, stage=stage, compiling=None)
+
+    @classmethod
+    def of_result(cls, result: Result, tree: ModuleTree) -> "Activity":
+        return cls(
+            "trial",
+            result.plan,
+            resolve(tree, result.plan),
+            running=False,
+            stage="",
+            notices=result.notes,
+            statuses=result.regions,
+            samples=tuple(sample for sample in result.samples if not sample.recompiled),
+            result=result,
+        )

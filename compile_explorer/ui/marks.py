@@ -1,0 +1,101 @@
+"""What a plan and a trial have to say about each row."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import cache
+from typing import Literal, NamedTuple
+
+from compile_explorer.plans.regions import Region
+from compile_explorer.plans.settings import Settings
+from compile_explorer.structure.tree import Node
+from compile_explorer.ui.outline import Outline
+
+STATE_SIGNS = {
+    "compiling": "◌",
+    "fell_back": "✕",
+    "no_graph": "∅",
+    "partial": "◐",
+    "never_called": "–",
+    "pending": "…",
+    "compiled": "✓",
+    "reused": "↺",
+}
+"""Most pressing first. Each state has a sign and a word, so that none is told by colour alone."""
+
+
+class Switch(NamedTuple):
+    position: Literal["off", "on", "inside", "mixed", "none"]
+    """`inside`: compiled as part of a region above it. `none`: it has no code to compile."""
+    backend: str = ""
+    """Empty where it is eager, or has several."""
+
+
+class Chip(NamedTuple):
+    state: str
+    text: str
+
+
+def backend_name(settings: Settings) -> str:
+    backend = settings.backend
+    return (
+        backend if isinstance(backend, str) else f"{getattr(backend, '__name__', type(backend).__name__)}()"
+    )
+
+
+def switches(outline: Outline, regions: Mapping[str, Region]) -> list[Switch]:
+    own = {region.node: backend_name(region.settings) for region in regions.values()}
+
+    @cache
+    def backends_in(node: Node) -> frozenset[str | None]:
+        if node in own:
+            return frozenset([own[node]])
+        own_code = [None] if node.has_forward and not node.wraps else []
+        return frozenset(own_code).union(*map(backends_in, node.children.values()))
+
+    result: list[Switch] = []
+    covered: dict[int, Switch] = {}
+    for index, row in enumerate(outline.rows):
+        if row.parent in covered:
+            result.append(covered.setdefault(index, covered[row.parent]))
+            continue
+        if not row.is_group and row.nodes[0] in own:
+            covered[index] = Switch("inside", own[row.nodes[0]])
+        found = frozenset().union(*map(backends_in, row.nodes))
+        names = [name for name in found if name is not None]
+        if names:
+            result.append(Switch("mixed" if None in found else "on", names[0] if len(names) == 1 else ""))
+        else:
+            result.append(Switch("off" if found else "none"))
+    return result
+
+
+def state_text(state: str) -> str:
+    return f"{STATE_SIGNS[state]} {state.replace('_', ' ')}"
+
+
+def chips(outline: Outline, states: Mapping[Node, str]) -> dict[int, Chip]:
+    """Each region's state on its own row, and a tally on the rows above it."""
+    result = {}
+    below: dict[int, Counter[str]] = defaultdict(Counter)
+    for node, state in states.items():
+        index = outline.row_of[node]
+        result[index] = Chip(state, state_text(state))
+        for ancestor in outline.ancestors(index):
+            below[ancestor]["compiled" if state == "reused" else state] += 1
+    for index, tally in below.items():
+        state = next(state for state in STATE_SIGNS if state in tally)
+        share = f"{tally[state]}" if len(tally) == 1 else f"{tally[state]}/{tally.total()}"
+        result[index] = Chip(state, f"{STATE_SIGNS[state]} {share} {state.replace('_', ' ')}")
+    return result
+
+
+def totals(outline: Outline, values: Mapping[Node, float]) -> dict[int, float]:
+    """Each module's value on its row; a row without one gets the sum of the rows below it."""
+    own = {outline.row_of[node]: value for node, value in values.items()}
+    sums: dict[int, float] = defaultdict(float)
+    for index, value in own.items():
+        for ancestor in outline.ancestors(index):
+            if ancestor in own:
+                break
+            sums[ancestor] += value
+    return {index: value for index, value in (sums | own).items() if value > 0}

@@ -1,0 +1,123 @@
+"""The Module tab: what happened to one row's regions, beside their settings."""
+
+from collections import defaultdict
+
+from compile_explorer.ui import advice, editing, marks, summary, wording
+from compile_explorer.ui.activity import Activity
+from compile_explorer.ui.outline import Outline
+from compile_explorer.ui.panels.kit import Kit, folded, note, set_visible, tag
+from compile_explorer.ui.panels.settings import SettingsForm
+from compile_explorer.ui.state import State
+
+_MOST_NAMED = 4
+_MOST_EXPLAINED = 4
+_LONGEST_ARTIFACT = 200_000
+
+
+class DetailPanel:
+    def __init__(self, kit: Kit) -> None:
+        self.kit = kit
+        self.text = kit.html("", "ce-grow", "ce-detail")
+        self.form = SettingsForm(kit)
+        self.widget = kit.line(self.text, self.form.widget, classes=("ce-top",))
+
+    def draw(self, state: State) -> None:
+        set_visible(self.form.widget, state.inspected is not None)
+        if state.inspected is None:
+            self.text.value = tag("p", "Click a module's name to see its settings and what ran.", "ce-soft")
+            return
+        if self.kit.changed("detail", state.inspected, state.regions, state.activity, state.step_share_ms):
+            self.text.value = detail(self.kit.outline, state, state.inspected)
+            self.form.show(set(self.kit.outline.rows[state.inspected].nodes))
+
+
+def detail(outline: Outline, state: State, index: int) -> str:
+    row = outline.rows[index]
+    selector = editing.describe(outline, set(row.nodes))
+    facts = [row.label, f"{row.parameters:,} parameters", *(text for _, text in outline.tags(index))]
+    parts = [
+        tag("span", selector if isinstance(selector, str) else _some(list(selector)), "ce-title"),
+        tag("span", " · ".join(facts), "ce-soft"),
+    ]
+    if times := [state.step_share_ms[node] for node in row.nodes if node in state.step_share_ms]:
+        text = f"Profile: {wording.milliseconds(sum(eager for eager, _ in times))} of an eager step"
+        if len(planned := [ms for _, ms in times if ms is not None]) == len(times):
+            text += f", {wording.milliseconds(sum(planned))} under the profiled plan"
+        parts.append(tag("p", f"{text}."))
+    regions = editing.regions_at(state.regions, row.nodes, outline)
+    if not regions:
+        return "".join([*parts, tag("p", "It is not compiled. Flip its switch, or apply the settings here.")])
+    if regions[0].node not in row.nodes and row.nodes[0] in regions[0].node.walk():
+        parts.append(
+            tag("p", f"It is part of the region {regions[0].path or '@root'}, which this describes.")
+        )
+    ran = state.what_ran()
+    paths = [ran[region.node] for region in regions if region.node in ran]
+    if len(paths) < len(regions):
+        waiting = wording.count(len(regions) - len(paths), "region")
+        parts.append(tag("p", f"{waiting} here not run with the present settings. Press Run."))
+    if state.activity and paths:
+        parts.append(_regions(state.activity, paths))
+    return "".join(parts)
+
+
+def _regions(activity: Activity, paths: list[str]) -> str:
+    """One region of each outcome, the most pressing first."""
+    if len(paths) == 1:
+        return _region(activity, paths[0])
+    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for path in paths:
+        alike[activity.state(path), activity.status(path).reason].append(path)
+    kinds = sorted(alike, key=lambda kind: list(marks.STATE_SIGNS).index(kind[0]))
+    if any(state == "compiled" for state, _ in kinds):
+        kinds = [kind for kind in kinds if kind != ("reused", "")]  # They are named with their graph.
+    sections = [
+        tag("h4", _some(alike[kind])) + _region(activity, alike[kind][0]) for kind in kinds[:_MOST_EXPLAINED]
+    ]
+    return tag("p", summary.tally(activity, paths)) + "".join(sections)
+
+
+def _region(activity: Activity, path: str) -> str:
+    status, state = activity.status(path), activity.state(path)
+    chip = f'<span class="ce-chip" data-state="{state}">{marks.state_text(state)}</span>'
+    parts = [f"<p>{chip} {tag('span', advice.MEANINGS[state])}</p>"]
+    if status.calls:
+        facts = [
+            status.backend,
+            f"{wording.count(status.calls, 'call')}, {status.eager_calls:,} eager",
+            f"{wording.count(status.graphs_built, 'graph')} built in {wording.seconds(status.compile_s)}",
+        ]
+        parts.append(tag("p", " · ".join(facts), "ce-soft"))
+    graphs = set(status.graphs)
+    if sharers := [
+        p for p, other in activity.statuses.items() if p != path and graphs.intersection(other.graphs)
+    ]:
+        parts.append(tag("p", f"Shares its graph with {_some(sharers)}."))
+    if status.reason and not (state == "partial" and status.breaks):
+        parts.append(note(status.reason, "error" if state == "fell_back" else "plain"))
+    parts += [note(text, "warning") for text in status.notes]
+    if step := advice.next_step(status, state):
+        parts.append(f"<p><b>Next:</b> {tag('span', step)}</p>")
+    sections = {
+        "Graph breaks": [f"{b.file}:{b.line}\n    {b.source}\n{b.cause}" for b in status.breaks],
+        "Recompiles": [f"{recompile.cause}\n    {recompile.guard}" for recompile in status.recompiles[-8:]],
+        "Thunder's splits": ["\n".join(status.splits)] if status.splits else [],
+        "Executors that ran": [", ".join(status.executors)] if status.executors else [],
+    }
+    parts += [
+        tag("h4", title) + "".join(tag("pre", t) for t in texts) for title, texts in sections.items() if texts
+    ]
+    artifacts = activity.result.artifacts if activity.result else {}
+    found = next((artifacts[owner] for owner in (path, *sharers) if artifacts.get(owner)), {})
+    return "".join([*parts, *(folded(title, _clipped(text)) for title, text in found.items())])
+
+
+def _some(paths: list[str]) -> str:
+    named = ", ".join(path or "@root" for path in paths[:_MOST_NAMED])
+    return named if len(paths) <= _MOST_NAMED else f"{named} and {len(paths) - _MOST_NAMED} more"
+
+
+def _clipped(text: str) -> str:
+    if len(text) <= _LONGEST_ARTIFACT:
+        return text
+    return f"{text[:_LONGEST_ARTIFACT]}\n… The whole text is in ex.results[-1].artifacts."

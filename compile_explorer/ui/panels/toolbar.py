@@ -1,0 +1,108 @@
+"""The title, the buttons that start jobs, the presets, progress, and errors."""
+
+import time
+import traceback
+from functools import partial
+
+import ipywidgets
+
+from compile_explorer.errors import ExplorerError
+from compile_explorer.structure.repeats import repeated_nodes
+from compile_explorer.ui import editing, summary, wording
+from compile_explorer.ui.activity import Activity
+from compile_explorer.ui.panels.kit import Kit, folded, note, set_chosen, set_visible, tag
+from compile_explorer.ui.state import State
+
+_PRESETS = {
+    "eager": ("Eager", "Compile nothing"),
+    "regional": ("Regional", "Compile each repeated block"),
+    "regional+rest": ("Regional + rest", "Compile each repeated block, and the modules around them"),
+    "full": ("Whole model", "Compile the model as one region"),
+}
+
+
+class Toolbar:
+    def __init__(self, kit: Kit) -> None:
+        self.kit, explorer = kit, kit.explorer
+        self.starters = (
+            kit.button("Run", "Measure this plan against eager", explorer.run, "ce-primary"),
+            kit.button("Live", "Keep stepping while you flip switches", explorer.live),
+        )
+        self.cancel = kit.button("Cancel", "Stop the running job", explorer.cancel)
+        self.presets = {
+            name: kit.button(text, tooltip, partial(explorer.preset, name))
+            for name, (text, tooltip) in _PRESETS.items()
+        }
+        if not repeated_nodes(kit.outline.tree):
+            for name in ("regional", "regional+rest"):
+                self.presets[name].disabled, self.presets[name].tooltip = (
+                    True,
+                    "The model has no repeated blocks",
+                )
+        self.undo = kit.button("Undo", "Go back to the plan before", explorer.undo)
+        self.redo = kit.button("Redo", "Take back the last undo", explorer.redo)
+        self.progress = kit.own(ipywidgets.FloatProgress(max=1))
+        self.status = kit.html("", "ce-grow", "ce-status")
+        self.messages = kit.html("", "ce-messages")
+        self.widget = kit.stack(
+            kit.line(kit.html(self._title(), "ce-grow"), self.undo, self.redo),
+            kit.line(*self.starters, self.cancel, kit.html("&nbsp;", "ce-gap"), *self.presets.values()),
+            kit.line(self.progress, self.status),
+            self.messages,
+        )
+
+    def draw(self, state: State) -> None:
+        for button in self.starters:
+            button.disabled = state.busy
+        is_live = state.busy and state.activity is not None and state.activity.kind == "live"
+        self.cancel.description, self.cancel.disabled = "Stop" if is_live else "Cancel", not state.busy
+        self.undo.disabled, self.redo.disabled = not state.undoable, not state.redoable
+        selectors = tuple(rule.selector for rule in state.plan.rules if rule.settings)
+        for name, button in self.presets.items():
+            set_chosen(button, len(selectors) == len(state.plan.rules) and selectors == editing.PRESETS[name])
+        set_visible(self.progress, state.busy and not is_live)
+        if state.activity and state.busy:
+            self.progress.value = _fraction_done(state.activity)
+        self.status.value = tag("span", _status(state), "ce-soft")
+        self.messages.value = _error(state.error) + "".join(map(note, state.notices))
+
+    def _title(self) -> str:
+        explorer, tree = self.kit.explorer, self.kit.outline.tree
+        facts = [
+            f"{wording.size(tree.root.parameters)} parameters",
+            wording.count(len(tree.nodes), "module"),
+            "custom step" if explorer.workload.step else explorer.workload.kind,
+            str(explorer._device),
+        ]
+        return tag("span", explorer.workload.name, "ce-title") + tag("span", " · ".join(facts), "ce-soft")
+
+
+def _status(state: State) -> str:
+    activity = state.activity
+    if activity and activity.running:
+        doing = f"Compiling {activity.compiling[0] or 'the model'}" if activity.compiling else activity.stage
+        return f"{doing} · {time.monotonic() - activity.started:.0f} s"
+    regions = wording.count(len(state.regions), "region")
+    plan = f"Plan: {summary.short_plan(state.plan)} ({regions})" if state.plan.rules else ""
+    ending = activity.stage if activity and activity.stage and activity.plan == state.plan else ""
+    return ". ".join(
+        filter(None, [ending, plan or "Nothing is compiled. Flip a switch or pick a preset, then Run."])
+    )
+
+
+def _fraction_done(activity: Activity) -> float:
+    """Half for compiling, by regions. Timing ends when the verdict is clear, so it only nears its end."""
+    called = sum(status.state != "pending" for status in activity.statuses.values())
+    if activity.samples:
+        return 1 - 0.5 * 0.95 ** len(activity.samples)
+    return 0.05 + 0.45 * called / max(len(activity.regions), called, 1)
+
+
+def _error(error: Exception | None) -> str:
+    if error is None:
+        return ""
+    if isinstance(error, ExplorerError):
+        text, details = str(error), "\n".join(getattr(error, "__notes__", []))
+    else:
+        text, details = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+    return f'<div role="alert">{note(f"✕ {text}", "error")}{details and folded("Traceback", details)}</div>'
