@@ -1,0 +1,57 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+# Notebook kernels and Inductor's tools are looked up on PATH.
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: lab test lint notebooks screenshot sweep bench bench-quick gpu-check test-versions
+
+lab: $(READY)
+	$(BIN)/jupyter lab notebooks/01_quickstart.ipynb $(ARGS)
+
+test: $(READY)
+	scripts/install_browser.sh $(BIN)/python
+	$(BIN)/pytest tests
+	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg notebooks
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+notebooks: $(READY)
+	$(BIN)/python scripts/refresh_notebooks.py
+
+screenshot: $(READY)
+	scripts/install_browser.sh $(BIN)/python
+	$(BIN)/python -m scripts.screenshot
+
+sweep: $(READY)
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.side_by_side $(ARGS)
+
+bench-quick: $(READY)
+	$(BIN)/python -m benchmarks.side_by_side --quick
+
+# It installs nothing, so that it runs on a machine without a network, beside the torch that is there.
+gpu-check:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+VERSIONS_oldest := torch==2.11.0 'transformers==5.17.*'
+VERSIONS_newest := --upgrade torch transformers
+
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install $(VERSIONS_$*) -e '.[thunder]' pytest hypothesis accelerate peft diffusers
+	.venv-$*/bin/python -c "import torch, transformers; print(torch.__version__, transformers.__version__)"
+	.venv-$*/bin/pytest tests/runtime $(ARGS)
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e '.[lab,thunder,ray,dev]'
+	touch $@
