@@ -3,6 +3,8 @@
 import torch
 import transformers
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
 _TEXT = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 _DECODER = _TEXT | {"num_hidden_layers": 12, "num_key_value_heads": 2}
 _CAUSAL = "AutoModelForCausalLM"

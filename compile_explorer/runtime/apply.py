@@ -24,6 +24,7 @@ from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.runtime.steps import StepRunner, Steps
 from compile_explorer.runtime.user_compiles import without_user_compiles
 from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.torch_private.modules import without_lasting_marks
 
 _in_force: "weakref.WeakSet[Applied]" = weakref.WeakSet()
 originals: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
@@ -134,6 +135,7 @@ class Applied:
                 "The plan reaches modules that torch.compile already holds; it replaces that until undo()."
             )
             warnings.warn(message, ExplorerWarning, stacklevel=3)
+        self._cleanup.enter_context(without_lasting_marks(modules))
         for module, runner in zip(modules, self._runners.values(), strict=True):
             self._attach(module, runner)
         if self._steps.is_needed:
@@ -170,6 +172,18 @@ def applied_to(model: nn.Module) -> Applied | None:
         if model is applied.model or model is applied._root:
             return applied
     return apply(model, Plan()) if model in originals else None
+
+
+@contextmanager
+def plans_set_aside(model: nn.Module) -> Iterator[None]:
+    """In its body the model is eager and may take other plans. Afterwards its own plans are back on."""
+    modules = set(model.modules())
+    with ExitStack() as stack:
+        for applied in [applied for applied in _in_force if applied._reaches(modules)]:
+            stack.enter_context(applied.paused())
+            _in_force.discard(applied)
+            stack.callback(_in_force.add, applied)
+        yield
 
 
 def forget_graphs(model: nn.Module) -> None:

@@ -57,6 +57,9 @@ def choose_backend(settings: Settings, device: Device) -> tuple[str, tuple[str, 
         for key, value in _keywords(settings).items()
         if key not in taken
     ]
+    device_type = torch.device(device).type
+    if device_type != "cuda" and uses_cuda_graphs(settings, name):
+        notes.append(f"CUDA graphs need a CUDA device, so none is used on {device_type}.")
     if settings.backend == "thunder" and settings.nvtx and (problem := thunder.why_no_nvtx_transform()):
         notes.append(problem)
     return name, tuple(notes)
@@ -87,6 +90,8 @@ def compiler_for(settings: Settings, name: str) -> compilers.Compiler:
 
 
 def uses_cuda_graphs(settings: Settings, name: str) -> bool:
+    if not isinstance(settings.backend, str):
+        return False
     return name == "cudagraphs" or (name == "inductor" and compilers.uses_cuda_graphs(_inductor(settings)))
 
 

@@ -58,6 +58,8 @@ class Entry:
         weakref.finalize(self, frames.drop_compiled_code, self._code).atexit = False
 
     def _compile_graph(self, traced: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if not any(node.op.startswith("call") for node in traced.graph.nodes):
+            return traced.forward  # An empty graph must not count as having run compiled.
         try:
             graph = Graph(traced, inputs, self._compiler, self._copies_outputs)
         except frames.RESTART_SIGNALS:

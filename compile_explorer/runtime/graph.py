@@ -10,7 +10,7 @@ from torch import fx
 
 from compile_explorer.runtime import explain
 from compile_explorer.runtime.calls import Call, Failure, current
-from compile_explorer.runtime.cuda_graphs import with_own_outputs
+from compile_explorer.runtime.cuda_graphs import CudaGraphed
 from compile_explorer.runtime.thunder import ThunderGraph
 from compile_explorer.torch_private import compilers, frames
 
@@ -30,14 +30,19 @@ class Graph:
         # Backends rewrite the graph that they are given, and may replace its `forward`.
         self._eager = traced.forward
         self._generated: list[str] = []
+        skips = compilers.cuda_graph_skips()
         with compilers.recording_generated_code(self._generated):
             self._compiled = compiler(traced, inputs)
         if not callable(self._compiled):
             raise TypeError(f"the backend returned {self._compiled!r:.80}, not a callable")
         self.thunder = self._compiled if isinstance(self._compiled, ThunderGraph) else None
         if cuda_graphs:
-            self._compiled = with_own_outputs(self._compiled)
+            self._compiled = CudaGraphed(self._compiled, skips)
         self.number = next(_numbers)
+
+    @property
+    def skipped_cuda_graph(self) -> bool:
+        return isinstance(self._compiled, CudaGraphed) and self._compiled.was_skipped
 
     def run(self, *inputs: Any) -> Any:
         call = current.call

@@ -13,7 +13,7 @@ from torch import nn
 
 from compile_explorer.errors import CompileError
 from compile_explorer.plans.settings import Settings
-from compile_explorer.runtime import nvtx_ranges
+from compile_explorer.runtime import cuda_graphs, nvtx_ranges
 from compile_explorer.runtime.backends import choose_backend
 from compile_explorer.runtime.cache_view import cache_viewer
 from compile_explorer.runtime.calls import Call, Failure, History, current
@@ -92,12 +92,13 @@ class RegionRunner:
         history = self._history
         state, reason = self._state()
         thunder = [graph.thunder for graph in self._graphs if graph.thunder]
+        skipped = any(graph.skipped_cuda_graph for graph in self._graphs)
         return RegionStatus(
             path=self.path,
             state=state,
             reason=reason,
             backend=self._backend,
-            notes=self._notes,
+            notes=(*self._notes, cuda_graphs.SKIPPED_NOTE) if skipped else self._notes,
             calls=self._calls,
             eager_calls=self._eager_calls,
             compile_s=history.compile_s,

@@ -45,6 +45,13 @@ def uses_cuda_graphs(compiler: Any) -> bool:
     return bool(compiler.config.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
+def cuda_graph_skips() -> int:
+    """How often Inductor has run without the CUDA graph that it was asked for."""
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]["cudagraph_skips"]
+
+
 def why_inductor_cannot_run(device_type: str) -> str | None:
     """What is missing from Inductor's toolchain for this kind of device."""
     if device_type == "mps":

@@ -1,12 +1,14 @@
 """The private parts of `nn.Module` and of the wrappers that torch puts around one."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, cast
 
 from torch import Tensor, nn
+
+_MARK = "_dynamo_static_input_type"
 
 
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -68,3 +70,17 @@ def hooks(module: nn.Module) -> Iterator[Any]:
         module._backward_hooks,
     )
     return chain.from_iterable(table.values() for table in tables)
+
+
+@contextmanager
+def without_lasting_marks(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Dynamo marks the parameters and buffers that it traces, and a pickle would keep that mark."""
+    parts = [part for module in modules for part in module.modules()]
+    marked = {id(tensor) for part in parts for _, tensor in own_tensors(part) if _MARK in vars(tensor)}
+    try:
+        yield
+    finally:
+        for part in parts:
+            for _, tensor in own_tensors(part):
+                if id(tensor) not in marked:
+                    vars(tensor).pop(_MARK, None)
