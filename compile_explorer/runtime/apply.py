@@ -192,13 +192,18 @@ def forget_graphs(model: nn.Module) -> None:
 
 
 def _check(model: nn.Module, regions: Mapping[str, Region]) -> None:
+    check_wrappers(model, regions)
+    for settings, device in {(r.settings, _device(r.node.module, model)) for r in regions.values()}:
+        check_settings(settings, device)
+
+
+def check_wrappers(model: nn.Module, regions: Mapping[str, Region]) -> None:
+    """Refuses what cannot work under DataParallel or FSDP2."""
     if regions and any(isinstance(module, nn.DataParallel) for module in model.modules()):
         raise ModelError(
             "DataParallel's replicas would run the first device's weights under a plan. "
             "Use torch.nn.parallel.DistributedDataParallel, or apply the plan to the model without the wrapper."
         )
-    for settings, device in {(r.settings, _device(r.node.module, model)) for r in regions.values()}:
-        check_settings(settings, device)
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     for path, region in regions.items():
         below = itertools.islice(region.node.walk(), 1, None) if region.settings.fullgraph else ()
