@@ -17,6 +17,8 @@ FilePath = str | os.PathLike[str]
 MAX_BYTES = 16 * 2**20
 MAX_NESTING = 64
 
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
 # Strings are matched too, so that a `//` inside one is not taken for a comment.
 _STRING_OR_COMMENT = re.compile(r'(?P<string>"(?:[^"\\\n]++|\\.)*+"?)|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)')
 
@@ -74,6 +76,11 @@ def read_json(path: FilePath, *, max_bytes: int = MAX_BYTES) -> Any:
     if _nesting(data) > MAX_NESTING:
         raise too_deep(path)
     return data
+
+
+def unquoted_boolean(value: Any) -> Any:
+    """`True` or `False` for text that spells one; any other value as it is."""
+    return _TRUTH.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
 def too_deep(path: FilePath) -> FileError:

@@ -3,12 +3,13 @@
 import ast
 import json
 import math
+import re
 from typing import Any
 
 import pydantic
 
 from compile_explorer.errors import FileError, PlanError, SelectorError, did_you_mean
-from compile_explorer.files import FilePath, read_json, write_atomically
+from compile_explorer.files import FilePath, read_json, unquoted_boolean, write_atomically
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.settings import Settings
@@ -18,9 +19,10 @@ FORMAT = "compile_explorer.plan"
 VERSION = 1
 MAX_BYTES = 4 * 2**20
 
-# An option that JSON would change, such as a tuple, is kept as {"$python": "(1, 2)"}.
+# An option that would load as something else, such as a tuple or the text "off", is kept as {"$python": "(1, 2)"}.
 _PYTHON = "$python"
 _MOST_PYTHON_CHARACTERS = 100_000
+_KEYWORD = re.compile(r"(?:^|,)\s*+!?\s*+@\w+")
 _QUOTABLE: dict[str, pydantic.TypeAdapter[Any]] = {
     **dict.fromkeys(("fullgraph", "dynamic", "nvtx", "eager"), pydantic.TypeAdapter(bool)),
     **dict.fromkeys(("recompile_limit", "version"), pydantic.TypeAdapter(int)),
@@ -90,6 +92,8 @@ def _rule_from_data(data: Any) -> Rule:
     if "select" not in data or is_eager is not ("compile" not in data):
         raise PlanError(shape)
     selector = data["select"]
+    if isinstance(selector, str):
+        selector = _KEYWORD.sub(lambda keyword: keyword[0].lower(), selector)
     parse(selector)
     return Rule(
         selector if isinstance(selector, str) else tuple(selector),
@@ -100,8 +104,8 @@ def _rule_from_data(data: Any) -> Rule:
 def _settings_to_data(settings: Settings) -> dict[str, Any]:
     if not isinstance(settings.backend, str):
         raise PlanError(
-            f"The backend {literal(settings.backend)} is a callable, which a file cannot hold. Register it with "
-            'torch._dynamo.register_backend(fn, name="mine") and use backend="mine".'
+            f"The backend {literal(settings.backend)} is a callable, which a file cannot hold. "
+            'Register it with torch._dynamo.register_backend(fn, name="mine") and use backend="mine".'
         )
     data = settings.changed()
     if settings.options:
@@ -119,7 +123,7 @@ def _settings_from_data(data: Any) -> Settings:
 
 
 def _option_to_data(name: str, value: Any) -> Any:
-    if _is_json(value):
+    if _is_json(value) and unquoted_boolean(value) is value:
         return value
     data = {_PYTHON: literal(value)}
     try:
@@ -136,7 +140,7 @@ def _option_to_data(name: str, value: Any) -> Any:
 
 def _option_from_data(name: str, data: Any) -> Any:
     if not isinstance(data, dict) or _PYTHON not in data:
-        return data
+        return unquoted_boolean(data)
     source = data[_PYTHON]
     problem = PlanError(f"The option {name!r} must hold a short Python literal, not {source!r:.80}.")
     if not isinstance(source, str) or len(source) > _MOST_PYTHON_CHARACTERS:

@@ -1,0 +1,179 @@
+"""A plan as plain PyTorch. Names reach the code as string literals only, and never reach a comment."""
+
+import ast
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from compile_explorer.errors import PlanError
+from compile_explorer.plans.literals import keywords, literal
+from compile_explorer.plans.path_loops import path_loops
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import Region, resolve
+from compile_explorer.plans.settings import Settings
+from compile_explorer.structure.tree import ModuleTree, Node, as_tree
+
+_TORCH_RECOMPILE_LIMIT = 8
+
+_OWN_FRAME = """\
+# Module.compile misses stock layers, sharded ones and a model inside PEFT, so this replaces forward.
+# Unlike under ce.apply, a later copy or pickle of the model is not independent: make it before this."""
+
+_IMPORT_THUNDER = """\
+# lightning-thunder 0.2.6 imports names that newer torch has dropped, and needs real graph modules.
+with ExitStack() as stand_ins:
+    for name in ("align_as", "align_to", "has_names", "refine_names", "rename"):
+        if not hasattr(torch.Tensor, name):
+            stand_ins.enter_context(patch.object(torch.Tensor, name, lambda: None, create=True))
+    if not hasattr(torch.autograd.Function.apply, "__func__"):
+        stand_ins.enter_context(patch.object(torch.autograd.Function, "apply", classmethod(lambda: None)))
+    from thunder.dynamo import ThunderCompiler
+torch._dynamo.config.use_lazy_graph_module = False"""
+
+_IMPORT_NVTX_TRANSFORM = """\
+from thunder.dev_utils.nvtx_profile_transform import NvtxProfileTransform
+
+# The transform needs a CUDA build of torch.
+transforms = [NvtxProfileTransform()] if torch.version.cuda else []"""
+
+
+def plain_pytorch(model: nn.Module | ModuleTree, plan: Plan) -> str:
+    """Code that compiles the plan's regions of a variable `model`, in place."""
+    tree = as_tree(model)
+    regions = list(resolve(tree, plan).values())
+    used = [region.settings for region in regions] + [s for s in [plan.function_settings] if s]
+    if not used:
+        return "# This plan compiles nothing, so the model runs eager as it is.\n"
+    blocks = [*_imports(used), "\n".join(map(_comment, _differences(regions, used)))]
+    blocks.append(_recompile_limit(regions))
+    # get_submodule cannot reach a child whose own name holds a dot.
+    has_dots = any("." in name for node in tree.nodes.values() for name in node.children)
+    lookup = "dict(model.named_modules())[{}]" if has_dots else "model.get_submodule({})"
+    groups: dict[tuple[Settings, bool], list[str]] = defaultdict(list)
+    for region in regions:
+        groups[region.settings, _needs_own_frame(region.node, tree)].append(region.path)
+    for (settings, own_frame), paths in groups.items():
+        blocks.append(_compile_block(paths, lookup, _arguments(settings), own_frame))
+    if plan.function_settings:
+        call = f"torch.compile({', '.join(['function', *_arguments(plan.function_settings)])})"
+        blocks.append(f"\ndef compile_function(function):  # For the loss or the step.\n    return {call}")
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _imports(used: list[Settings]) -> list[str]:
+    with_thunder = [settings for settings in used if settings.backend == "thunder"]
+    if not with_thunder:
+        return ["import torch"]
+    blocks = [
+        "from contextlib import ExitStack\nfrom unittest.mock import patch",
+        "import torch",
+        _IMPORT_THUNDER,
+    ]
+    return blocks + [_IMPORT_NVTX_TRANSFORM] * any(settings.nvtx for settings in with_thunder)
+
+
+def _differences(regions: list[Region], used: list[Settings]) -> Iterator[str]:
+    if any(settings.on_error == "fallback" for settings in used):
+        yield "A compiler error is raised here; ce.apply would run that region eager."
+    if any(settings.backend == "auto" for settings in used):
+        yield 'The default backend, Inductor, needs a C++ compiler or Triton; without, add backend="aot_eager".'
+    if sum(any(hasattr(n.module, "layer_idx") for n in region.node.walk()) for region in regions) > 1:
+        yield "With a KV cache, each layer builds a graph of its own here; under ce.apply they share one."
+    if any(settings.nvtx and settings.backend != "thunder" for settings in used):
+        yield "Regions get no NVTX range here; torch.autograd.profiler.emit_nvtx() marks each operation."
+    if len(regions) > 1 and any(map(_uses_cuda_graphs, used)):
+        yield "With CUDA graphs, call torch.compiler.cudagraph_mark_step_begin() before each step."
+    if any(region.node.compiled_by_user or region.node.holds_compiled for region in regions):
+        yield "Some of these modules are compiled already: remove that call, or it may win over these."
+    if any(callable(value) for s in used for value in (s.backend, *(s.options or {}).values())):
+        yield "Define or import the functions that the settings name before this runs."
+
+
+def _uses_cuda_graphs(settings: Settings) -> bool:
+    by_name = settings.backend == "cudagraphs" or settings.mode in ("reduce-overhead", "max-autotune")
+    return by_name or bool((settings.options or {}).get("triton.cudagraphs"))
+
+
+def _recompile_limit(regions: list[Region]) -> str:
+    limit = sum(region.settings.recompile_limit for region in regions)
+    if limit <= _TORCH_RECOMPILE_LIMIT:
+        return ""
+    return (
+        "# Modules share torch's recompile limit and run eager past it; ce.apply counts for each region.\n"
+        "# This raises it for all compiled code. Run it in the thread that calls the model.\n"
+        "limits = torch.compiler.config\n"
+        f"limits.recompile_limit = max(limits.recompile_limit, {limit})\n"
+        f"limits.accumulated_recompile_limit = max(limits.accumulated_recompile_limit, {limit})"
+    )
+
+
+def _needs_own_frame(node: Node, tree: ModuleTree) -> bool:
+    """`Module.compile` builds no graph for torch's own layers before 2.14, and breaks on FSDP2's hooks.
+
+    PEFT calls the `forward` of the model inside it directly, which also misses `Module.compile`.
+    """
+    home = getattr(getattr(type(node.module), "forward", None), "__module__", "")
+    return (
+        home.startswith("torch.")
+        or hasattr(node.module, "reshard")
+        or (node is tree.root.inner is not tree.root)
+    )
+
+
+def _compile_block(paths: list[str], lookup: str, arguments: list[str], own_frame: bool) -> str:
+    loops = path_loops(paths)
+    if len(loops) == 1:
+        lines, headers, path = [], loops[0].loops, loops[0].path
+    else:
+        items = [f"*({' '.join([loop.path, *loop.loops])})" if loop.loops else loop.path for loop in loops]
+        lines, headers, path = (
+            ["paths = [", *(f"    {i}," for i in items), "]"],
+            ("for path in paths",),
+            "path",
+        )
+    module = "model" if paths == [""] else lookup.format(path)
+    if own_frame:
+        lines.insert(0, _OWN_FRAME)
+        call = f"torch.compile({', '.join(['module.forward', *arguments])})"
+        body = [f"module = {module}", f"module.forward = {call}"]
+    else:
+        body = [f"{module}.compile({', '.join(arguments)})"]
+    lines += [f"{'    ' * depth}{header}:" for depth, header in enumerate(headers)]
+    return "\n".join(lines + ["    " * len(headers) + line for line in body])
+
+
+def _arguments(settings: Settings) -> list[str]:
+    changed = settings.changed()
+    given = {
+        key: changed[key] for key in ("backend", "mode", "options", "fullgraph", "dynamic") if key in changed
+    }
+    for name, value in (("backend", settings.backend), *(settings.options or {}).items()):
+        _require_source(name, value)
+    if settings.mode == "default" or settings.backend in ("thunder", "eager", "aot_eager", "cudagraphs"):
+        given.pop("mode", None)
+    if settings.backend != "thunder":
+        return keywords(given)
+    del given["backend"]
+    for_thunder = [f"**{literal(given.pop('options'))}"] if settings.options else []
+    for_thunder = ["transforms=transforms"] * settings.nvtx + for_thunder
+    return [f"backend=ThunderCompiler({', '.join(for_thunder)})", *keywords(given)]
+
+
+def _require_source(name: str, value: Any) -> None:
+    source = literal(value)
+    if source.isidentifier() or (source.startswith("torch.") and source[6:].isidentifier()):
+        return
+    try:
+        ast.literal_eval(source)
+    except (ValueError, SyntaxError):
+        raise PlanError(
+            f"The value of {name!r}, {source:.80}, cannot be written as code. Use a function with a name, "
+            'or register the backend with torch._dynamo.register_backend(fn, name="mine").'
+        ) from None
+
+
+def _comment(text: str) -> str:
+    return textwrap.fill(text, 105, initial_indent="# ", subsequent_indent="# ")

@@ -1,0 +1,67 @@
+"""Hugging Face Accelerate: the whole model, or its repeated blocks and the rest."""
+
+from typing import Any
+
+from compile_explorer.plans.plan import Plan
+from compile_explorer.recipes.entries import keys_of
+from compile_explorer.recipes.sections import Keys, Options, Reading, Section
+
+_PREFIX = "dynamo_"
+_LAUNCHER_KEYS = {"compute_environment", "distributed_type", "mixed_precision", "num_processes"}
+_VARIABLES = {
+    _PREFIX + name: f"ACCELERATE_DYNAMO_{name.upper()}"
+    for name in ("backend", "mode", "use_fullgraph", "use_dynamic", "use_regional_compilation")
+}
+
+
+class _Dynamo(Keys):
+    dynamo_backend: str = "no"
+    dynamo_mode: str | None = None
+    dynamo_use_fullgraph: bool = False
+    dynamo_use_dynamic: bool | None = None
+    dynamo_use_regional_compilation: bool = False
+    dynamo_options: Options | None = None
+    dynamo_disable: bool = False
+
+
+# Files may leave the prefix out, and TorchDynamoPlugin also drops "use_" from two names.
+_SPELLINGS = {
+    spelling: name for name in _Dynamo.model_fields for spelling in (name, name.removeprefix(_PREFIX))
+} | {f"{prefix}{name}": f"dynamo_use_{name}" for prefix in ("", _PREFIX) for name in ("fullgraph", "dynamic")}
+
+
+def read(reading: Reading) -> Plan:
+    in_file = _entries(reading)
+    entries = reading.environment(_Dynamo, _VARIABLES, in_file or {}) | (in_file or {})
+    if entries.get("dynamo_backend") is False:  # YAML reads a bare NO as false.
+        entries["dynamo_backend"] = "no"
+    keys = reading.validate(_Dynamo, entries)
+    backend = keys.dynamo_backend.lower()
+    if in_file is None and not entries.get("dynamo_backend"):
+        reading.note_missing("'dynamo_config' section")
+    if backend in ("no", "false") or keys.dynamo_disable:
+        return Plan()
+    return Plan().compile(
+        "@repeated, @rest" if keys.dynamo_use_regional_compilation else "@root",
+        backend=backend,
+        mode=reading.mode_for(backend, "dynamo_mode", keys.dynamo_mode),
+        options=keys.dynamo_options,
+        fullgraph=keys.dynamo_use_fullgraph,
+        dynamic=keys.dynamo_use_dynamic,
+    )
+
+
+def _entries(reading: Reading) -> dict[str, Any] | None:
+    """What the configuration sets, under the names that `accelerate config` writes."""
+    top = set(keys_of(reading.config))
+    # Older files keep dynamo_backend among the launcher's other keys.
+    is_old_file = "dynamo_backend" in top and "dynamo_config" not in top and bool(_LAUNCHER_KEYS & top)
+    section = Section((), reading.config) if is_old_file else reading.named("dynamo_config", _SPELLINGS)
+    if section is None:
+        return None
+    entries: dict[str, Any] = {}
+    for spelling, value in reading.entries(section, _SPELLINGS, _PREFIX if is_old_file else "").items():
+        name = _SPELLINGS.get(spelling, spelling)
+        if value is not None and entries.setdefault(name, value) != value:
+            raise reading.error(f"{name!r} is given twice, once as {spelling!r}. Keep one of them.")
+    return entries

@@ -1,0 +1,74 @@
+"""From a configuration and a system's name to a checked plan."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from compile_explorer.errors import ExplorerWarning, PlanError, RecipeError, did_you_mean
+from compile_explorer.files import read_bytes, read_json
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import resolve
+from compile_explorer.recipes import accelerate, hyper_parallel, longlive, ml_starter, nemo
+from compile_explorer.recipes.sections import Reading
+from compile_explorer.recipes.yaml_text import MAX_BYTES, parse_yaml
+from compile_explorer.runtime.apply import check_wrappers
+from compile_explorer.runtime.backends import check_settings, default_device
+from compile_explorer.structure.tree import ModuleTree, as_tree
+
+_READERS: dict[str, Callable[[Reading], Plan]] = {
+    "nemo": nemo.read,
+    "accelerate": accelerate.read,
+    "ml-starter": ml_starter.read,
+    "hyper-parallel": hyper_parallel.read,
+    "longlive": longlive.read,
+}
+SYSTEMS = tuple(_READERS)
+
+
+def load(config: Any, system: str = "nemo", model: nn.Module | ModuleTree | None = None) -> Plan:
+    """The plan that compiles what `system` means to compile with `config`.
+
+    `config` is a mapping, an object, or the path of a YAML or JSON file, and may be a whole training
+    configuration. With `model`, the plan is checked against it at once.
+    """
+    if isinstance(config, str | os.PathLike):
+        if Path(config).suffix.lower() == ".json":
+            config = read_json(config, max_bytes=MAX_BYTES)
+        else:
+            config = parse_yaml(read_bytes(config, max_bytes=MAX_BYTES), str(config))
+    return _read(config, system, model)
+
+
+def loads(text: str, system: str = "nemo", model: nn.Module | ModuleTree | None = None) -> Plan:
+    """Like `load`, for YAML or JSON text."""
+    if not isinstance(text, str):
+        raise RecipeError(f"loads takes text, but got a {type(text).__name__}. Use ce.recipes.load.")
+    return _read(parse_yaml(text, "The text"), system, model)
+
+
+def _read(config: Any, system: str, model: nn.Module | ModuleTree | None) -> Plan:
+    name = str(system).strip().lower().replace("_", "-")
+    if name not in _READERS:
+        raise RecipeError(f"There is no system {system!r}. {did_you_mean(name, SYSTEMS)}")
+    reading = Reading(name, config, None if model is None else as_tree(model))
+    try:
+        plan = _READERS[name](reading)
+    except PlanError as error:
+        raise reading.error(str(error)) from None
+    if reading.tree is not None:
+        _check(plan, reading.tree)
+    for notice in reading.notices:
+        warnings.warn(f"{name}: {notice}", ExplorerWarning, stacklevel=3)
+    return plan
+
+
+def _check(plan: Plan, tree: ModuleTree) -> None:
+    check_wrappers(tree.root.module, resolve(tree, plan))
+    device = next((p.device for p in tree.root.module.parameters() if not p.is_meta), default_device())
+    for settings in (plan.function_settings, *(rule.settings for rule in plan.rules)):
+        if settings is not None:
+            check_settings(settings, device)

@@ -1,0 +1,179 @@
+"""Finding the compile section of a configuration, and reading its keys as people write them."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Annotated, Any, TypeVar, get_args
+
+import pydantic
+
+from compile_explorer.errors import RecipeError, did_you_mean
+from compile_explorer.files import unquoted_boolean
+from compile_explorer.recipes.entries import Location, entry, is_list, is_record, keys_of
+from compile_explorer.recipes.interpolation import Interpolator
+from compile_explorer.structure.tree import ModuleTree
+
+_NOTHING = ("", "none", "null")
+_HOLD_MAPPINGS = ("options", "dynamo_options", "kwargs", "torch_kwargs")
+
+
+def _unquote_booleans(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: unquoted_boolean(value) for name, value in options.items()}
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a positive integer")
+    return value
+
+
+Backend = str | Callable[..., Any]
+Count = Annotated[pydantic.PositiveInt, pydantic.BeforeValidator(_no_boolean)]
+Options = Annotated[dict[str, Any], pydantic.AfterValidator(_unquote_booleans)]
+
+
+class Keys(pydantic.BaseModel):
+    """A system's keys with its defaults. Lax mode reads `"true"`, `"No"`, `1` and `"256"`."""
+
+    model_config = pydantic.ConfigDict(frozen=True, protected_namespaces=())
+
+
+K = TypeVar("K", bound=Keys)
+
+
+@dataclass(frozen=True)
+class Section:
+    location: Location
+    value: Any
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One configuration on its way to a plan."""
+
+    system: str
+    config: Any
+    tree: ModuleTree | None
+    notices: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        is_data = is_record(self.config) or (is_list(self.config) and self.system == "nemo")
+        if self.config is not None and not is_data:
+            raise self.error(
+                f"Expected keys and values, but got {self.config!r:.80}. "
+                "Pass a mapping, an object with those attributes, or a YAML or JSON file."
+            )
+
+    def error(self, problem: str) -> RecipeError:
+        return RecipeError(f"{self.system}: {problem}")
+
+    def levels(self, wanted: Iterable[str]) -> Iterator[list[Section]]:
+        """Every value of the configuration, one level of nesting at a time."""
+        level, seen = [Section((), self.config)], {}
+        while level:
+            yield level
+            parents, level = level, []
+            for parent in parents:
+                if id(parent.value) not in seen:
+                    seen[id(parent.value)] = parent.value  # Kept alive, so that no id is used twice.
+                    for key in keys_of(parent.value, wanted):
+                        # OmegaConf raises on what it cannot resolve, which is no concern outside the section.
+                        with suppress(ValueError):
+                            level.append(Section((*parent.location, str(key)), entry(parent.value, key)))
+
+    def outermost(self, is_it: Callable[[Section], bool], wanted: Iterable[str]) -> Section | None:
+        for level in self.levels(wanted):
+            found = list(filter(is_it, level))
+            if len(found) > 1:
+                places = ", ".join(".".join(section.location) for section in found[:5])
+                raise self.error(f"There are several compile sections: {places}. Pass the one that you mean.")
+            if found:
+                return found[0]
+        return None
+
+    def named(self, name: str, known: Iterable[str]) -> Section | None:
+        """The section under the key `name`, or the configuration itself if that is the section."""
+        found = self.outermost(lambda section: section.location[-1:] == (name,), [name])
+        return found or (Section((), self.config) if self.is_bare_section(known) else None)
+
+    def is_bare_section(self, known: Iterable[str]) -> bool:
+        """Tells a section, even one with mistyped keys, from a whole configuration that has none."""
+        known, keys = list(known), keys_of(self.config, known)
+        nested = [k for k in keys if k not in _HOLD_MAPPINGS and is_record(entry(self.config, k))]
+        ours = [k for k in keys if k not in nested and get_close_matches(str(k).lower(), known, 1, 0.8)]
+        return 2 * len(ours) >= len(keys) or (bool(ours) and not nested)
+
+    def plain(self, section: Section) -> Any:
+        try:
+            return Interpolator(self.config).plain(section.value, section.location)
+        except ValueError as error:
+            raise self.error(f"Cannot read {'.'.join(section.location)!r}: {error}.") from None
+
+    def entries(self, section: Section, known: Iterable[str], prefix: str = "") -> dict[str, Any]:
+        """The section's entries as plain data; with `prefix`, only those that start with it."""
+        value = section.value if is_record(section.value) else self.plain(section)
+        if value is not None and not is_record(value):
+            where = ".".join(section.location)
+            raise self.error(f"{where!r} must hold keys and values, but is {value!r:.80}.")
+        entries = {}
+        for key in keys_of(value, known):
+            if str(key).startswith(prefix):
+                try:
+                    held = value[key] if isinstance(value, Mapping) else entry(value, key)
+                except Exception as error:  # OmegaConf has several kinds, with no public base class.
+                    raise self.error(f"Cannot read {key!r}: {error}") from error
+                entries[str(key)] = self.plain(Section((*section.location, str(key)), held))
+        return entries
+
+    def validate(self, keys: type[K], entries: dict[str, Any]) -> K:
+        given = {}
+        for name, value in entries.items():
+            if name.startswith("_") and name.endswith("_"):  # Hydra's own, such as _target_.
+                continue
+            if name not in keys.model_fields:
+                raise self.error(f"There is no key {name!r:.80}. {did_you_mean(name, keys.model_fields)}")
+            if isinstance(value, str):
+                value = None if value.strip().lower() in _NOTHING else value.strip()
+            if value is not None or type(None) in get_args(keys.model_fields[name].annotation):
+                given[name] = value
+        try:
+            return keys(**given)
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            raise self.error(
+                f"Invalid {problem['loc'][0]}={problem['input']!r:.80}: "
+                f"{problem['msg'].removeprefix('Value error, ')}."
+            ) from None
+
+    def environment(
+        self, keys: type[Keys], variables: dict[str, str], given: Iterable[str]
+    ) -> dict[str, str]:
+        """What the environment sets, for the keys in `variables` that the configuration leaves open."""
+        found = {key: os.environ[name] for key, name in variables.items() if name in os.environ}
+        found = {key: value for key, value in found.items() if key not in given}
+        for key, value in found.items():
+            try:
+                self.validate(keys, {key: value})
+            except RecipeError as error:
+                raise RecipeError(
+                    f"{error} It comes from the environment variable {variables[key]}."
+                ) from None
+        return found
+
+    def note_missing(self, what: str) -> None:
+        self.notices.append(f"This configuration has no {what}, so the plan is eager. Is the system right?")
+
+    def mode_for(
+        self, backend: Backend, key: str, mode: str | None, default: str | None = None
+    ) -> str | None:
+        """The mode, unless it is torch's default or the backend is known to take none."""
+        if mode is None or mode.lower() == "default":
+            return None
+        name = backend.lower() if isinstance(backend, str) else ""
+        if name in ("eager", "cudagraphs", "thunder") or name.startswith("aot_"):
+            if mode.lower() != default:
+                self.notices.append(f"{key}={mode!r} is not used, since the backend {name!r} takes no mode.")
+            return None
+        return mode

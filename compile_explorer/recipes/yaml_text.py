@@ -1,0 +1,111 @@
+"""YAML into plain data: within limits, and without building any object that it names."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from compile_explorer.errors import FileError
+from compile_explorer.files import MAX_NESTING, too_deep
+
+MAX_BYTES = 2**20
+MAX_VALUES = 200_000
+"""Counted as if every alias were written out."""
+
+_SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """Stands for a value such as `!include base.yaml`, which matters only if the compile section uses it."""
+
+    tag: str
+
+
+class _Loader(_SafeLoader):
+    def construct_tagged(self, tag: str, node: yaml.Node) -> Any:
+        if tag.endswith("python/tuple"):
+            return tuple(self.construct_sequence(node, deep=True))
+        if ":python/object:" in tag:  # What yaml.dump writes for a dataclass.
+            return {"_target_": tag.rpartition(":")[2], **self.construct_mapping(node, deep=True)}
+        return Tagged(tag)
+
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        # An anchor is flattened again for each merge, and then holds overridden keys by right.
+        if not vars(node).setdefault("is_checked", False):
+            vars(node)["is_checked"] = True
+            seen = set()
+            for key, _ in node.value:
+                if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                    if key.value in seen:
+                        problem = f"the key {key.value!r} appears twice"
+                        raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                    seen.add(key.value)
+        super().flatten_mapping(node)
+
+
+_Loader.add_multi_constructor("", _Loader.construct_tagged)
+# PyYAML reads 1e-3 as text; OmegaConf and JSON read it as a number.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
+)
+
+
+def parse_yaml(content: bytes | str, name: str) -> Any:
+    if len(content) > MAX_BYTES:
+        raise FileError(
+            f"{name} is larger than the limit of {MAX_BYTES:,} bytes. Keep the compile section only."
+        )
+    try:
+        _check_limits(content, name)
+        documents = [document for document in yaml.load_all(content, _Loader) if document is not None]
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        where = f" (line {mark.line + 1}:{mark.column + 1})" if mark else ""
+        raise FileError(
+            f"{name} is not valid YAML{where}: {', '.join(filter(None, (error.context, error.problem)))}. "
+            "Indent with spaces, and quote a value that starts with * or @."
+        ) from None
+    except (yaml.reader.ReaderError, UnicodeError) as error:
+        raise FileError(f"{name} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from None
+    except (ValueError, KeyError, AttributeError) as error:
+        # How PyYAML refuses 2025-13-45 or `!!bool maybe`.
+        raise FileError(f"{name} holds a value that YAML cannot read: {error}. Quote it.") from None
+    if len(documents) > 1:
+        raise FileError(
+            f"{name} holds {len(documents)} YAML documents. Keep the one with the compile section."
+        )
+    return documents[0] if documents else None
+
+
+def _check_limits(content: bytes | str, name: str) -> None:
+    """Reads the stream of events, so nothing is built before it is known to be small."""
+    values = 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # The values and levels that an alias stands for.
+    opened: list[tuple[str | None, int]] = []  # Each open collection's anchor, and the values before it.
+    levels_below = [0]
+    for event in yaml.parse(content, _Loader):
+        levels = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+            levels_below.append(0)
+            anchors[event.anchor] = (MAX_VALUES, 0)  # An alias inside its own anchor never ends.
+            values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            levels = levels_below.pop() + 1
+            anchors[anchor] = (values - before, levels)
+        elif isinstance(event, yaml.AliasEvent):
+            size, levels = anchors.get(event.anchor, (1, 0))
+            values += size
+        else:
+            values += 1
+        levels_below[-1] = max(levels_below[-1], levels)
+        if len(opened) + levels > MAX_NESTING:
+            raise too_deep(name)
+        if values > MAX_VALUES:
+            raise FileError(
+                f"{name} is past the limit of {MAX_VALUES:,} values, with its aliases written out. "
+                "Keep the compile section only."
+            )
