@@ -40,6 +40,7 @@ def test_one_graph_and_eagers_gradients_with_the_plan_applied_before_or_after_wr
 
 def test_the_whole_model_compiles_under_ddp(ranks):
     assert ranks[0]["ddp whole"]["difference"] < 1e-6
+    assert ranks[0]["ddp whole"]["graphs"] > 1  # One for each bucket, so that communication overlaps.
     assert ranks[0]["ddp whole"]["states"] == {"compiled": 1}
 
 
@@ -54,7 +55,7 @@ def test_a_failure_is_logged_on_rank_0_and_known_on_every_rank(ranks):
 
 def wrapped(model, wrapper):
     if wrapper == "ddp":
-        return torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)
+        return torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     from torch.distributed.fsdp import fully_shard
 
     mesh = distributed.device_mesh.init_device_mesh("cpu", (2,))
@@ -71,7 +72,8 @@ def gradients(model):
 
 
 def llama():
-    return build("llama", num_hidden_layers=3).train()
+    """Wide enough to fill several of DDP's buckets."""
+    return build("llama", num_hidden_layers=3, intermediate_size=2048).train()
 
 
 def train(wrapper, when):

@@ -44,7 +44,7 @@ def test_a_break_inside_a_child_gives_its_file_line_and_cause_for_every_region()
 
 @pytest.mark.parametrize("breaking", [0, 1])
 @pytest.mark.parametrize("block", [BreaksInChild, lambda index: nn.Sequential(nn.Linear(8, 8), Breaks())])
-def test_one_region_that_breaks_does_not_mark_its_siblings(block, breaking):
+def test_beside_a_region_that_breaks_only_those_that_run_in_pieces_are_partial(block, breaking):
     model, backend = stack(block), CountingBackend()
     for index, child in enumerate(module for module in model.modules() if isinstance(module, Breaks)):
         child.enabled = index == breaking
@@ -53,8 +53,9 @@ def test_one_region_that_breaks_does_not_mark_its_siblings(block, breaking):
     for index, (layer, status) in enumerate(zip(model.layers, applied.status().values(), strict=True)):
         before = backend.calls
         layer(rows())
-        assert (backend.calls - before == 1) == (index != breaking)
-        assert (status.state == "partial") == (index == breaking)
+        assert (status.state == "partial") == (backend.calls - before > 1)
+        # Later siblings may pass the guards of its pieces, and then run those.
+        assert index > breaking or (status.state == "partial") == (index == breaking)
 
 
 def test_a_break_in_a_loop_that_leaves_nothing_compiled_is_no_graph():

@@ -64,20 +64,19 @@ def test_thunder_runs_beside_inductor_in_one_model(thunder_functions):
 
 
 def test_status_shows_the_piece_that_thunder_hands_on():
-    class SwitchesGradientsOff(Block):
+    class Conditional(Block):
         def forward(self, x):
-            return self.linear(x).frexp().mantissa.sin()
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.linear(x),)) + 1
 
-    model, x = stack(SwitchesGradientsOff, 2).to(DEVICE), rows().to(DEVICE)
-    bridge.load()
+    model, x = stack(Conditional, 2).to(DEVICE), rows().detach().to(DEVICE)
     with torch.no_grad():
         expected = model(x)
         applied = ce.apply(model, ce.Plan.regional(backend="thunder"))
         assert_close(model(x), expected, **CLOSE)
     status = applied.status()["layers.1"]
-    print(status)
-    assert "inductor" in status.executors
-    assert any(split.startswith("split because") for split in status.splits)
+    assert {"torch", "inductor"} <= set(status.executors)
+    assert [split.split(":")[0] for split in status.splits[:3]] == ["thunder", "inductor", "thunder"]
+    assert status.splits[3].startswith("split because")
 
 
 def test_a_new_shape_counts_as_compiling_though_thunder_does_it_inside_the_call():
