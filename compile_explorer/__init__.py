@@ -14,31 +14,35 @@ if TYPE_CHECKING:
     from compile_explorer.runtime.backends import backends
     from compile_explorer.runtime.copies import compiled_copy
     from compile_explorer.runtime.functions import compile_function
-    from compile_explorer.trials.compare import compare
     from compile_explorer.trials.measure import measure
+    from compile_explorer.trials.nsys import nsys_command
     from compile_explorer.trials.profile import profile
     from compile_explorer.trials.result import Result
     from compile_explorer.trials.tune import tune
     from compile_explorer.trials.workload import Workload
+    from compile_explorer.ui.comparison import Comparison, compare
     from compile_explorer.ui.explorer import explore
 
 # Imported on first use: Dynamo and the widgets each take seconds to load.
 _HOMES = {
+    "Comparison": "ui.comparison",
     "Result": "trials.result",
     "Workload": "trials.workload",
     "applied_to": "runtime.apply",
     "apply": "runtime.apply",
     "backends": "runtime.backends",
-    "compare": "trials.compare",
+    "compare": "ui.comparison",
     "compile_function": "runtime.functions",
     "compiled_copy": "runtime.copies",
     "explore": "ui.explorer",
     "measure": "trials.measure",
+    "nsys_command": "trials.nsys",
     "profile": "trials.profile",
     "tune": "trials.tune",
 }
 
 __all__ = [
+    "Comparison",
     "ExplorerError",
     "ExplorerWarning",
     "Plan",
@@ -53,6 +57,7 @@ __all__ = [
     "explore",
     "find_repeats",
     "measure",
+    "nsys_command",
     "profile",
     "recipes",
     "select",

@@ -44,6 +44,13 @@ def write_atomically(path: FilePath, text: str) -> None:
         ) from error
 
 
+def require_folder_of(path: FilePath) -> None:
+    """Refuse, ahead of long work, a path that its result could not be written to."""
+    target = _as_path(path).absolute()
+    if not (os.access(target.parent, os.W_OK) and target.parent.is_dir()) or target.is_dir():
+        raise FileError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
+
+
 def read_bytes(path: FilePath, *, max_bytes: int = MAX_BYTES) -> bytes:
     try:
         with _as_path(path).open("rb") as file:

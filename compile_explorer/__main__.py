@@ -1,0 +1,3 @@
+from compile_explorer.cli.main import main
+
+main()

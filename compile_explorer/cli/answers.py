@@ -1,0 +1,70 @@
+"""How a command ends: its output, its files and its exit code."""
+
+import json
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from compile_explorer.errors import CompileError, ExplorerError, ExplorerWarning, TrialError
+
+
+class Exit(IntEnum):
+    OK = 0
+    TRIAL_FAILED = 1
+    BAD_INPUT = 2
+    UNFIT = 3
+    """It ran, and found something wrong."""
+    INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    data: Any
+    code: Exit = Exit.OK
+    files: Mapping[Callable[[Path], None], Path | None] = field(default_factory=dict)
+    """Each writer with its path, if one was given. They come after the output, which a bad path so cannot lose."""
+
+
+def answering(command: Callable[..., Answer]) -> Callable[..., None]:
+    """Standard output holds the answer alone, whatever the user's code prints."""
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        as_json, answer = arguments["as_json"], None
+        try:
+            with redirect_stdout(sys.stderr), warnings.catch_warnings():
+                warnings.showwarning = _show_warning
+                answer = command(**arguments)
+            print(json.dumps(answer.data, indent=1, allow_nan=False) if as_json else answer.text)
+            for write, path in answer.files.items():
+                if path is not None:
+                    write(path)
+            code = answer.code
+        except ExplorerError as error:
+            print("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), file=sys.stderr)
+            if as_json and answer is None:
+                print(json.dumps({"error": {"kind": type(error).__name__, "message": str(error)}}))
+            code = Exit.TRIAL_FAILED if isinstance(error, TrialError | CompileError) else Exit.BAD_INPUT
+        except KeyboardInterrupt:
+            code = Exit.INTERRUPTED
+        raise typer.Exit(code.value)
+
+    return run
+
+
+def _show_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
+) -> None:
+    is_ours = issubclass(category, ExplorerWarning)
+    sys.stderr.write(
+        f"warning: {message}\n" if is_ours else warnings.formatwarning(message, category, filename, lineno)
+    )

@@ -1,0 +1,153 @@
+"""What works on this machine, and the remedy for what does not."""
+
+import platform
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from compile_explorer.runtime.backends import backends
+from compile_explorer.trials.environment import lacks_bf16
+
+_COMPILER_REMEDIES = {
+    "debian": "sudo apt install g++ python3-dev",
+    "fedora": "sudo dnf install gcc-c++ python3-devel",
+    "suse": "sudo zypper install gcc-c++ python3-devel",
+    "arch": "sudo pacman -S gcc",
+    "alpine": "apk add g++ python3-dev",
+    "linux": "Install g++ and Python's C headers with your package manager, or set CXX to a compiler.",
+    "darwin": "xcode-select --install",
+    "win32": 'Install Visual Studio Build Tools with "Desktop development with C++", and start Python from its '
+    "x64 Native Tools Command Prompt.",
+}
+_WIDGET_EXTENSIONS = {"anywidget": "anywidget", "@jupyter-widgets/jupyterlab-manager": "jupyterlab_widgets"}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    state: Literal["ok", "absent", "problem"]
+    """`"absent"` is something optional that this machine does not have."""
+    detail: str
+    remedy: str = ""
+
+
+def run_checks(system: str | None = None) -> list[Check]:
+    system = system or this_system()
+    versions = (
+        f"Python {platform.python_version()}, torch {torch.__version__}, {platform.platform(terse=True)}"
+    )
+    return [
+        Check("Versions", "ok", versions),
+        _compiler(system),
+        _cuda(system),
+        _triton(system),
+        _thunder(),
+        _widget(),
+    ]
+
+
+def this_system() -> str:
+    """`sys.platform`, or on Linux the family of the distribution."""
+    with suppress(OSError):
+        release = platform.freedesktop_os_release() if sys.platform == "linux" else {}
+        for name in f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".split():
+            if name in _COMPILER_REMEDIES:
+                return name
+    return sys.platform
+
+
+def _compiler(system: str) -> Check:
+    inductor = backends("cpu")["inductor"]
+    if inductor.available:
+        return Check("C++ compiler", "ok", "Inductor finds a compiler and Python's headers.")
+    remedy = _COMPILER_REMEDIES.get(system, _COMPILER_REMEDIES["linux"])
+    return Check("C++ compiler", "problem", inductor.reason, remedy)
+
+
+def _cuda(system: str) -> Check:
+    if torch.cuda.is_available():
+        cards = ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
+        bf16 = " It only emulates bfloat16." * lacks_bf16(torch.device("cuda", 0))
+        return Check("CUDA", "ok", f"{cards}, CUDA {torch.version.cuda}.{bf16}")
+    if system == "darwin":
+        return Check("CUDA", "absent", "macOS has no CUDA. Trials run on MPS or the CPU.")
+    if not shutil.which("nvidia-smi"):
+        return Check(
+            "CUDA",
+            "absent",
+            "No NVIDIA driver was found.",
+            "If this machine has an NVIDIA card, install its driver.",
+        )
+    if torch.version.cuda is None:
+        remedy = "Install a CUDA build of torch, as pytorch.org/get-started/locally shows."
+        return Check("CUDA", "problem", "There is an NVIDIA driver, but this torch is a CPU build.", remedy)
+    remedy = (
+        f"Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}."
+    )
+    return Check("CUDA", "problem", "There is an NVIDIA driver, but torch sees no card.", remedy)
+
+
+def _triton(system: str) -> Check:
+    device = torch.accelerator.current_accelerator(check_available=True)
+    is_installed = find_spec("triton") is not None
+    if device is None or device.type not in ("cuda", "xpu"):
+        return Check(
+            "Triton",
+            "absent",
+            f"{'Installed, but' if is_installed else 'Not installed, and'} needed only with a GPU.",
+        )
+    inductor = backends(device)["inductor"]
+    if inductor.available:
+        return Check("Triton", "ok", f"Inductor can generate kernels for {device.type}.")
+    install = "pip install triton-windows" if system == "win32" else "pip install triton"
+    remedy = (
+        'Mend any compiler problem above. On a card that Triton does not support, use backend="cudagraphs".'
+    )
+    return Check("Triton", "problem", inductor.reason, remedy if is_installed else install)
+
+
+def _thunder() -> Check:
+    thunder = backends("cpu")["thunder"]
+    if thunder.available:
+        return Check("Thunder", "ok", f"lightning-thunder {_version('lightning-thunder')}")
+    remedy = 'pip install "compile-explorer[thunder]"'
+    return Check("Thunder", "problem" if find_spec("thunder") else "absent", thunder.reason, remedy)
+
+
+def _widget() -> Check:
+    name = "Widget front end"
+    for package in ("ipywidgets", "anywidget"):
+        try:
+            import_module(package)
+        except ImportError as error:
+            return Check(
+                name, "problem", f"{package} cannot be imported: {error}", f"pip install --upgrade {package}"
+            )
+    versions = f"ipywidgets {_version('ipywidgets')}, anywidget {_version('anywidget')}"
+    if find_spec("jupyterlab") is None:
+        detail = f"{versions}. JupyterLab is not in this environment; VS Code and Colab need none."
+        return Check(name, "absent", detail, 'pip install "compile-explorer[lab]"')
+    from jupyter_core.paths import jupyter_path
+
+    for extension, package in _WIDGET_EXTENSIONS.items():
+        if not any(
+            Path(folder, extension, "package.json").exists() for folder in jupyter_path("labextensions")
+        ):
+            remedy = f"Run pip install --force-reinstall --no-deps {package}, and restart JupyterLab."
+            return Check(name, "problem", f"JupyterLab lacks the extension {extension}.", remedy)
+    return Check(name, "ok", f"{versions}, JupyterLab {_version('jupyterlab')} with their extensions")
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "of unknown version"

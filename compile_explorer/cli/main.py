@@ -1,0 +1,275 @@
+"""The commands. Each one turns its arguments into a call of the library, and gives an `Answer`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import compile_explorer as ce
+from compile_explorer.cli import options as o
+from compile_explorer.cli import outline
+from compile_explorer.cli.answers import Answer, Exit, answering
+from compile_explorer.cli.doctor import run_checks
+from compile_explorer.cli.models import is_plan_file, load_plan, load_structure, load_workload
+from compile_explorer.errors import SelectorError, TrialError
+from compile_explorer.plans.file_format import plan_to_data
+from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.trials import nsys
+from compile_explorer.trials.compare import CANCELLED
+from compile_explorer.trials.comparison_file import comparison_to_data
+from compile_explorer.trials.measure import SAMPLING_S, MeasureJob
+from compile_explorer.trials.pool import Executor
+from compile_explorer.trials.progress import shown_progress
+from compile_explorer.trials.ranking import MOST_STEPS
+from compile_explorer.trials.ray_lanes import import_ray
+from compile_explorer.trials.result_file import result_to_data
+from compile_explorer.trials.session import TIME_LIMIT_S, Session
+from compile_explorer.trials.text import one_line, text_table
+from compile_explorer.trials.tune import BUDGET_S, STEPS, as_bytes
+
+app = typer.Typer(
+    help="Which parts of a model should be compiled, with what, and is it worth it?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def main() -> None:
+    # On Windows a redirected stream has a code page that lacks the tree's lines.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    app(prog_name="compile-explorer")
+
+
+@app.command()
+@answering
+def tree(
+    model: o.Model,
+    select: Annotated[str | None, typer.Option(help="List what this selector matches.")] = None,
+    depth: Annotated[int, typer.Option(min=0, help="How many levels to draw.")] = 4,
+    as_json: o.Json = False,
+) -> Answer:
+    """Show the model's modules and repeated blocks. No weights are downloaded."""
+    module = load_structure(model)
+    modules, paths = ModuleTree(module), None if select is None else ce.select(module, select)
+    if paths == []:
+        raise SelectorError(f"The selector {select!r} matches nothing. Leave it out to see the tree.")
+    text = outline.matches_text(modules, paths) if paths else outline.tree_text(modules, depth)
+    return Answer(text, outline.tree_data(modules, paths))
+
+
+@app.command()
+@answering
+def measure(
+    model: o.Model,
+    plan: o.OnePlan = "regional",
+    backend: o.Backend = None,
+    mode: o.Mode = None,
+    kind: o.Kind = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    autocast: o.Autocast = None,
+    sampling_s: o.Sampling = SAMPLING_S,
+    warm_compile: o.WarmCompile = True,
+    time_limit_s: o.TimeLimit = TIME_LIMIT_S,
+    in_process: o.InProcess = False,
+    save: Annotated[Path | None, o.output_file("Write the result as JSON.")] = None,
+    as_json: o.Json = False,
+) -> Answer:
+    """Time one plan against eager."""
+    job = MeasureJob(load_plan(plan, backend, mode), sampling_s, warm_compile)
+    workload = load_workload(model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast)
+    with (
+        shown_progress(True) as show,
+        Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session,
+    ):
+        result = session.start(job, show).wait()
+    return Answer(repr(result), result_to_data(result), _fitness(result), {result.save: save})
+
+
+@app.command()
+@answering
+def compare(
+    model: o.Model,
+    plan: Annotated[
+        list[str] | None, typer.Option(help=f"{o.PLAN_HELP} Repeat it. The default is regional and full.")
+    ] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="Repeat it to try each plan with each.")] = None,
+    mode: o.Mode = None,
+    kind: o.Kind = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    autocast: o.Autocast = None,
+    sampling_s: o.Sampling = SAMPLING_S,
+    warm_compile: o.WarmCompile = True,
+    time_limit_s: o.TimeLimit = TIME_LIMIT_S,
+    in_process: o.InProcess = False,
+    ray: o.Ray = None,
+    save: Annotated[Path | None, o.output_file("Write the comparison as JSON.")] = None,
+    csv: Annotated[Path | None, o.output_file("Write it as CSV.")] = None,
+    html: Annotated[Path | None, o.output_file("Write a report with the plot.")] = None,
+    as_json: o.Json = False,
+) -> Answer:
+    """Time several plans, and tell which is best for how many steps."""
+    plans = _plans(plan or ["regional", "full"], backend or [], mode)
+    found = ce.compare(
+        load_workload(model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast),
+        plans,
+        sampling_s=sampling_s,
+        warm_compile=warm_compile,
+        executor=_executor(ray),
+        in_process=in_process,
+        time_limit_s=time_limit_s,
+    )
+    code = Exit.TRIAL_FAILED if found.failures else max(map(_fitness, found.values()))
+    code = Exit.INTERRUPTED if CANCELLED in found.failures.values() else code
+    files = {found.save: save, found.save_csv: csv, found.save_html: html}
+    return Answer(repr(found), comparison_to_data(found, found.failures), code, files)
+
+
+def _size(text: str | None) -> str | None:
+    try:
+        return text and str(as_bytes(text))
+    except TrialError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+@app.command()
+@answering
+def tune(
+    model: o.Model,
+    steps: Annotated[int, typer.Option(min=1, max=MOST_STEPS, help="The length of the job.")] = STEPS,
+    budget_s: Annotated[float, typer.Option(min=0, help="The longest that the search may take.")] = BUDGET_S,
+    max_memory: Annotated[
+        str | None, typer.Option(help="The most for a step, such as 24GiB.", callback=_size)
+    ] = None,
+    backend: Annotated[list[str] | None, typer.Option(help="Try these backends only. Repeat it.")] = None,
+    mode: Annotated[list[str] | None, typer.Option(help="Try these modes only. Repeat it.")] = None,
+    kind: o.Kind = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    autocast: o.Autocast = None,
+    time_limit_s: o.TimeLimit = TIME_LIMIT_S,
+    in_process: o.InProcess = False,
+    ray: o.Ray = None,
+    save_plan: Annotated[Path | None, o.output_file("Write the best plan as JSON.")] = None,
+    as_json: o.Json = False,
+) -> Answer:
+    """Find the best plan for a job of a given length. Ctrl-C gives the best so far."""
+    modes = [{"mode": name} for name in mode or []] or [{}]
+    candidates = [{"backend": name} | settings for name in backend or ["auto"] for settings in modes]
+    found = ce.tune(
+        load_workload(model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast),
+        steps,
+        budget_s,
+        max_memory,
+        candidates=candidates if backend or mode else None,
+        executor=_executor(ray),
+        in_process=in_process,
+        time_limit_s=time_limit_s,
+    )
+    data = {name: value for name, value in vars(found).items() if name != "blocks"}
+    data |= {
+        "plan": plan_to_data(found.plan),
+        "results": {n: result_to_data(r) for n, r in found.results.items()},
+    }
+    code = Exit.OK if found.within_memory and found.total_s else Exit.UNFIT
+    code = Exit.TRIAL_FAILED if found.failures and not (found.results or found.blocks) else code
+    code = Exit.INTERRUPTED if found.stopped == "cancelled" else code
+    return Answer(repr(found), data, code, {found.plan.save: save_plan})
+
+
+@app.command()
+@answering
+def profile(
+    model: o.Model,
+    plan: o.OnePlan = "regional",
+    backend: o.Backend = None,
+    mode: o.Mode = None,
+    kind: o.Kind = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    autocast: o.Autocast = None,
+    time_limit_s: o.TimeLimit = TIME_LIMIT_S,
+    in_process: o.InProcess = False,
+    rows: Annotated[int, typer.Option(min=1, help="How many modules to list.")] = 20,
+    trace: Annotated[Path | None, o.output_file("Write the trace for Perfetto.")] = None,
+    nsys: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Run nothing: fill this folder, and print the nsys command."),
+    ] = None,
+    as_json: o.Json = False,
+) -> Answer:
+    """Show the time of each module, eager beside compiled."""
+    if nsys and trace:
+        raise typer.BadParameter("--nsys runs nothing, so there is no --trace to write.")
+    chosen = load_plan(plan, backend, mode)
+    workload = load_workload(model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast)
+    if nsys:
+        command = ce.nsys_command(workload, chosen, nsys)
+        return Answer(command, {"command": command})
+    found = ce.profile(workload, chosen, in_process=in_process, time_limit_s=time_limit_s)
+    data = {name: value for name, value in vars(found).items() if name != "packed_trace"}
+    data |= {
+        name: {path: asdict(value) for path, value in data[name].items()}
+        for name in ("eager", "planned", "regions")
+    }
+    is_eager = found.regions and not any(status.ran_compiled for status in found.regions.values())
+    code = Exit.UNFIT if is_eager else Exit.OK
+    return Answer(found.table(rows), data | {"plan": plan_to_data(chosen)}, code, {found.save_trace: trace})
+
+
+@app.command()
+@answering
+def doctor(as_json: o.Json = False) -> Answer:
+    """Check the compiler, CUDA, Triton, Thunder and the widget's front end."""
+    checks, rows = run_checks(), []
+    for check in checks:
+        rows += [(check.state, check.name, one_line(check.detail))]
+        rows += [("", "", f"Remedy: {check.remedy}")] if check.remedy else []
+    code = Exit.UNFIT if any(check.state == "problem" for check in checks) else Exit.OK
+    return Answer(text_table(rows), {"checks": list(map(asdict, checks))}, code)
+
+
+@app.command(hidden=True)
+@answering
+def replay(folder: Path, as_json: o.Json = False) -> Answer:
+    """Run the steps that an nsys command records. It unpickles the folder, so use only your own."""
+    with shown_progress(False) as show:
+        regions = nsys.replay(folder, show)
+    compiled = sum(status.ran_compiled for status in regions.values())
+    text = f"Ran {nsys.REPEATS} steps on each batch; {compiled} of {len(regions)} regions ran compiled."
+    data = {"regions": {path: asdict(status) for path, status in regions.items()}}
+    return Answer(text, data, Exit.UNFIT if regions and not compiled else Exit.OK)
+
+
+def _plans(words: list[str], backends: list[str], mode: str | None) -> dict[str, ce.Plan]:
+    """--backend and --mode are for the plans that have no settings of their own."""
+    fixed = [word for word in words if word == "eager" or is_plan_file(word)]
+    plans = {}
+    for word in words:
+        if word in fixed and fixed != words:
+            plans[word] = load_plan(word, None, None)
+        elif backends:
+            plans |= {f"{word} {backend}": load_plan(word, backend, mode) for backend in backends}
+        else:
+            plans[word] = load_plan(word, None, mode)
+    return plans
+
+
+def _fitness(result: ce.Result) -> Exit:
+    return Exit.UNFIT if result.matches_eager is False or result.verdict is None else Exit.OK
+
+
+def _executor(address: str | None) -> Executor:
+    if address is None:
+        return "local"
+    try:
+        import_ray().init(address=address, ignore_reinit_error=True)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise TrialError(
+            f"Cannot join the Ray cluster at {address}: {error} Start one with ray start --head."
+        ) from error
+    return "ray"

@@ -1,0 +1,102 @@
+"""Turning the command line's words into a model, a workload and plans."""
+
+import os
+import sys
+from functools import reduce
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from compile_explorer.errors import ExplorerError, ModelError, PlanError, WorkloadError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.trials.demo import demo_workload
+from compile_explorer.trials.workload import Workload
+
+DEMO = "demo"
+_PRESETS = {"regional": "@repeated", "full": "@root"}
+
+
+def load_structure(model: str) -> nn.Module:
+    """No weights are read for a name, and no inputs are needed."""
+    built = _build(model)
+    if isinstance(built, str):
+        return Workload(built).skeleton
+    return built.skeleton if isinstance(built, Workload) else built[0]
+
+
+def load_workload(model: str, **options: Any) -> Workload:
+    """`options` are the keywords of `Workload`. Those that are None were not given."""
+    given = {name: value for name, value in options.items() if value is not None}
+    built = _build(model)
+    if isinstance(built, str):
+        return Workload(built, **given)
+    if isinstance(built, Workload):
+        if given:
+            raise WorkloadError(
+                f"{model} returns a Workload, so set {', '.join(given)} there, not as an option."
+            )
+        return built
+    if placed := [name for name in ("dtype", "device") if name in given]:
+        raise WorkloadError(
+            f"--{placed[0]} is for a model given by name. Move the model in a function of your own."
+        )
+    return Workload(*built, **given)
+
+
+def is_plan_file(word: str) -> bool:
+    return word.lower().endswith(".json")
+
+
+def load_plan(word: str, backend: str | None, mode: str | None) -> Plan:
+    """`eager`, `regional`, `full`, a plan file, or else a selector."""
+    settings = {name: value for name, value in (("backend", backend), ("mode", mode)) if value is not None}
+    if word != "eager" and not is_plan_file(word):
+        return Plan().compile(_PRESETS.get(word, word), **settings)
+    if settings:
+        raise PlanError(f"--plan {word} has its own settings, so leave out --backend and --mode.")
+    return Plan() if word == "eager" else Plan.load(word)
+
+
+def _build(model: str) -> str | Workload | tuple[nn.Module, Any]:
+    if model == DEMO and not Path(model).exists():
+        return demo_workload().skeleton, None
+    source, _, name = model.rpartition(":")
+    if not source or not all(part.isidentifier() for part in name.split(".")) or Path(model).exists():
+        if model.endswith(".py"):
+            raise ModelError(f"Name the function that builds the model too, as in {model}:build.")
+        return model
+    try:
+        built = reduce(getattr, name.split("."), import_module(_importable(source)))
+        built = built if isinstance(built, nn.Module | Workload) else built()  # type: ignore[operator]
+    except ExplorerError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"Cannot build the model {model}: {type(error).__name__}: {error}\n"
+            "Name a function without arguments, in a module of this folder or an installed one."
+        ) from error
+    if isinstance(built, Workload):
+        return built
+    pair = built if isinstance(built, tuple) else (built, None)
+    if len(pair) != 2 or not isinstance(pair[0], nn.Module):
+        raise ModelError(
+            f"{model} gave a {type(built).__name__}. Return a module, (module, inputs) or a ce.Workload."
+        )
+    return pair
+
+
+def _importable(source: str) -> str:
+    """The module's name. It is imported by that, so that the worker can import it too."""
+    file = Path(os.path.expanduser(source))  # noqa: PTH111  Path.expanduser raises on a name such as "~model".
+    if file.suffix != ".py":
+        sys.path.insert(0, str(Path.cwd()))
+        return source
+    if not file.is_file():
+        raise ModelError(f"There is no file {source}. Check the path.")
+    sys.path.insert(0, str(file.resolve().parent))
+    found = getattr(import_module(file.stem), "__file__", None)
+    if found is None or not file.samefile(found):
+        raise ModelError(f"Python already has another module named {file.stem!r}. Rename {source}.")
+    return file.stem

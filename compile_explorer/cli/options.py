@@ -1,0 +1,54 @@
+"""The arguments that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from compile_explorer.errors import FileError
+from compile_explorer.files import require_folder_of
+
+PLAN_HELP = "eager, regional, full, a plan file (.json), or a selector."
+
+
+class StepKind(StrEnum):
+    forward = "forward"
+    train = "train"
+    generate = "generate"
+
+
+def _writable(path: Path | None) -> Path | None:
+    """Checked before minutes are spent on a trial."""
+    try:
+        if path is not None:
+            require_folder_of(path)
+    except FileError as error:
+        raise typer.BadParameter(str(error)) from None
+    return path
+
+
+def output_file(description: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(help=description, callback=_writable)
+    return option
+
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        help="A Hugging Face name or folder, module:function, file.py:function, or demo.", show_default=False
+    ),
+]
+Kind = Annotated[StepKind | None, typer.Option(help="What one step does. The default is forward.")]
+Dtype = Annotated[str | None, typer.Option(help="For a model given by name, such as bfloat16.")]
+Device = Annotated[str | None, typer.Option(help="For a model given by name, such as cuda:1.")]
+Autocast = Annotated[str | None, typer.Option(help="The dtype to autocast to.")]
+OnePlan = Annotated[str, typer.Option(help=PLAN_HELP)]
+Backend = Annotated[str | None, typer.Option(help="As in Plan.compile. The default is auto.")]
+Mode = Annotated[str | None, typer.Option(help="As in torch.compile.")]
+Sampling = Annotated[float, typer.Option(min=0, help="The longest time to spend on timing a plan's steps.")]
+WarmCompile = Annotated[bool, typer.Option(help="Also compile a second time, from the disk cache.")]
+TimeLimit = Annotated[float, typer.Option(min=0, help="How long one compile or step may take.")]
+InProcess = Annotated[bool, typer.Option("--in-process", help="Use no worker process.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use each device of this Ray cluster.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

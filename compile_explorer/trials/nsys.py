@@ -1,0 +1,133 @@
+"""The command line that shows a workload under a plan in Nsight Systems, and the steps that it runs."""
+
+import pickle
+import re
+import shlex
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compile_explorer.errors import FileError
+from compile_explorer.files import FilePath, read_bytes
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.settings import Settings
+from compile_explorer.runtime import nvtx_ranges
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.trials.clocks import synchronize
+from compile_explorer.trials.context import Context, Host, Mailbox
+from compile_explorer.trials.events import Event
+from compile_explorer.trials.execution import LoadJob, execute
+from compile_explorer.trials.pairing import Pairing
+from compile_explorer.trials.session import check_plan, require_workload
+from compile_explorer.trials.steps import prepared_steps
+from compile_explorer.trials.subject import device_of
+from compile_explorer.trials.torch_settings import TorchSettings
+from compile_explorer.trials.transfer import Courier, write_workload
+from compile_explorer.trials.worker_process import search_path
+from compile_explorer.trials.workload import Workload
+
+REPEATS = 5
+_WORKLOAD, _JOB = "replay-workload.pt", "replay-job.pickle"
+_HEADER = b"compile_explorer.replay 1\n"
+
+
+def nsys_command(workload: Workload, plan: Plan, folder: FilePath = "nsys-run") -> str:
+    """The `nsys` command that records `workload` under `plan` with NVTX on, quoted for this system's shell.
+
+    The workload, with its weights unless the model is given by name, is written into `folder`. The report
+    goes there too.
+    """
+    check_plan(require_workload(workload), plan)
+    job = ReplayJob(_with_nvtx(plan))
+    message = Courier(in_worker=False).dumps((job, TorchSettings.current()), job.plan)
+    try:
+        home = Path(folder).expanduser().resolve()
+        home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home) as drafts:
+            write_workload(workload, Path(drafts, _WORKLOAD), share=False)
+            Path(drafts, _JOB).write_bytes(_HEADER + pickle.dumps((search_path(), message)))
+            for name in (_WORKLOAD, _JOB):
+                Path(drafts, name).replace(home / name)
+    except (OSError, ValueError, TypeError) as error:
+        raise FileError(f"Cannot write into {folder}: {error}. Name a folder that is writable.") from error
+    return quoted(nsys_arguments(home, device_of(workload)))
+
+
+def nsys_arguments(folder: Path, device: torch.device) -> list[str]:
+    # Only the steady steps are captured, and a CUDA graph is shown kernel by kernel.
+    cuda = [
+        "--trace=cuda,nvtx",
+        "--capture-range=cudaProfilerApi",
+        "--capture-range-end=stop",
+        "--cuda-graph-trace=node",
+    ]
+    report = str(folder / "report").replace("%", "%%")  # nsys expands %p, %h and so on.
+    options = [
+        *(cuda if device.type == "cuda" else ["--trace=nvtx"]),
+        "--force-overwrite=true",
+        f"--output={report}",
+    ]
+    return ["nsys", "profile", *options, sys.executable, "-m", "compile_explorer", "replay", str(folder)]
+
+
+def quoted(arguments: Sequence[str], platform: str = sys.platform) -> str:
+    """For a POSIX shell, or on Windows for PowerShell, which takes typographic quotes for quotes too."""
+    if platform != "win32":
+        return shlex.join(arguments)
+    return "& " + " ".join("'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'" for word in arguments)
+
+
+def replay(folder: Path, on_event: Callable[[Event], Any]) -> dict[str, RegionStatus]:
+    """Runs what `nsys_command` wrote, in this process and thread, where the profiler looks."""
+    content = read_bytes(folder / _JOB, max_bytes=2**30)
+    if not content.startswith(_HEADER):
+        raise FileError(f"{folder / _JOB} was not written by this release. Call ce.nsys_command again.")
+    paths, message = pickle.loads(content.removeprefix(_HEADER))
+    sys.path[:0] = [path for path in paths if path not in sys.path]
+    job, settings = Courier(in_worker=True).loads(message)
+    settings.set_globals()
+    context = Context(Host(in_process=False), Mailbox(), on_event)
+    for step in (LoadJob(folder / _WORKLOAD), job):
+        outcome = execute(step, context, settings)
+        if outcome.error:
+            raise outcome.error
+    return dict(outcome.value)
+
+
+@dataclass(frozen=True)
+class ReplayJob:
+    plan: Plan
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return (self.plan,)
+
+    def run(self, context: Context) -> dict[str, RegionStatus]:
+        device = context.subject.device
+        with context.exclusive(), prepared_steps(context) as steps, Pairing(steps) as pairing:
+            context.progress("Compiling")
+            pairing.use(self.plan)
+            pairing.warm_up()
+            if not pairing.applied.status():
+                steps.around_step = lambda: nvtx_ranges.named_range(nvtx_ranges.STEP)
+            context.progress("Running the recorded steps")
+            capture = torch.cuda.profiler.profile() if device.type == "cuda" else nullcontext()
+            with capture, nvtx_ranges.named_range("steady steps"):
+                for index in [*range(len(steps.batches))] * REPEATS:
+                    steps.run(index)
+                synchronize(device)
+            return pairing.applied.status()
+
+
+def _with_nvtx(plan: Plan) -> Plan:
+    def marked(settings: Settings | None) -> Settings | None:
+        return None if settings is None else settings.model_copy(update={"nvtx": True})
+
+    rules = tuple(replace(rule, settings=marked(rule.settings)) for rule in plan.rules)
+    return Plan(rules, marked(plan.function_settings))

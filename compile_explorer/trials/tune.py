@@ -1,0 +1,103 @@
+"""`ce.tune`: the best plan for a job of a given length."""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pydantic
+
+from compile_explorer.errors import ExplorerWarning, TrialError
+from compile_explorer.trials.candidates import given_candidates, plan_for
+from compile_explorer.trials.pool import Executor, Listener, open_lanes, start_on, wait_or_interrupt
+from compile_explorer.trials.progress import shown_progress
+from compile_explorer.trials.ranking import require_steps
+from compile_explorer.trials.run import Run
+from compile_explorer.trials.search import Goal, Search
+from compile_explorer.trials.session import (
+    TIME_LIMIT_S,
+    Session,
+    check_plan,
+    require_seconds,
+    require_workload,
+)
+from compile_explorer.trials.tuning import Tuning
+from compile_explorer.trials.workload import Workload
+
+STEPS, BUDGET_S = 10_000, 300.0
+Candidates = Iterable[Mapping[str, Any]]
+
+
+def tune(
+    workload: Workload,
+    steps: int = STEPS,
+    budget_s: float = BUDGET_S,
+    max_memory: int | str | None = None,
+    *,
+    candidates: Candidates | None = None,
+    executor: Executor = "local",
+    progress: bool = True,
+    in_process: bool = False,
+    time_limit_s: float = TIME_LIMIT_S,
+) -> Tuning:
+    """Find the plan that finishes `steps` steps first, compiling included. An interrupt gives the best so far.
+
+    Args:
+        budget_s: The longest that the search may take.
+        max_memory: The most that a step may need, in bytes or as in `"24GiB"`.
+        candidates: The settings to try, each a mapping of `Plan.compile`'s keywords. The default is
+            Inductor's modes for the device, and Thunder if it is installed.
+        executor: `"ray"` runs one trial on each device of the Ray cluster that this process is connected to.
+        progress: Print a line for each trial.
+        in_process: As for `measure`. The budget then has to wait for a running compile.
+        time_limit_s: As for `measure`.
+    """
+    goal = _goal(workload, steps, budget_s, max_memory, candidates)
+    with shown_progress(progress) as show, open_lanes(workload, executor, in_process, time_limit_s) as lanes:
+        tuning = wait_or_interrupt(start_on(lanes, lambda pool: Search(goal, pool).run(), show))
+    if not tuning.within_memory:
+        warnings.warn(tuning.reason, ExplorerWarning, stacklevel=2)
+    return tuning
+
+
+def start_tune(
+    session: Session,
+    on_event: Listener | None = None,
+    steps: int = STEPS,
+    budget_s: float = BUDGET_S,
+    max_memory: int | str | None = None,
+    candidates: Candidates | None = None,
+) -> Run[Tuning]:
+    """`tune` in the background. After `cancel()`, `wait()` gives the best so far."""
+    goal = _goal(session.workload, steps, budget_s, max_memory, candidates)
+    return start_on([session], lambda pool: Search(goal, pool).run(), on_event)
+
+
+def _goal(
+    workload: Workload,
+    steps: int,
+    budget_s: float,
+    max_memory: int | str | None,
+    candidates: Candidates | None,
+) -> Goal:
+    require_workload(workload)
+    given = None if candidates is None else given_candidates(candidates)
+    for settings in given or ():
+        check_plan(workload, plan_for("full", settings))
+    limit = None if max_memory is None else as_bytes(max_memory)
+    return Goal(require_steps(steps), require_seconds("budget_s", budget_s), limit, given)
+
+
+def as_bytes(size: int | str) -> int:
+    refusal = TrialError(f'max_memory is a number of bytes or a size such as "24GiB", not {size!r:.40}.')
+    try:
+        parsed = pydantic.TypeAdapter(pydantic.ByteSize).validate_python(
+            size.strip() if isinstance(size, str) else int(size)
+        )
+    except (ValueError, TypeError, OverflowError):
+        raise refusal from None
+    # pydantic stops reading at the first sign that it does not expect: "1,5GiB" would be one byte.
+    is_plain = not isinstance(size, str) or re.fullmatch(r"\s*\d*\.?\d+\s*[A-Za-z]*\s*", size)
+    if isinstance(size, bool) or not is_plain or parsed <= 0:
+        raise refusal
+    return int(parsed)

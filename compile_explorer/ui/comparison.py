@@ -1,0 +1,118 @@
+"""`ce.compare` and what it returns. matplotlib is imported only when something is drawn."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from compile_explorer.errors import ExplorerWarning, TrialError
+from compile_explorer.files import FilePath, write_atomically
+from compile_explorer.plans.plan import Plan
+from compile_explorer.trials import comparison_file, ranking
+from compile_explorer.trials.compare import jobs_for, measure_each
+from compile_explorer.trials.measure import SAMPLING_S
+from compile_explorer.trials.pool import Executor, open_lanes, start_on, wait_or_interrupt
+from compile_explorer.trials.progress import shown_progress
+from compile_explorer.trials.result import Result
+from compile_explorer.trials.session import TIME_LIMIT_S, require_workload
+from compile_explorer.trials.text import printable, text_table
+from compile_explorer.trials.workload import Workload
+from compile_explorer.ui import comparison_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def compare(
+    workload: Workload,
+    plans: Mapping[str, Plan],
+    *,
+    sampling_s: float = SAMPLING_S,
+    warm_compile: bool = True,
+    executor: Executor = "local",
+    progress: bool = True,
+    in_process: bool = False,
+    time_limit_s: float = TIME_LIMIT_S,
+) -> "Comparison":
+    """Measure each plan as `ce.measure` does. A trial that fails, or an interrupt, loses no other result.
+
+    Args:
+        executor: `"ray"` runs one trial on each device of the Ray cluster that this process is connected to.
+        progress: Print a line for each trial.
+    """
+    jobs = jobs_for(require_workload(workload), plans, sampling_s, warm_compile)
+    with shown_progress(progress) as show, open_lanes(workload, executor, in_process, time_limit_s) as lanes:
+        results, failures = wait_or_interrupt(start_on(lanes, partial(measure_each, jobs), show))
+    for remark in comparison_table.remarks({}, failures):
+        warnings.warn(remark, ExplorerWarning, stacklevel=2)
+    return Comparison(results, failures)
+
+
+class Comparison(Mapping[str, Result]):
+    """Results of one workload, by name. In a notebook it shows as a table and a plot."""
+
+    def __init__(self, results: Mapping[str, Result], failures: Mapping[str, str] | None = None) -> None:
+        if not isinstance(results, Mapping) or not all(
+            isinstance(name, str) and isinstance(result, Result) for name, result in results.items()
+        ):
+            raise TrialError(f'Expected results by name, as in {{"full": result}}, but got {results!r:.80}.')
+        if len(workloads := {result.workload for result in results.values()}) > 1:
+            raise TrialError(
+                f"These results are of different workloads, so their times cannot be compared: {sorted(workloads)}."
+            )
+        self._results = dict(results)
+        self.failures = dict(failures or {})
+        """Why the other plans have no result."""
+
+    def __getitem__(self, name: str) -> Result:
+        if name in self.failures:
+            raise KeyError(f"{name} has no result. {self.failures[name]}")
+        return self._results[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._results)
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def best(self, steps: int) -> str | None:
+        """The plan that finishes a job of `steps` steps first, compiling included; None if that is eager."""
+        return ranking.best(self, ranking.require_steps(steps))
+
+    def plot(self, steps: int | None = None) -> "Figure":
+        """Total time against number of steps, with the crossings marked. `steps` marks a job's length."""
+        from compile_explorer.ui.break_even import break_even_figure
+
+        if not self:
+            raise TrialError(
+                "No trial finished, so there is nothing to plot. See this comparison's failures."
+            )
+        return break_even_figure(self, steps=None if steps is None else ranking.require_steps(steps))
+
+    def save(self, path: FilePath) -> None:
+        """Write it as versioned JSON."""
+        comparison_file.save_comparison(self, self.failures, path)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Comparison":
+        """Read what `save` wrote. Nothing in the file is imported or run."""
+        return cls(*comparison_file.load_comparison(path))
+
+    def save_csv(self, path: FilePath) -> None:
+        """Write one row for each plan."""
+        comparison_file.save_csv(self, self.failures, path)
+
+    def save_html(self, path: FilePath) -> None:
+        """Write a report that needs no other file and no network."""
+        from compile_explorer.ui.report import page
+
+        write_atomically(path, page(self, self.failures))
+
+    def __repr__(self) -> str:
+        sentences = [comparison_table.conclusion(self), *comparison_table.remarks(self, self.failures)]
+        return "\n".join(filter(None, [text_table(comparison_table.rows(self)), *map(printable, sentences)]))
+
+    def _repr_html_(self) -> str:
+        from compile_explorer.ui.report import overview
+
+        return overview(self, self.failures)

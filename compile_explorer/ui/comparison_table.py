@@ -1,0 +1,58 @@
+"""A comparison in words and rows, for the text view, the notebook and the report."""
+
+from collections.abc import Mapping
+
+from compile_explorer.trials import ranking
+from compile_explorer.trials.result import Result
+from compile_explorer.trials.text import memory, one_line
+from compile_explorer.ui import wording
+
+_OUTPUTS = {True: "match eager", False: "DIFFER", None: "not compared"}
+
+
+def rows(results: Mapping[str, Result]) -> list[list[str]]:
+    """The first row holds the titles."""
+    table = [{"Plan": name} | _cells(result) for name, result in results.items()]
+    titles = list(dict.fromkeys(title for row in table for title in row))
+    return [titles, *([row.get(title, "–") for title in titles] for row in table)] if table else []
+
+
+def conclusion(results: Mapping[str, Result]) -> str:
+    if not results:
+        return "No trial finished."
+    leads: dict[str, int] = {}
+    for crossing in ranking.crossings(results):
+        if ranking.best(results, crossing.steps + 1) == crossing.leader:
+            leads.setdefault(crossing.leader, crossing.steps)
+    if not leads:
+        return "Eager is best for a job of any length: no plan was both faster and right."
+    turns = ", then ".join(f"{name} from {wording.count(steps, 'step')}" for name, steps in leads.items())
+    return f"Eager is best for short jobs, then {turns}."
+
+
+def remarks(results: Mapping[str, Result], failures: Mapping[str, str]) -> list[str]:
+    found = [f"{name} has no result. {failure.partition(chr(10))[0]}" for name, failure in failures.items()]
+    for name, result in results.items():
+        found += [f"{name}: {one_line(note)}" for note in (result.reason, *result.notes) if note]
+    return found
+
+
+def _cells(result: Result) -> dict[str, str]:
+    low, high = result.speedup_interval
+    compiled = sum(status.ran_compiled for status in result.regions.values())
+    is_wrong = result.matches_eager is False
+    cells = {
+        "Verdict": "wrong outputs" if is_wrong else result.verdict or "none",
+        "Speed-up": f"{result.speedup:.2f}× ({low:.2f}–{high:.2f})",
+        "Step": wording.milliseconds(result.step_ms),
+        "Eager": wording.milliseconds(result.eager_step_ms),
+        "Compile": wording.seconds(result.compile_s),
+        "Break-even": f"{result.break_even_steps:,}" if result.break_even_steps and not is_wrong else "–",
+        "Memory": "–" if result.peak_memory_bytes is None else memory(result.peak_memory_bytes),
+        "Compiled": f"{compiled} of {len(result.regions)}",
+        "Outputs": _OUTPUTS[result.matches_eager],
+    }
+    if result.generation:
+        cells["First token"] = wording.milliseconds(result.generation.first_token_ms)
+        cells["Tokens/s"] = f"{result.generation.tokens_per_s:,.1f}"
+    return cells
