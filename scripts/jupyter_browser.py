@@ -1,7 +1,7 @@
 """A private Jupyter server and a real Chromium, for the browser tests, the screenshot and the benchmark.
 
-Chromium is $CHROMIUM if set, else the one on PATH, else Playwright's own. The kernel runs $EXPLORER_KERNEL_PYTHON
-if set, which is how other versions of ipywidgets and ipykernel are tried.
+Chromium is $CHROMIUM if set, else the one on PATH, else Playwright's own. The packages in the folder
+$EXPLORER_KERNEL_PACKAGES, if set, come first for the kernel, which is how colab_versions.py tries older ones.
 """
 
 import json
@@ -53,6 +53,9 @@ class Jupyter:
             )
         route = {"lab": "doc/tree", "notebook": "notebooks"}[front_end]
         self.page.goto(f"{self.url}{route}/{name}?token={self.token}")
+        self._wait_for_kernel()
+
+    def _wait_for_kernel(self) -> None:
         self.page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )
@@ -95,6 +98,11 @@ class Jupyter:
             raise RuntimeError(error)
         return printed.strip()
 
+    def reload(self) -> None:
+        self.command("docmanager:save")
+        self.page.reload()
+        self._wait_for_kernel()
+
     def command(self, name: str, **arguments: object) -> None:
         self.page.evaluate(
             "async ([name, args]) => { await jupyterapp.commands.execute(name, args); }", [name, arguments]
@@ -126,11 +134,12 @@ def jupyter_in_chromium(width: int = 1200, height: int = 1300, scale: float = 1)
 
 @contextmanager
 def _server(home: Path, token: str) -> Iterator[str]:
-    python = os.environ.get("EXPLORER_KERNEL_PYTHON", sys.executable)
+    packages = os.environ.get("EXPLORER_KERNEL_PACKAGES")
     kernel = {
-        "argv": [python, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
+        "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
         "display_name": "Python",
     }
+    kernel |= {"env": {"PYTHONPATH": packages}} if packages else {}
     files = {f"settings/@jupyterlab/{name}.jupyterlab-settings": data for name, data in _SETTINGS.items()}
     for name, data in (
         files | {"data/kernels/explorer/kernel.json": kernel | {"language": "python"}}
@@ -157,6 +166,7 @@ def _server(home: Path, token: str) -> Iterator[str]:
         "--JupyterNotebookApp.expose_app_in_browser=True",
     ]
     environment = os.environ | {name: str(home / folder) for name, folder in folders.items()}
+    environment |= {"JUPYTER_PATH": str(Path(packages, "share", "jupyter"))} if packages else {}
     log = home / "server.log"
     with log.open("w") as file:
         server = psutil.Popen(

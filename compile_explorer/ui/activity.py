@@ -1,6 +1,7 @@
 """One job as the explorer knows it: everything that its events have said so far."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -10,10 +11,12 @@ from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials.events import Event, Notice, PlanChange, Progress, RegionUpdate, Sample
+from compile_explorer.trials.pool import Advance
+from compile_explorer.trials.profile import Profile
 from compile_explorer.trials.result import Result
 
 Kind = Literal["trial", "live", "tune", "profile"]
-KEPT_SAMPLES = 400
+KEPT_SAMPLES = 3000
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,20 +27,33 @@ class Activity:
     regions: Mapping[str, Region]
     started: float = field(default_factory=time.monotonic)
     running: bool = True
-    stage: str = "Starting"
+    stopping: bool = False
+    stage: str = "Getting the worker ready"
     notices: tuple[str, ...] = ()
     statuses: Mapping[str, RegionStatus] = field(default_factory=dict)
     compiling: tuple[str, float] | None = None
     """The region that is compiling, and since when."""
     samples: tuple[Sample, ...] = ()
     changes: tuple[PlanChange, ...] = ()
+    log: tuple[str, ...] = ()
+    """A line for each trial that tuning has finished."""
+    expected_trials: int = 0
     result: Result | None = None
+    profile: Profile | None = None
+    conclusion: str = ""
+    """Why tuning chose its plan."""
+    error: Exception | None = None
+
+    @property
+    def has_plots(self) -> bool:
+        has_figures = self.running or self.result or self.samples or self.statuses
+        return self.kind in ("trial", "live") and bool(has_figures)
 
     @property
     def current_samples(self) -> tuple[Sample, ...]:
         """Those taken under `plan`."""
         since = self.changes[-1].index if self.changes else 0
-        return tuple(sample for sample in self.samples if sample.index >= since)
+        return self.samples[bisect_left(self.samples, since, key=lambda sample: sample.index) :]
 
     def status(self, path: str) -> RegionStatus:
         return self.statuses.get(path) or RegionStatus(path)
@@ -47,7 +63,8 @@ class Activity:
         if self.compiling and self.compiling[0] == path:
             return "compiling"
         state = self.status(path).state
-        return "never_called" if state == "pending" and (self.samples or self.result) else state
+        has_stepped = self.samples or self.result or self.profile
+        return "never_called" if state == "pending" and has_stepped else state
 
     def compile_s(self, path: str) -> float:
         """What a region has spent on compiling, the compile under way included."""
@@ -58,6 +75,8 @@ class Activity:
         match event:
             case Progress(stage):
                 return replace(self, stage=stage)
+            case Advance(total=total, text=text):
+                return replace(self, log=(*self.log, text), expected_trials=total)
             case Notice(text) if text not in self.notices:
                 return replace(self, notices=(*self.notices, text))
             case RegionUpdate(status, compiling):

@@ -5,15 +5,15 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from compile_explorer import recipes
-from compile_explorer.errors import ExplorerError, ExplorerWarning, SelectorError, did_you_mean
+from compile_explorer.errors import ExplorerError, ExplorerWarning, ModelError, SelectorError, did_you_mean
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
-from compile_explorer.runtime.backends import check_settings
+from compile_explorer.runtime.backends import check_settings, default_device
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import ModuleTree, Node
@@ -26,6 +26,8 @@ from compile_explorer.ui.state import TABS, Selection, State
 P = ParamSpec("P")
 T = TypeVar("T")
 E = TypeVar("E", bound="Editor")
+Urgency = Literal["if due", "now", "everything"]
+"""`everything` includes what is otherwise put off to save time: the plots and the still picture."""
 
 
 def action(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P], T]:
@@ -35,6 +37,7 @@ def action(method: Callable[Concatenate[E, P], T]) -> Callable[Concatenate[E, P]
     def act(self: E, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             with self._lock:
+                self._update(error=None)
                 return method(self, *args, **kwargs)
         except ExplorerError as error:
             self._update(error=error)
@@ -49,8 +52,12 @@ class Editor:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self._outline = Outline(ModuleTree(workload.skeleton))
-        self._device = device_of(workload)
-        self._state = State(expanded=self._outline.first_expanded())
+        try:
+            self._device, self._why_not_runnable = device_of(workload), ""
+        except ModelError as error:  # A model without weights can still be planned for.
+            self._device, self._why_not_runnable = default_device(), str(error)
+        notices = (self._why_not_runnable,) if self._why_not_runnable else ()
+        self._state = State(expanded=self._outline.first_expanded(), notices=notices)
         # Clicks, cells and the session each arrive on a thread of their own.
         self._lock = threading.RLock()
 
@@ -157,19 +164,19 @@ class Editor:
 
     @action
     def show(self, tab: str) -> None:
-        """Open the tab "results", "module", "history" or "export"."""
+        """Open the tab "results", "module", "history", "export" or "import"."""
         if tab not in TABS:
             raise ExplorerError(f"There is no tab {tab!r}. {did_you_mean(str(tab), TABS)}")
         self._update(tab=tab)
 
     @action
-    def _type(self, text: str) -> Selection:
+    def _type(self, text: str, typed: bool = False) -> Selection:
         """Half-typed text is no failure: its error stays in the box. An empty box selects nothing."""
         try:
             nodes = select_nodes(self._outline.tree, text) if text.strip() else set()
-            selection = Selection(text, frozenset(nodes))
+            selection = Selection(text, frozenset(nodes), typed=typed)
         except SelectorError as error:
-            selection = Selection(text, error=str(error))
+            selection = Selection(text, error=str(error), typed=typed)
         self._update(selection=selection)
         return selection
 
@@ -195,7 +202,7 @@ class Editor:
                 check_settings(settings, self._device)
         self._plan_changes(plan)
         usual = editing.commonest_settings(regions.values()) or self._state.usual_settings
-        self._update(plan=plan, regions=regions, usual_settings=usual, error=None, notices=(), **history)
+        self._update(plan=plan, regions=regions, usual_settings=usual, notices=(), **history)
 
     def _update(self, **changes: Any) -> None:
         with self._lock:
@@ -204,5 +211,5 @@ class Editor:
     def _plan_changes(self, plan: Plan) -> None:
         """Called with a checked plan, before it takes effect."""
 
-    def _redraw(self) -> None:
+    def _redraw(self, urgency: Urgency = "now") -> None:
         """Called after each action."""

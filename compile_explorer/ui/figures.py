@@ -2,8 +2,10 @@
 
 import io
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import median
 
 from matplotlib.axes import Axes
@@ -15,8 +17,9 @@ from compile_explorer.ui.marks import state_text
 
 BLUE, GREY = "#3b7af0", "#8492a6"
 _STATE_COLOURS = {"fell_back": "#ef4444", "partial": "#e08600", "no_graph": "#e08600"}
-_MOST_BARS = 7
-_LONGEST_LABEL = 24
+_MOST_BARS = 6
+_MOST_DOTS, _LINE_POINTS = 300, 40
+_LONGEST_LABEL = 44
 
 
 @dataclass(frozen=True)
@@ -47,70 +50,86 @@ class Latencies:
 
 def compile_png(bars: Sequence[CompileBar], theme: Theme) -> bytes:
     figure = Figure(figsize=(5.2, 2.3))
-    draw_compile_times(figure.add_axes((0.33, 0.19, 0.65, 0.68)), bars, theme)
+    draw_compile_times(figure.add_axes((0.02, 0.19, 0.93, 0.68)), bars, theme)
     return png(figure)
 
 
 def latency_png(latencies: Latencies, theme: Theme) -> bytes:
     figure = Figure(figsize=(5.2, 2.3))
-    draw_latencies(figure.add_axes((0.11, 0.19, 0.87, 0.68)), latencies, theme)
+    draw_latencies(figure.add_axes((0.09, 0.19, 0.89, 0.68)), latencies, theme)
     return png(figure)
 
 
 def png(figure: Figure, dpi: int = 160, transparent: bool = True) -> bytes:
     file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=dpi, transparent=transparent)
+    figure.savefig(file, format="png", dpi=dpi, transparent=transparent, pil_kwargs={"compress_level": 3})
     return file.getvalue()
 
 
 def draw_compile_times(axes: Axes, bars: Sequence[CompileBar], theme: Theme) -> None:
-    """The slowest regions in the model's order; the others share one bar."""
+    """Each bar has its label above it, where a long path has room."""
     _style(axes, theme, "Compile time by region", "seconds", grid="x")
     if not bars:
-        _say(axes, theme, "nothing has compiled")
+        _say(axes, theme, "the plan compiles nothing")
         return
-    room = _MOST_BARS if len(bars) <= _MOST_BARS else _MOST_BARS - 1
-    slowest = set(sorted(bars, key=lambda bar: -bar.seconds)[:room])
-    rows = [(_shortened(b.path), b.seconds, b.state) for b in bars if b in slowest]
-    if others := [bar.seconds for bar in bars if bar not in slowest]:
-        rows.append((f"{len(others)} others together", sum(others), ""))
-    for place, (_, seconds, state) in enumerate(rows):
-        colour = _STATE_COLOURS.get(state, BLUE) if state else GREY
-        axes.barh(place, seconds, height=0.62, color=colour, alpha=0.45 if state == "compiling" else 1)
-        parts = (wording.seconds(seconds) if seconds else "", state and state_text(state))
-        label = "  ".join(filter(None, parts))
-        axes.annotate(
-            label, (seconds, place), (4, 0), textcoords="offset points", va="center", size=8, color=theme.text
+    rows = _folded(bars)
+    for place, bar in enumerate(rows):
+        colour = _STATE_COLOURS.get(bar.state, BLUE) if bar.state else GREY
+        axes.barh(
+            place, bar.seconds, height=0.34, color=colour, alpha=0.45 if bar.state == "compiling" else 1
         )
-    axes.set_yticks(range(len(rows)), [name for name, _, _ in rows], parse_math=False)
-    axes.set_ylim(max(len(rows), 4) - 0.5, -0.6)
-    axes.set_xlim(0, 1.6 * max(seconds for _, seconds, _ in rows) or 1)
+        axes.plot([0, 0], [place - 0.15, place + 0.15], color=colour, lw=2, clip_on=False)
+        parts = (bar.path, bar.state and state_text(bar.state), bar.seconds and wording.seconds(bar.seconds))
+        label = "   ".join(part for part in parts if part)
+        axes.text(0, place - 0.24, label, size=8, color=theme.text, parse_math=False)
+    axes.set(yticks=[], ylim=(max(len(rows), 3.5) - 0.6, -0.8))
+    axes.set_xlim(0, 1.05 * max(bar.seconds for bar in rows) or 1)
+
+
+def _folded(bars: Sequence[CompileBar]) -> list[CompileBar]:
+    """Regions that spent nothing share a bar for each state, and those past the slowest few share one more."""
+    idle = Counter(bar.state for bar in bars if not bar.seconds and bar.state != "compiling")
+    shared = [CompileBar(f"{number:,} regions", state, 0) for state, number in idle.items() if number > 1]
+    shared[:0] = [bar for bar in bars if not bar.seconds and idle[bar.state] == 1]
+    own = [bar for bar in bars if bar.seconds or bar.state == "compiling"]
+    room = max(_MOST_BARS - len(shared), 2)
+    kept = set(own if len(own) <= room else sorted(own, key=lambda bar: -bar.seconds)[: room - 1])
+    if others := [bar.seconds for bar in own if bar not in kept]:
+        shared.insert(0, CompileBar(f"{len(others):,} others together", "", sum(others)))
+    return [replace(bar, path=_shortened(bar.path)) for bar in (*(b for b in own if b in kept), *shared)]
 
 
 def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
+    """Dots are single steps, and the lines are their running medians."""
     _style(axes, theme, "Step latency (ms)", "step", grid="y")
     if not latencies.plan_ms:
         _say(axes, theme, "no step has been timed")
         return
     steps = latencies.steps
     changes = [(step, label) for step, label in latencies.changes if steps[0] <= step <= steps[-1]]
-    # Each plan in live mode has its own median; the legend gives the last one's.
-    since = bisect_left(steps, changes[-1][0]) if changes else 0
+    # No median reaches across a change of plan; the legend gives the last plan's.
+    bounds = sorted({0, *(bisect_left(steps, step) for step, _ in changes), len(steps)})
+    width, thinning = max(1, len(steps) // _LINE_POINTS), 1 + len(steps) // _MOST_DOTS
+    spans = [
+        slice(i, min(i + width, end)) for start, end in pairwise(bounds) for i in range(start, end, width)
+    ]
+    highest = 0.0
     for name, values, colour, dashes in (
         ("eager", latencies.eager_ms, GREY, "--"),
         ("plan", latencies.plan_ms, BLUE, "-"),
     ):
-        label = f"{name} {wording.milliseconds(median(values[since:]))}"
-        axes.plot(
-            steps, values, dashes, color=colour, lw=1.4, marker="." if len(steps) < 40 else "", label=label
-        )
+        label = f"{name} {wording.milliseconds(median(values[bounds[-2] :]))}"
+        medians = [median(values[span]) for span in spans]
+        axes.plot(steps[::thinning], values[::thinning], ".", color=colour, ms=3.5, mew=0, alpha=0.45)
+        axes.plot([median(steps[span]) for span in spans], medians, dashes, color=colour, lw=1.6, label=label)
+        highest = max(highest, *medians)
     for step, label in changes:
         axes.axvline(step - 0.5, color=theme.text, lw=0.8, ls=":")
         place = axes.get_xaxis_transform()
         axes.text(
             step - 0.5, 0.02, f" {label}", transform=place, size=7, color=theme.text, rotation=90, ha="right"
         )
-    axes.set_ylim(0, 1.12 * max(*latencies.eager_ms, *latencies.plan_ms))
+    axes.set_ylim(0, 1.3 * highest)
     axes.legend(
         loc="lower right",
         bbox_to_anchor=(1, 1),

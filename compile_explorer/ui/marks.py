@@ -33,6 +33,8 @@ class Switch(NamedTuple):
 class Chip(NamedTuple):
     state: str
     text: str
+    is_tally: bool = False
+    """It only sums up rows below, so it is left out while they are in view."""
 
 
 def backend_name(settings: Settings) -> str:
@@ -85,7 +87,9 @@ def chips(outline: Outline, states: Mapping[Node, str]) -> dict[int, Chip]:
     for index, tally in below.items():
         state = next(state for state in STATE_SIGNS if state in tally)
         share = f"{tally[state]}" if len(tally) == 1 else f"{tally[state]}/{tally.total()}"
-        result[index] = Chip(state, f"{STATE_SIGNS[state]} {share} {state.replace('_', ' ')}")
+        result[index] = Chip(
+            state, f"{STATE_SIGNS[state]} {share} {state.replace('_', ' ')}", not outline.rows[index].is_group
+        )
     return result
 
 

@@ -90,6 +90,12 @@ class Outline:
                 shown.add(index)
         return sorted(shown)
 
+    def found(self, text: str) -> list[int]:
+        """The rows with `text` in their name or class, and those above them."""
+        wanted = text.strip().lower()
+        hits = {index for index, row in enumerate(self.rows) if wanted in f"{row.name}\n{row.label}".lower()}
+        return sorted(hits | self.above(hits))
+
     def first_expanded(self) -> frozenset[int]:
         """Open as far as the outermost repeat groups, which stay folded."""
         groups = frozenset(i for i, row in enumerate(self.rows) if row.is_group)

@@ -7,10 +7,12 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.tree import Node
+from compile_explorer.trials.profile import Profile
 from compile_explorer.trials.result import Result
 from compile_explorer.ui.activity import Activity
 
-TABS = ("results", "module", "history", "export")
+TABS = ("results", "module", "history", "export", "import")
+TUNE_STEPS, TUNE_BUDGET_S = 10_000, 300
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Selection:
     text: str = ""
     nodes: frozenset[Node] = frozenset()
     error: str = ""
+    typed: bool = False
+    """It came from the box, where the user may have typed more since."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +42,11 @@ class State:
     activity: Activity | None = None
     results: tuple[Result, ...] = ()
     compared: tuple[int, ...] = ()
-    step_share_ms: Mapping[Node, tuple[float, float | None]] = field(default_factory=dict)
-    """From the last profile: each module's time in a step, eager and under the plan."""
+    job_steps: int | None = None
+    """The length of the job that was last tuned for."""
+    profile: Profile | None = None
+    nsys: tuple[Plan | None, str] = (None, "")
+    """The last nsys line, and the plan that it runs."""
 
     error: Exception | None = None
     notices: tuple[str, ...] = ()
@@ -48,6 +55,10 @@ class State:
     @property
     def busy(self) -> bool:
         return self.activity is not None and self.activity.running
+
+    @property
+    def is_live(self) -> bool:
+        return self.activity is not None and self.activity.running and self.activity.kind == "live"
 
     def what_ran(self) -> dict[Node, str]:
         """The regions of this plan that the last job ran with the same settings, with their paths."""
@@ -62,5 +73,10 @@ class State:
         }
 
     def region_states(self) -> dict[Node, str]:
-        activity = self.activity
-        return {node: activity.state(path) for node, path in self.what_ran().items()} if activity else {}
+        if (activity := self.activity) is None:
+            return {}
+        states = {node: activity.state(path) for node, path in self.what_ran().items()}
+        # In live mode a region compiles before its plan counts as running.
+        if self.is_live and activity.compiling and (region := self.regions.get(activity.compiling[0])):
+            states[region.node] = "compiling"
+        return states

@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 from colorsys import hls_to_rgb
+from dataclasses import replace
 from typing import NamedTuple
 
 from matplotlib.figure import Figure
@@ -28,7 +29,8 @@ class _Line(NamedTuple):
 
 def text_tree(outline: Outline, state: State) -> str:
     """It holds no address and no timing, so the same state always gives the same text."""
-    lines = list(_lines(outline, state, _TEXT_ROWS))
+    # What a running job has reached depends on the moment.
+    lines = list(_lines(outline, replace(state, activity=None) if state.busy else state, _TEXT_ROWS))
     width = max(len(f"{line.start}{line.label}") for line in lines)
     backends = max(len(line.backend) for line in lines)
     return "\n".join(
@@ -39,7 +41,7 @@ def text_tree(outline: Outline, state: State) -> str:
 
 def picture(title: str, outline: Outline, state: State) -> bytes:
     lines = list(_lines(outline, state, _PICTURE_ROWS))
-    activity = state.activity
+    activity = state.activity if state.activity and state.activity.has_plots else None
     top = 0.6 + _LINE * len(lines)
     height = top + (0.3 + _TILES + _PLOTS if activity else 0.05)
     figure = Figure(figsize=(_WIDTH, height), facecolor="white")
@@ -59,7 +61,7 @@ def picture(title: str, outline: Outline, state: State) -> bytes:
         write(5.7, y, line.backend)
         write(6.6, y, line.notes)
     if activity:
-        about = f"{'Measured' if activity.result else 'Not finished'}: {summary.short_plan(activity.plan)}"
+        about = f"{'Measured' if activity.result else 'No verdict'}: {summary.short_plan(activity.plan)}"
         write(0.15, top + 0.05, textwrap.shorten(about, 140))
         for number, tile in enumerate(summary.tiles(activity)):
             x = 0.15 + number * 1.8
@@ -67,7 +69,7 @@ def picture(title: str, outline: Outline, state: State) -> bytes:
             write(x, top + 0.62, tile.value, 11, weight="bold")
             write(x, top + 0.84, tile.detail, 7.5)
         bottom, tall = 0.45 / height, (_PLOTS - 0.75) / height
-        left, right = figure.add_axes((0.18, bottom, 0.3, tall)), figure.add_axes((0.56, bottom, 0.42, tall))
+        left, right = figure.add_axes((0.02, bottom, 0.44, tall)), figure.add_axes((0.56, bottom, 0.42, tall))
         figures.draw_compile_times(left, summary.compile_bars(activity), figures.LIGHT)
         figures.draw_latencies(right, summary.latencies(activity), figures.LIGHT)
     return figures.png(figure, dpi=100, transparent=False)
@@ -78,13 +80,16 @@ def _lines(outline: Outline, state: State, most: int) -> Iterator[_Line]:
     chips = marks.chips(outline, state.region_states())
     matched = {outline.row_of[node] for node in state.selection.nodes}
     below = Counter(above for index in matched for above in outline.ancestors(index))
-    visible = outline.visible(state.expanded)
+    visible = outline.found(state.search) if state.search.strip() else outline.visible(state.expanded)
+    unfolded = {outline.rows[index].parent for index in visible}
+    if not visible:
+        yield _Line(f"No module has {state.search!r} in its name or class.", "", None)
     for index in visible[:most]:
         row = outline.rows[index]
-        is_folded = index in outline.parents and index not in state.expanded
+        is_folded = index in outline.parents and index not in unfolded
         hidden = below[index] if is_folded else 0
         notes = [
-            *([chips[index].text] if index in chips else []),
+            *([chips[index].text] if index in chips and (is_folded or not chips[index].is_tally) else []),
             *(text for text, _ in outline.tags(index)),
             *(["match"] if index in matched else []),
             *([wording.count(hidden, "match", "matches")] if hidden else []),

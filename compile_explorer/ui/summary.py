@@ -11,6 +11,7 @@ from compile_explorer.ui import wording
 from compile_explorer.ui.activity import Activity
 from compile_explorer.ui.figures import CompileBar, Latencies
 from compile_explorer.ui.marks import backend_name
+from compile_explorer.ui.state import State
 
 OUTPUTS = {True: "match eager", False: "differ from eager", None: "not compared"}
 
@@ -23,19 +24,57 @@ class Tile(NamedTuple):
 
 
 def tiles(activity: Activity) -> list[Tile]:
+    """A running job has the same five as a finished one, so that nothing moves when it ends."""
     if activity.result:
         return _result_tiles(activity.result)
-    spent = sum(map(activity.compile_s, activity.statuses))
-    found = [Tile("Compile time so far", wording.seconds(spent) if spent else "–", _backends(activity))]
-    if activity.changes:
-        change = activity.changes[-1]
-        found = [Tile(f"Compile time of plan {len(activity.changes)}", wording.seconds(change.compile_s), "")]
-    samples = activity.current_samples
-    if not samples:
-        return [Tile("Step so far", "–", "not timed yet"), *found]
-    plan_ms, eager_ms = median(s.plan_ms for s in samples), median(s.eager_ms for s in samples)
-    detail = f"eager {wording.milliseconds(eager_ms)}, {wording.count(len(samples), 'step')}"
-    return [Tile("Step so far", wording.milliseconds(plan_ms), detail), *found]
+    is_live = activity.kind == "live" and bool(activity.changes)
+    which = f", plan {len(activity.changes)}" if is_live else " so far"
+    spent = activity.changes[-1].compile_s if is_live else sum(map(activity.compile_s, activity.statuses))
+    ratio, step = Tile(f"Speed-up{which}", "–", "not timed yet"), Tile(f"Step{which}", "–", "not timed yet")
+    if samples := activity.current_samples:
+        speedup = median(sample.eager_ms / sample.plan_ms for sample in samples)
+        plan_ms, eager_ms = median(s.plan_ms for s in samples), median(s.eager_ms for s in samples)
+        ratio = Tile(ratio.title, f"{speedup:.2f}×", f"{wording.count(len(samples), 'step')}, no verdict")
+        step = Tile(step.title, wording.milliseconds(plan_ms), f"eager {wording.milliseconds(eager_ms)}")
+    later = "when the trial ends" if activity.running and activity.kind == "trial" else "needs a whole Run"
+    compiling = Tile(f"Compile time{which}", wording.seconds(spent), _backends(activity))
+    return [ratio, step, compiling, Tile("Break-even", "–", later), Tile("Outputs", "–", later)]
+
+
+def verdict_tile(result: Result) -> Tile:
+    low, high = result.speedup_interval
+    interval = f"speed-up {low:.2f} to {high:.2f}"
+    if result.verdict == "faster":
+        tone = "plain" if result.matches_eager is False else "good"
+        return Tile("Verdict", f"{result.speedup:.2f}× faster", interval, tone)
+    if result.verdict == "slower":
+        return Tile("Verdict", f"{1 / result.speedup:.2f}× slower", interval, "bad")
+    return Tile("Verdict", result.verdict or "none", interval)
+
+
+def facts(activity: Activity) -> list[str]:
+    """What has no tile."""
+    found = [tally(activity, activity.regions)] if activity.regions else []
+    if (result := activity.result) is None:
+        return found
+    found.append(result.workload)
+    if result.loss:
+        found.append(f"the loss: {result.loss.state.replace('_', ' ')}")
+    if (plan := result.generation) and (eager := result.eager_generation):
+        found.append(f"{plan.tokens_per_s:,.0f} tokens/s (eager {eager.tokens_per_s:,.0f})")
+        found.append(f"first token in {wording.milliseconds(plan.first_token_ms)}")
+    if result.peak_memory_bytes and result.eager_peak_memory_bytes:
+        memory, eager_memory = result.peak_memory_bytes / 2**20, result.eager_peak_memory_bytes / 2**20
+        found.append(f"peak memory {memory:,.0f} MiB (eager {eager_memory:,.0f})")
+    if result.toolchain_s:
+        found.append(f"compiler start {wording.seconds(result.toolchain_s)}, counted apart")
+    return found
+
+
+def compared(state: State) -> dict[str, Result]:
+    """The picked trials, named as in the history."""
+    picked = state.compared or range(len(state.results))
+    return {f"{index}: {short_plan(state.results[index].plan)}": state.results[index] for index in picked}
 
 
 def tally(activity: Activity, paths: Iterable[str]) -> str:
@@ -79,22 +118,15 @@ def latencies(activity: Activity | None) -> Latencies:
 
 
 def _result_tiles(result: Result) -> list[Tile]:
-    low, high = result.speedup_interval
-    tone = {"faster": "good", "slower": "bad"}.get(result.verdict or "", "plain")
-    verdict = {"faster": f"{result.speedup:.2f}× faster", "slower": f"{1 / result.speedup:.2f}× slower"}
     backends = ", ".join(
         sorted({status.backend for status in result.regions.values() if status.ran_compiled})
     )
     warm = "" if result.warm_compile_s is None else f"cached {wording.seconds(result.warm_compile_s)}"
     even = result.break_even_steps
+    why_never = "outputs differ" if result.matches_eager is False else "no gain shown"
     difference = "" if result.largest_difference is None else f"largest gap {result.largest_difference:.1g}"
     return [
-        Tile(
-            "Verdict",
-            verdict.get(result.verdict or "", result.verdict or "none"),
-            f"speed-up {low:.2f} to {high:.2f}",
-            tone,
-        ),
+        verdict_tile(result),
         Tile(
             "Step",
             wording.milliseconds(result.step_ms),
@@ -104,7 +136,7 @@ def _result_tiles(result: Result) -> list[Tile]:
         Tile(
             "Break-even",
             "–" if even is None else wording.count(even, "step"),
-            "no gain shown" if even is None else "until compiling has paid",
+            "until compiling has paid" if even is not None else why_never,
         ),
         Tile(
             "Outputs",
@@ -116,4 +148,4 @@ def _result_tiles(result: Result) -> list[Tile]:
 
 
 def _backends(activity: Activity) -> str:
-    return ", ".join(sorted({status.backend for status in activity.statuses.values() if status.backend}))
+    return ", ".join(sorted({status.backend for status in activity.statuses.values() if status.ran_compiled}))

@@ -1,18 +1,23 @@
 """The explorer's widgets. They are drawn only in a cell or a message handler, never from a background thread."""
 
 import threading
+import time
+from base64 import b64encode
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 
+from compile_explorer.ui import still
+from compile_explorer.ui.editor import Urgency
 from compile_explorer.ui.panels.detail import DetailPanel
-from compile_explorer.ui.panels.export import ExportPanel
+from compile_explorer.ui.panels.files import ExportPanel, ImportPanel
 from compile_explorer.ui.panels.history import HistoryPanel
-from compile_explorer.ui.panels.kit import Kit, set_chosen, set_visible
+from compile_explorer.ui.panels.kit import Kit, Panel, set_class, set_visible
 from compile_explorer.ui.panels.results import ResultsPanel
 from compile_explorer.ui.panels.toolbar import Toolbar
 from compile_explorer.ui.panels.tree import TreePanel
+from compile_explorer.ui.state import State
 
 if TYPE_CHECKING:
     from compile_explorer.ui.explorer import Explorer
@@ -21,23 +26,28 @@ _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _TABS = {
     "results": ("Results", "The last job's figures"),
     "module": ("Module", "One module's settings, and what ran"),
-    "history": ("History", "Every trial so far"),
-    "export": ("Export & import", "The plan as code, plan files, recipes and the report"),
+    "history": ("History", "Every trial so far, and tuning"),
+    "export": ("Export", "The plan as code or a file, the report and the trace"),
+    "import": ("Import", "Start from a plan file, or another system's configuration"),
 }
+_QUIET_BEFORE_PICTURE_S = 2.0
 
 
 class View:
     def __init__(self, explorer: "Explorer") -> None:
         self.kit = kit = Kit(explorer)
         self._lock = threading.RLock()
-        self._is_drawing = self._is_closed = False
+        self._is_closed = False
+        self._next_drawing = 0.0
         self._pictures: list[Any] = []
+        self._picture_due: float | None = None
         self.toolbar, self.tree = Toolbar(kit), TreePanel(kit)
-        self.panels: dict[str, ResultsPanel | DetailPanel | HistoryPanel | ExportPanel] = {
+        self.panels: dict[str, Panel] = {
             "results": ResultsPanel(kit),
             "module": DetailPanel(kit),
             "history": HistoryPanel(kit),
             "export": ExportPanel(kit),
+            "import": ImportPanel(kit),
         }
         self.tabs = {name: kit.button(*texts, partial(explorer.show, name)) for name, texts in _TABS.items()}
         self.widget = kit.stack(
@@ -47,49 +57,62 @@ class View:
             *(panel.widget for panel in self.panels.values()),
             classes=("ce-explorer",),
         )
-        self.draw()
+        self.draw("everything")
 
-    def mime_bundle(self) -> dict[str, Any]:
-        return {_WIDGET_VIEW: {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}}
-
-    def display(self, text: str) -> None:
+    def display(self) -> None:
         """The picture is an output of its own, so that it can follow the results without restarting the widget."""
-        display({"text/plain": text} | self.mime_bundle(), raw=True)
-        self._pictures.append(display(self._picture(), raw=True, display_id=True))
+        reference = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
+        display({"text/plain": repr(self.kit.explorer), _WIDGET_VIEW: reference}, raw=True)
+        self._pictures.append(display(_picture(self.kit.explorer), raw=True, display_id=True))
 
-    def draw(self) -> None:
+    def draw(self, urgency: Urgency) -> None:
         with self._lock:
-            # Setting a widget's value calls its handler, which asks for a drawing.
-            if self._is_drawing or self._is_closed:
+            if self._is_closed or (urgency == "if due" and time.monotonic() < self._next_drawing):
                 return
-            self._is_drawing = True
-            try:
-                self._draw()
-            finally:
-                self._is_drawing = False
+            state = self.kit.explorer._state
+            self.kit.must_plot = urgency == "everything"
+            for name, panel in self.panels.items():
+                set_class(self.tabs[name], "ce-chosen", name == state.tab)
+                set_visible(panel.widget, name == state.tab)
+            self.tree.draw(state)
+            self.toolbar.draw(state)
+            self.panels[state.tab].draw(state)
+            self._follow_with_picture(state, at_once=urgency == "everything")
+            pause_s = _pause_s(state) if state.busy else _QUIET_BEFORE_PICTURE_S if self._picture_due else 0
+            self.tree.ask_for_polls(pause_s)
+            self._next_drawing = time.monotonic() + pause_s
 
     def close(self) -> None:
         with self._lock:
-            self._refresh_pictures()
+            self._follow_with_picture(self.kit.explorer._state, at_once=True)
             self._is_closed = True
             self.kit.close()
 
-    def _draw(self) -> None:
-        state = self.kit.explorer._state
-        for name, panel in self.panels.items():
-            set_chosen(self.tabs[name], name == state.tab)
-            set_visible(panel.widget, name == state.tab)
-        self.tree.draw(state)
-        self.toolbar.draw(state)
-        self.panels[state.tab].draw(state)
-        if not state.busy and self.kit.changed("picture", state.activity):
-            self._refresh_pictures()
-
-    def _picture(self) -> dict[str, str]:
-        return {"text/plain": "<A picture of the explorer>", "image/png": self.kit.explorer._picture()}
-
-    def _refresh_pictures(self) -> None:
-        if handles := [handle for handle in self._pictures if handle is not None]:
-            picture = self._picture()
-            for handle in handles:
+    def _follow_with_picture(self, state: State, at_once: bool) -> None:
+        """Nobody sees the picture while the widget is alive, so it waits until clicks and jobs have ended."""
+        if self.kit.changed("picture", state.plan, state.activity, state.expanded, state.selection):
+            self._picture_due = time.monotonic() + _QUIET_BEFORE_PICTURE_S
+        if self._picture_due and not state.busy and (at_once or time.monotonic() >= self._picture_due):
+            self._picture_due = None
+            picture = self._pictures and _picture(self.kit.explorer)
+            for handle in self._pictures:
                 handle.update(picture, raw=True)
+
+
+def display_still(explorer: "Explorer") -> None:
+    display(_picture(explorer) | {"text/plain": repr(explorer)}, raw=True)
+
+
+def _picture(explorer: "Explorer") -> dict[str, str]:
+    png = still.picture(explorer.workload.name, explorer._outline, explorer._state)
+    return {"text/plain": "<A picture of the explorer>", "image/png": b64encode(png).decode()}
+
+
+def _pause_s(state: State) -> float:
+    """Quick while a click waits for its first sample; slow while steps are timed, which drawing would disturb."""
+    activity = state.activity
+    assert activity is not None
+    is_timing = bool(activity.samples) and not activity.compiling
+    if state.is_live and is_timing and (activity.plan != state.plan or not activity.current_samples):
+        return 0.03
+    return 0.5 if is_timing else 0.2

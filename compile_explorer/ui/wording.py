@@ -14,7 +14,7 @@ def size(number: int) -> str:
 
 
 def seconds(value: float) -> str:
-    return milliseconds(value * 1000) if value < 1 else f"{value:,.1f} s"
+    return milliseconds(value * 1000) if 0 < value < 1 else f"{value:,.1f} s"
 
 
 def milliseconds(value: float) -> str:

@@ -21,8 +21,7 @@ function render({ model, el }) {
   function type(text) {
     input.value = text;
     [offering, chosen] = [true, -1];
-    model.set("text", text);
-    model.save_changes();
+    model.send({ text });
     draw();
   }
 
@@ -72,11 +71,13 @@ function render({ model, el }) {
   };
 
   function read() {
-    if (input.value !== model.get("text")) input.value = model.get("text");
+    const { text, typed } = model.get("answer");
+    // While the user types, the box is ahead of the kernel.
+    if (!typed || document.activeElement !== input) input.value = text;
+    input.dataset.answered = text;
     draw();
   }
-  model.on("change:text", read);
-  model.on("change:answer", draw);
+  model.on("change:answer", read);
   read();
 }
 

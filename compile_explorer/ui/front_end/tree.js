@@ -1,10 +1,9 @@
 // The module tree. Only the rows in view exist in the page. Names reach it through textContent alone.
 
 const ROW_HEIGHT = 26;
-const ROWS_IN_VIEW = 12;
+const ROWS_IN_VIEW = 14;
 const SPARE_ROWS = 6;
-const POLL_MS = 150;
-const LOST_POLL_MS = 5000;
+const CLASSES_IN_LEGEND = 10;
 const CHECKED = { on: "true", inside: "true", mixed: "mixed", off: "false", none: "false" };
 
 /** @param {Element} parent @param {string} tag @param {string} className @param {object} attributes */
@@ -29,33 +28,6 @@ function addBar(parent, kind, fraction, text) {
   add(cell, "span", "", { text });
 }
 
-/** Some front ends drop what a kernel thread sends, so the page asks, and the kernel answers in its handler. */
-function pollWhileBusy(model) {
-  let askedAt = -Infinity;
-  const answered = () => (askedAt = -Infinity);
-  model.on("msg:custom", answered);
-  const timer = setInterval(() => {
-    if (!model.get("busy") || performance.now() - askedAt < LOST_POLL_MS) return;
-    askedAt = performance.now();
-    model.send({ action: "poll" });
-  }, POLL_MS);
-  return () => clearInterval(timer);
-}
-
-/** Figures are drawn in the kernel, which has to know whether the text around them is light. */
-function reportTheme(model, element) {
-  const timer = setInterval(() => {
-    if (!element.isConnected || document.hidden) return;
-    const [red, green, blue] = getComputedStyle(element).color.match(/[\d.]+/g).map(Number);
-    const dark = red + green + blue > 384;
-    if (element.dataset.dark === String(dark)) return;
-    element.dataset.dark = dark;
-    model.set("dark", dark);
-    model.save_changes();
-  }, 300);
-  return () => clearInterval(timer);
-}
-
 function render({ model, el }) {
   const { names, parents, kinds, sizes, repeats, tags, labels, classes } = model.get("outline");
   const children = names.map(() => []);
@@ -66,7 +38,7 @@ function render({ model, el }) {
   }
   const id = `ce-${Math.random().toString(36).slice(2)}`;
   const drawn = new Map();
-  let [shown, expanded, matches, matchesBelow, cursor] = [[], new Set(), new Set(), [], 0];
+  let [shown, kept, expanded, matches, matchesBelow, cursor] = [[], [], new Set(), new Set(), [], 0];
 
   const frame = add(el, "div", "ce-tree", { "data-lm-suppress-shortcuts": "true" });
   const head = add(frame, "div", "ce-head");
@@ -81,25 +53,28 @@ function render({ model, el }) {
   const viewport = add(frame, "div", "ce-rows", { role: "tree", tabindex: 0, "aria-label": "Modules" });
   const sheet = add(viewport, "div", "ce-sheet", { role: "presentation" });
   const nothing = add(frame, "div", "ce-nothing", { text: "No module has that in its name or class." });
-  drawLegend(add(frame, "div", "ce-legend"));
+  const legend = add(frame, "div", "ce-legend");
+  add(legend, "span", "ce-key ce-key-repeat", { text: "repeated block" });
+  add(legend, "span", "ce-key ce-key-holds", { text: "holds repeats" });
+  add(legend, "span", "ce-key ce-key-match", { text: "selector match" });
+  const classKeys = add(legend, "span", "ce-class-keys");
 
-  function drawLegend(legend) {
-    add(legend, "span", "ce-key ce-key-repeat", { text: "repeated block" });
-    add(legend, "span", "ce-key ce-key-holds", { text: "holds some" });
-    add(legend, "span", "ce-key ce-key-match", { text: "selector match" });
-    for (const [name, hue] of classes.slice(0, 8)) {
-      const key = add(legend, "button", "ce-class", { text: name, title: `Select every ${name}` });
+  function drawLegend() {
+    classKeys.replaceChildren();
+    for (const kind of [...new Set(shown.map((row) => kinds[row]))].sort((a, b) => a - b).slice(0, CLASSES_IN_LEGEND)) {
+      const [name, hue] = classes[kind];
+      const key = add(classKeys, "button", "ce-class", { text: name, title: `Select every ${name}`, tabindex: -1 });
       key.style.setProperty("--hue", hue);
       key.onclick = () => model.send({ action: "class", name });
     }
   }
 
   const label = (row) => labels[row] ?? classes[kinds[row]][0];
-  const isOpen = (row) => (search.value ? shown.includes(children[row].find((c) => shown.includes(c))) : expanded.has(row));
+  const isOpen = (row) => children[row].some((child) => kept[child]);
 
   function listRows() {
     const wanted = search.value.trim().toLowerCase();
-    const kept = names.map((name, row) =>
+    kept = names.map((name, row) =>
       wanted ? `${name}\n${label(row)}`.toLowerCase().includes(wanted) : row === 0,
     );
     if (wanted) for (let row = names.length - 1; row > 0; row--) kept[parents[row]] ||= kept[row];
@@ -109,6 +84,7 @@ function render({ model, el }) {
     sheet.style.height = `${shown.length * ROW_HEIGHT}px`;
     viewport.style.maxHeight = `${ROWS_IN_VIEW * ROW_HEIGHT}px`;
     nothing.hidden = shown.length > 0;
+    drawLegend();
     draw();
   }
 
@@ -126,7 +102,7 @@ function render({ model, el }) {
     if (names[row]) add(module, "span", "ce-name", { text: names[row] });
     add(module, "span", "ce-class", { text: label(row) }).style.setProperty("--hue", classes[kinds[row]][1]);
     for (const [text, title] of tags[row] ?? []) add(module, "span", "ce-tag", { text, title });
-    const hidden = add(module, "span", "ce-tag ce-tag-match");
+    const hidden = add(module, "span", "ce-tag ce-tag-match", { title: "Unfold to show them" });
     addBar(element, "size", sizes[row][0], sizes[row][1]);
     const bars = add(element, "span", "ce-bars");
     const backend = add(element, "select", "ce-backend", { "aria-label": `Backend of ${name}` });
@@ -144,6 +120,7 @@ function render({ model, el }) {
       if (backend.contains(target)) return;
       cursor = row;
       if (target === toggle) model.send({ action: "toggle", row });
+      else if (target === hidden) setExpanded([...expanded, ...[...names.keys()].filter((above) => matchesBelow[above])]);
       else if (target === twisty) fold(row, !expanded.has(row));
       else model.send({ action: "inspect", row });
       viewport.focus({ preventScroll: true });
@@ -155,8 +132,9 @@ function render({ model, el }) {
   function update(row, { element, toggle, hidden, bars, backend, current, state }) {
     const { kinds: switchKinds, rows: switchOf } = model.get("switches");
     const [position, backendName] = switchKinds[switchOf[row]];
-    const [stateName, stateText] = model.get("chips")[row] ?? ["", ""];
     const open = children[row].length ? isOpen(row) : null;
+    const chip = model.get("chips")[row];
+    const [stateName, stateText] = chip && !(chip[2] && open) ? chip : ["", ""];
     const inside = open === false ? matchesBelow[row] : 0;
     setAttributes(element, {
       "aria-expanded": open, "aria-checked": CHECKED[position], "data-position": position,
@@ -201,10 +179,13 @@ function render({ model, el }) {
     setAttributes(viewport, { "aria-activedescendant": drawn.has(cursor) ? `${id}-${cursor}` : null });
   }
 
-  function fold(row, open) {
-    if (!children[row].length) return;
-    model.set("expanded", open ? [...expanded, row] : [...expanded].filter((other) => other !== row));
+  function setExpanded(rows) {
+    model.set("expanded", [...new Set(rows)]);
     model.save_changes();
+  }
+
+  function fold(row, open) {
+    if (children[row].length) setExpanded(open ? [...expanded, row] : [...expanded].filter((other) => other !== row));
   }
 
   function scrollTo(row) {
@@ -258,14 +239,18 @@ function render({ model, el }) {
   model.on("change:expanded", readView);
   model.on("change:search", readView);
   model.on("change:matches", readMatches);
-  for (const trait of ["switches", "chips", "bars", "inspected"]) model.on(`change:${trait}`, draw);
+  for (const trait of ["switches", "chips", "bars"]) model.on(`change:${trait}`, draw);
+  model.on("change:inspected", () => {
+    readView();
+    scrollTo(model.get("inspected"));
+  });
   readView();
   readMatches();
   const resizes = new ResizeObserver(draw);
   resizes.observe(viewport);
 
-  const stops = [pollWhileBusy(model), reportTheme(model, frame), () => resizes.disconnect()];
+  const stops = [pollKernel(model), reportTheme(model, frame), () => resizes.disconnect()];
   return () => stops.forEach((stop) => stop());
 }
 
-export default { render };
+export default () => ({ render: reportingRemoval(render) });

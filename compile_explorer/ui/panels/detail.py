@@ -26,7 +26,7 @@ class DetailPanel:
         if state.inspected is None:
             self.text.value = tag("p", "Click a module's name to see its settings and what ran.", "ce-soft")
             return
-        if self.kit.changed("detail", state.inspected, state.regions, state.activity, state.step_share_ms):
+        if self.kit.changed("detail", state.inspected, state.regions, state.activity, state.profile):
             self.text.value = detail(self.kit.outline, state, state.inspected)
             self.form.show(set(self.kit.outline.rows[state.inspected].nodes))
 
@@ -39,11 +39,12 @@ def detail(outline: Outline, state: State, index: int) -> str:
         tag("span", selector if isinstance(selector, str) else _some(list(selector)), "ce-title"),
         tag("span", " · ".join(facts), "ce-soft"),
     ]
-    if times := [state.step_share_ms[node] for node in row.nodes if node in state.step_share_ms]:
-        text = f"Profile: {wording.milliseconds(sum(eager for eager, _ in times))} of an eager step"
-        if len(planned := [ms for _, ms in times if ms is not None]) == len(times):
-            text += f", {wording.milliseconds(sum(planned))} under the profiled plan"
-        parts.append(tag("p", f"{text}."))
+    if state.profile and (
+        costs := [state.profile.eager[n.path] for n in row.nodes if n.path in state.profile.eager]
+    ):
+        parts.append(
+            tag("p", f"Profile: {wording.milliseconds(sum(cost.ms for cost in costs))} of an eager step.")
+        )
     regions = editing.regions_at(state.regions, row.nodes, outline)
     if not regions:
         return "".join([*parts, tag("p", "It is not compiled. Flip its switch, or apply the settings here.")])
@@ -55,7 +56,7 @@ def detail(outline: Outline, state: State, index: int) -> str:
     paths = [ran[region.node] for region in regions if region.node in ran]
     if len(paths) < len(regions):
         waiting = wording.count(len(regions) - len(paths), "region")
-        parts.append(tag("p", f"{waiting} here not run with the present settings. Press Run."))
+        parts.append(tag("p", f"Not yet run with these settings: {waiting}. Press Run."))
     if state.activity and paths:
         parts.append(_regions(state.activity, paths))
     return "".join(parts)
@@ -109,6 +110,8 @@ def _region(activity: Activity, path: str) -> str:
     ]
     artifacts = activity.result.artifacts if activity.result else {}
     found = next((artifacts[owner] for owner in (path, *sharers) if artifacts.get(owner)), {})
+    if status.graphs and not activity.result:
+        parts.append(tag("p", "A finished Run also shows its graph and generated code here.", "ce-soft"))
     return "".join([*parts, *(folded(title, _clipped(text)) for title, text in found.items())])
 
 

@@ -1,60 +1,74 @@
-"""The History tab: every trial, and a comparison of those picked."""
+"""The History tab: every trial, a break-even plot of those picked, and tuning."""
 
+from typing import Any
+
+import anywidget
 import ipywidgets
+import traitlets
 
 from compile_explorer.trials.result import Result
 from compile_explorer.ui import summary, wording
-from compile_explorer.ui.panels.kit import Kit, set_visible, table, tag
-from compile_explorer.ui.state import State
+from compile_explorer.ui.break_even import break_even_png
+from compile_explorer.ui.panels.kit import Kit, front_end, set_visible, tag
+from compile_explorer.ui.state import TUNE_BUDGET_S, TUNE_STEPS, State
 
-_TITLES = ["Trial", "Plan", "Verdict", "Speed-up", "Step", "Compile", "Break-even", "Outputs"]
+
+class TrialTable(anywidget.AnyWidget):
+    _esm = front_end("history.js")
+    trials = traitlets.Any([]).tag(sync=True)
 
 
 class HistoryPanel:
     def __init__(self, kit: Kit) -> None:
         self.kit, explorer = kit, kit.explorer
-        self.table = kit.html("", "ce-history")
-        self.picker = kit.own(ipywidgets.SelectMultiple(rows=6))
-        self.back = kit.button(
-            "Go back to its plan", "Pick one trial first", lambda: explorer.restore(self.picker.value[0])
-        )
+        self.table = kit.make(TrialTable, "ce-history")
+        self.table.on_msg(kit.guarded(lambda _, message, __: self._on_message(message)))
         self.plot = kit.image("break-even")
-        hint = kit.html(tag("span", "Pick trials to compare (Ctrl or ⌘ for several)", "ce-soft"))
-        self.comparison = kit.line(kit.stack(hint, self.picker, self.back), self.plot, classes=("ce-top",))
-        self.widget = kit.stack(self.table, self.comparison)
-        self._drawing = False
-        self.picker.observe(
-            kit.guarded(lambda change: self._drawing or explorer.compare(*change.new)), "value"
+        steps = kit.make(ipywidgets.IntText, value=TUNE_STEPS, description="Steps in your job")
+        budget = kit.make(ipywidgets.IntText, value=TUNE_BUDGET_S, description="Search for (s)")
+        self.tune = kit.button(
+            "Start tuning", "Its best plan replaces yours", lambda: explorer.tune(steps.value, budget.value)
         )
+        about = "Try plans, and take the one that ends your job soonest, compile time included."
+        form = kit.stack(
+            kit.html(tag("h4", "Tune") + tag("p", about, "ce-soft")),
+            steps,
+            budget,
+            self.tune,
+            classes=("ce-form",),
+        )
+        self.widget = kit.stack(self.table, kit.line(self.plot, form, classes=("ce-top",)))
 
     def draw(self, state: State) -> None:
-        results = state.results
-        if not self.kit.changed("history", len(results), state.compared, self.kit.theme):
-            return
-        set_visible(self.comparison, bool(results))
-        if not results:
-            self.table.value = tag("p", "Each finished trial will be listed here.", "ce-soft")
-            return
-        self.table.value = table(_TITLES, [_row(index, result) for index, result in enumerate(results)])
-        self._drawing = True  # New options clear the picker's value, which is no choice of the user's.
-        try:
-            if len(self.picker.options) != len(results):
-                self.picker.options = [
-                    (f"{i}: {summary.short_plan(r.plan)}", i) for i, r in enumerate(results)
-                ]
-            self.picker.value = state.compared
-        finally:
-            self._drawing = False
-        self.back.disabled = len(state.compared) != 1
+        results, theme = state.results, self.kit.theme
+        self.tune.disabled = state.busy
+        set_visible(self.plot, bool(results))
+        if self.kit.changed("trials", len(results), state.compared, state.plan):
+            self.table.trials = [
+                {
+                    "cells": _cells(result),
+                    "tone": summary.verdict_tile(result).tone,
+                    "picked": index in state.compared or not state.compared,
+                    "current": result.plan == state.plan,
+                }
+                for index, result in enumerate(results)
+            ]
+        if results and self.kit.changed("break-even", len(results), state.compared, state.job_steps, theme):
+            self.plot.value = break_even_png(summary.compared(state), theme, state.job_steps)
+
+    def _on_message(self, message: dict[str, Any]) -> None:
+        if message["action"] == "restore":
+            self.kit.explorer.restore(message["index"])
+        else:
+            self.kit.explorer.compare(*message["indices"])
 
 
-def _row(index: int, result: Result) -> list[str]:
+def _cells(result: Result) -> list[str]:
     low, high = result.speedup_interval
     return [
-        str(index),
         summary.short_plan(result.plan),
         result.verdict or "none",
-        f"{result.speedup:.2f}× ({low:.2f} to {high:.2f})",
+        f"{result.speedup:.2f}× ({low:.2f}–{high:.2f})",
         wording.milliseconds(result.step_ms),
         wording.seconds(result.compile_s),
         "–" if result.break_even_steps is None else wording.count(result.break_even_steps, "step"),

@@ -2,14 +2,23 @@
 
 from collections.abc import Callable
 from html import escape
-from typing import TYPE_CHECKING, Any
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any, Protocol
 
 import ipywidgets
 
+from compile_explorer.runtime.backends import backends
 from compile_explorer.ui import figures
+from compile_explorer.ui.state import State
 
 if TYPE_CHECKING:
     from compile_explorer.ui.explorer import Explorer
+
+
+class Panel(Protocol):
+    widget: Any
+
+    def draw(self, state: State) -> None: ...
 
 
 class Kit:
@@ -17,10 +26,22 @@ class Kit:
         self.explorer = explorer
         self.outline = explorer._outline
         self.theme = figures.LIGHT
+        self.must_plot = False
+        self.clicked_live: object = None
+        """The last live run that the button started, as against a cell."""
+        self.backends = backends(explorer._device)
         self._widgets: list[Any] = []
+        self._shared: dict[type, Any] = {}
         self._drawn: dict[object, tuple[object, ...]] = {}
 
-    def own(self, widget: Any, *classes: str) -> Any:
+    def make(self, kind: Any, *classes: str, **traits: Any) -> Any:
+        """Looks come from the style sheet, so widgets share their layout and style, each a model of its own."""
+        for name, trait in kind.class_traits().items():
+            if name in ("layout", "style"):
+                if trait.klass not in self._shared:
+                    self._shared[trait.klass] = trait.klass()
+                traits[name] = self._shared[trait.klass]
+        widget = kind(**traits)
         for name in classes:
             widget.add_class(name)
         self._widgets.append(widget)
@@ -44,37 +65,39 @@ class Kit:
         return before != inputs
 
     def button(self, text: str, tooltip: str, on_click: Callable[[], object], *classes: str) -> Any:
-        button = self.own(ipywidgets.Button(description=text, tooltip=tooltip), *classes)
+        button = self.make(ipywidgets.Button, *classes, description=text, tooltip=tooltip)
         button.on_click(self.guarded(lambda _: on_click()))
         return button
 
     def html(self, value: str = "", *classes: str) -> Any:
-        return self.own(ipywidgets.HTML(value), *classes)
+        return self.make(ipywidgets.HTML, *classes, value=value)
 
     def image(self, name: str) -> Any:
-        return self.own(ipywidgets.Image(format="png"), "ce-figure", f"ce-figure-{name}")
+        return self.make(ipywidgets.Image, "ce-figure", f"ce-figure-{name}")
 
     def line(self, *children: Any, classes: tuple[str, ...] = ()) -> Any:
-        return self.own(ipywidgets.HBox(children), "ce-line", *classes)
+        return self.make(ipywidgets.HBox, "ce-line", *classes, children=children)
 
     def stack(self, *children: Any, classes: tuple[str, ...] = ()) -> Any:
-        return self.own(ipywidgets.VBox(children), "ce-stack", *classes)
+        return self.make(ipywidgets.VBox, "ce-stack", *classes, children=children)
 
     def close(self) -> None:
-        for widget in reversed(self._widgets):
-            for part in (widget, widget.layout, getattr(widget, "style", None)):
-                if part is not None:
-                    part.close()
-        self._widgets.clear()
-        self._drawn.clear()
+        for widget in (*reversed(self._widgets), *self._shared.values()):
+            widget.close()
+        for held in (self._widgets, self._shared, self._drawn):
+            held.clear()
+
+
+def front_end(*names: str) -> str:
+    return "\n".join((files("compile_explorer.ui") / "front_end" / name).read_text("utf-8") for name in names)
+
+
+def set_class(widget: Any, name: str, present: bool) -> None:
+    (widget.add_class if present else widget.remove_class)(name)
 
 
 def set_visible(widget: Any, visible: bool) -> None:
-    widget.layout.display = None if visible else "none"
-
-
-def set_chosen(button: Any, chosen: bool) -> None:
-    (button.add_class if chosen else button.remove_class)("ce-chosen")
+    set_class(widget, "ce-hidden", not visible)
 
 
 def tag(name: str, text: object, css_class: str = "") -> str:
@@ -94,4 +117,4 @@ def table(titles: list[str], rows: list[list[str]]) -> str:
 
 
 def folded(title: str, text: str) -> str:
-    return f"<details>{tag('summary', title)}{tag('pre', text)}</details>"
+    return f"<details>{tag('summary', title)}{tag('pre', text, 'ce-source')}</details>"

@@ -2,19 +2,20 @@
 
 import time
 
-from compile_explorer.ui import figures, summary
+from compile_explorer.ui import figures, hot_spots, summary
 from compile_explorer.ui.activity import Activity
-from compile_explorer.ui.panels.kit import Kit, note, set_visible, tag
+from compile_explorer.ui.outline import Outline
+from compile_explorer.ui.panels.kit import Kit, note, set_visible, table, tag
 from compile_explorer.ui.state import State
 
 _LEAST_PAUSE_S = 0.4
-_PAUSE_PER_DRAWING_S = 3
+_PAUSE_PER_DRAWING_S = 12
 
 
 class ResultsPanel:
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
-        self.text = kit.html()
+        self.text = kit.html("", "ce-results")
         self.compile_plot, self.latency_plot = kit.image("compile"), kit.image("latency")
         self.plots = kit.line(self.compile_plot, self.latency_plot)
         self.widget = kit.stack(self.text, self.plots)
@@ -22,44 +23,53 @@ class ResultsPanel:
 
     def draw(self, state: State) -> None:
         activity = state.activity
-        set_visible(self.plots, activity is not None)
+        set_visible(self.plots, activity is not None and activity.has_plots)
         if activity is None:
             self.text.value = tag(
                 "p", "Press Run to see compile time and step latency against eager.", "ce-soft"
             )
             return
         if self.kit.changed("results", activity, state.plan) or activity.running:
-            self.text.value = _text(activity, is_current=activity.plan == state.plan)
-        # Drawing takes processor time from the steps being timed, so most of the time it rests.
-        if not activity.running or time.monotonic() >= self._next_plot:
-            started = time.monotonic()
+            self.text.value = _text(activity, self.kit.outline, activity.plan == state.plan or state.is_live)
+        if activity.has_plots:
             self._plot(activity)
-            now = time.monotonic()
-            self._next_plot = now + max(_LEAST_PAUSE_S, _PAUSE_PER_DRAWING_S * (now - started))
 
     def _plot(self, activity: Activity) -> None:
-        theme, bars, latencies = self.kit.theme, summary.compile_bars(activity), summary.latencies(activity)
-        if self.kit.changed("compile plot", bars, theme):
-            self.compile_plot.value = figures.compile_png(bars, theme)
-        if self.kit.changed("latency plot", latencies, theme):
-            self.latency_plot.value = figures.latency_png(latencies, theme)
+        kit, started = self.kit, time.thread_time()
+        # Drawing takes processor time from the job, so it rests far longer than it works, except for news.
+        news = (activity.started, bool(activity.current_samples) and len(activity.changes) + 1, kit.theme)
+        is_due = kit.changed("news", *news) or time.monotonic() >= self._next_plot
+        if activity.running and not (is_due or kit.must_plot):
+            return
+        bars, latencies = summary.compile_bars(activity), summary.latencies(activity)
+        if kit.changed("latency plot", latencies, kit.theme):
+            self.latency_plot.value = figures.latency_png(latencies, kit.theme)
+        if kit.changed("compile plot", bars, kit.theme):
+            self.compile_plot.value = figures.compile_png(bars, kit.theme)
+        spent_s = time.thread_time() - started
+        self._next_plot = time.monotonic() + max(_LEAST_PAUSE_S, _PAUSE_PER_DRAWING_S * spent_s)
 
 
-def _text(activity: Activity, is_current: bool) -> str:
-    tiles = "".join(
-        f'<div class="ce-tile ce-tile-{tile.tone}">'
-        f"{tag('span', tile.title)}{tag('b', tile.value)}{tag('span', tile.detail)}</div>"
-        for tile in summary.tiles(activity)
-    )
-    parts = [f'<div class="ce-tiles">{tiles}</div>']
-    if not is_current and not (activity.running and activity.kind == "live"):
-        parts.insert(0, note(f"These figures are of an earlier plan: {summary.short_plan(activity.plan)}"))
-    result = activity.result
-    facts = [summary.tally(activity, activity.regions), result.workload if result else ""]
-    if result and result.toolchain_s:
-        facts.append(f"starting the compiler took {result.toolchain_s:.1f} s more, once")
-    parts.append(tag("p", " · ".join(filter(None, facts)), "ce-soft ce-facts"))
-    if result and result.reason:
-        parts.append(note(f"No verdict. {result.reason}", "warning"))
-    parts += [note(text, "warning") for text in activity.notices]
-    return "".join(parts)
+def _text(activity: Activity, outline: Outline, is_current: bool) -> str:
+    parts = [note(activity.conclusion)] if activity.conclusion else []
+    if not is_current and activity.kind != "tune":
+        parts.append(note(f"These figures are of another plan: {summary.short_plan(activity.plan)}"))
+    if activity.kind == "tune":
+        finished = "".join(tag("li", line) for line in activity.log)
+        parts.append(
+            f'<ol class="ce-log">{finished}</ol>' if finished else tag("p", "No trial has ended.", "ce-soft")
+        )
+    elif activity.profile:
+        parts.append(table(*hot_spots.table(outline, activity.profile)))
+        parts.append(tag("p", "Times include the modules below, and the profiler's own cost.", "ce-soft"))
+    elif activity.has_plots:
+        parts.append(f'<div class="ce-tiles">{"".join(map(_tile, summary.tiles(activity)))}</div>')
+    parts.append(tag("p", " · ".join(summary.facts(activity)), "ce-soft ce-facts"))
+    if activity.result and activity.result.reason:
+        parts.append(note(f"No verdict. {activity.result.reason}", "warning"))
+    return "".join([*parts, *(note(text, "warning") for text in activity.notices)])
+
+
+def _tile(tile: summary.Tile) -> str:
+    texts = tag("span", tile.title) + tag("b", tile.value, f"ce-{tile.tone}") + tag("span", tile.detail)
+    return f'<div class="ce-tile">{texts}</div>'

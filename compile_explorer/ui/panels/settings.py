@@ -7,10 +7,9 @@ import ipywidgets
 
 from compile_explorer.errors import PlanError
 from compile_explorer.plans.settings import Settings
-from compile_explorer.runtime.backends import backends
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui import editing, marks
-from compile_explorer.ui.panels.kit import Kit
+from compile_explorer.ui.panels.kit import Kit, tag
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -21,26 +20,25 @@ class SettingsForm:
         self._nodes: set[Node] = set()
         self._settings = Settings()
         self._backends = [
-            (name if info.available else f"{name} (unavailable)", name)
-            for name, info in backends(kit.explorer._device).items()
+            (name if info.available else f"{name} (unavailable)", name) for name, info in kit.backends.items()
         ]
-        self.fields: dict[str, Any] = {
-            "backend": ipywidgets.Dropdown(),
-            "mode": ipywidgets.Dropdown(),
-            "options": ipywidgets.Text(placeholder='{"cpp_wrapper": True}'),
-            "dynamic": ipywidgets.Dropdown(options=["None", "True", "False"]),
-            "recompile_limit": ipywidgets.IntText(),
-            "on_error": ipywidgets.Dropdown(options=["fallback", "raise"]),
-            "fullgraph": ipywidgets.Checkbox(),
-            "nvtx": ipywidgets.Checkbox(),
+        kinds = {
+            "backend": (ipywidgets.Dropdown, {}),
+            "mode": (ipywidgets.Dropdown, {}),
+            "options": (ipywidgets.Text, {"placeholder": "a dict, or nothing"}),
+            "dynamic": (ipywidgets.Dropdown, {"options": ["None", "True", "False"]}),
+            "recompile_limit": (ipywidgets.IntText, {}),
+            "on_error": (ipywidgets.Dropdown, {"options": ["fallback", "raise"]}),
+            "fullgraph": (ipywidgets.Checkbox, {}),
+            "nvtx": (ipywidgets.Checkbox, {}),
         }
-        for name, field in self.fields.items():
-            field.description, field.style.description_width = name, "104px"
-            kit.own(field)
+        self.fields = {name: kit.make(kind, description=name, **more) for name, (kind, more) in kinds.items()}
+        self.hint = kit.html()
+        self.fields["backend"].observe(kit.guarded(self._explain_backend), "value")
         apply = kit.button(
             "Compile with these settings", "Switch this row on, with these settings", self._apply
         )
-        self.widget = kit.stack(*self.fields.values(), apply, classes=("ce-form",))
+        self.widget = kit.stack(*self.fields.values(), self.hint, apply, classes=("ce-form",))
 
     def show(self, nodes: set[Node]) -> None:
         """What has been typed stays, until the row or its settings change."""
@@ -55,6 +53,10 @@ class SettingsForm:
         self.fields["mode"].options = list(dict.fromkeys([*_MODES, settings.mode or "default"]))
         for name, value in self._as_shown(settings).items():
             self.fields[name].value = value
+
+    def _explain_backend(self, change: Any) -> None:
+        info = self.kit.backends.get(change.new) if isinstance(change.new, str) else None
+        self.hint.value = tag("p", f"{change.new}: {info.reason}", "ce-soft") if info and info.reason else ""
 
     def _as_shown(self, settings: Settings) -> dict[str, Any]:
         options = repr(settings.options) if settings.options else ""

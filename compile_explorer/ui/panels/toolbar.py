@@ -10,7 +10,7 @@ from compile_explorer.errors import ExplorerError
 from compile_explorer.structure.repeats import repeated_nodes
 from compile_explorer.ui import editing, summary, wording
 from compile_explorer.ui.activity import Activity
-from compile_explorer.ui.panels.kit import Kit, folded, note, set_chosen, set_visible, tag
+from compile_explorer.ui.panels.kit import Kit, folded, note, set_class, set_visible, tag
 from compile_explorer.ui.state import State
 
 _PRESETS = {
@@ -26,7 +26,9 @@ class Toolbar:
         self.kit, explorer = kit, kit.explorer
         self.starters = (
             kit.button("Run", "Measure this plan against eager", explorer.run, "ce-primary"),
-            kit.button("Live", "Keep stepping while you flip switches", explorer.live),
+            kit.button("Live", "Keep stepping while you flip switches", self._go_live),
+            kit.button("Profile", "Time each module, eager and under this plan", explorer.profile),
+            kit.button("Tune…", "Search for the best plan", partial(explorer.show, "history")),
         )
         self.cancel = kit.button("Cancel", "Stop the running job", explorer.cancel)
         self.presets = {
@@ -39,32 +41,41 @@ class Toolbar:
                     True,
                     "The model has no repeated blocks",
                 )
+        recipe = kit.button("Recipe…", "Start from a file", partial(explorer.show, "import"))
         self.undo = kit.button("Undo", "Go back to the plan before", explorer.undo)
         self.redo = kit.button("Redo", "Take back the last undo", explorer.redo)
-        self.progress = kit.own(ipywidgets.FloatProgress(max=1))
-        self.status = kit.html("", "ce-grow", "ce-status")
+        self.progress = kit.make(ipywidgets.FloatProgress, max=1)
+        self.status = kit.html("", "ce-status")
+        self.plan = kit.html("", "ce-grow", "ce-plan")
         self.messages = kit.html("", "ce-messages")
+        presets = kit.line(*self.presets.values(), recipe, classes=("ce-presets",))
         self.widget = kit.stack(
-            kit.line(kit.html(self._title(), "ce-grow"), self.undo, self.redo),
-            kit.line(*self.starters, self.cancel, kit.html("&nbsp;", "ce-gap"), *self.presets.values()),
-            kit.line(self.progress, self.status),
+            kit.line(kit.html(self._title(), "ce-grow"), *self.starters, self.cancel),
+            kit.line(presets, self.plan, self.undo, self.redo),
+            kit.line(self.progress, self.status, classes=("ce-progress",)),
             self.messages,
         )
 
     def draw(self, state: State) -> None:
+        activity = state.activity
         for button in self.starters:
             button.disabled = state.busy
-        is_live = state.busy and state.activity is not None and state.activity.kind == "live"
-        self.cancel.description, self.cancel.disabled = "Stop" if is_live else "Cancel", not state.busy
+        self.cancel.description, self.cancel.disabled = "Stop" if state.is_live else "Cancel", not state.busy
         self.undo.disabled, self.redo.disabled = not state.undoable, not state.redoable
-        selectors = tuple(rule.selector for rule in state.plan.rules if rule.settings)
+        selectors = tuple(rule.selector if rule.settings else None for rule in state.plan.rules)
         for name, button in self.presets.items():
-            set_chosen(button, len(selectors) == len(state.plan.rules) and selectors == editing.PRESETS[name])
-        set_visible(self.progress, state.busy and not is_live)
-        if state.activity and state.busy:
-            self.progress.value = _fraction_done(state.activity)
+            set_class(button, "ce-chosen", selectors == editing.PRESETS[name])
+        self.plan.value = tag("code", summary.short_plan(state.plan)) if state.plan.rules else ""
+        set_visible(self.progress, state.busy and not state.is_live)
+        if activity and state.busy:
+            self.progress.value = _fraction_done(activity)
         self.status.value = tag("span", _status(state), "ce-soft")
-        self.messages.value = _error(state.error) + "".join(map(note, state.notices))
+        errors = [state.error, activity.error if activity else None]
+        self.messages.value = "".join([*map(_error, errors), *map(note, state.notices)])
+
+    def _go_live(self) -> None:
+        self.kit.explorer.live()
+        self.kit.clicked_live = self.kit.explorer._run
 
     def _title(self) -> str:
         explorer, tree = self.kit.explorer, self.kit.outline.tree
@@ -81,17 +92,25 @@ def _status(state: State) -> str:
     activity = state.activity
     if activity and activity.running:
         doing = f"Compiling {activity.compiling[0] or 'the model'}" if activity.compiling else activity.stage
-        return f"{doing} · {time.monotonic() - activity.started:.0f} s"
+        if doing == "Live":
+            return "Live: flip switches, and watch the latency move."
+        return f"{'Stopping' if activity.stopping else doing} · {time.monotonic() - activity.started:.0f} s"
+    ending = f"{activity.stage}. " if activity and activity.stage else ""
+    if not state.regions:
+        return f"{ending}Nothing is compiled. Flip a switch or pick a preset, then press Run."
+    is_measured = activity and activity.result and activity.plan == state.plan
     regions = wording.count(len(state.regions), "region")
-    plan = f"Plan: {summary.short_plan(state.plan)} ({regions})" if state.plan.rules else ""
-    ending = activity.stage if activity and activity.stage and activity.plan == state.plan else ""
-    return ". ".join(
-        filter(None, [ending, plan or "Nothing is compiled. Flip a switch or pick a preset, then Run."])
+    return (
+        f"{ending}{regions}, measured."
+        if is_measured
+        else f"{ending}{regions} to compile. Press Run to measure."
     )
 
 
 def _fraction_done(activity: Activity) -> float:
     """Half for compiling, by regions. Timing ends when the verdict is clear, so it only nears its end."""
+    if activity.kind == "tune":
+        return len(activity.log) / max(activity.expected_trials, 1)
     called = sum(status.state != "pending" for status in activity.statuses.values())
     if activity.samples:
         return 1 - 0.5 * 0.95 ** len(activity.samples)

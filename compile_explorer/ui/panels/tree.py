@@ -1,37 +1,31 @@
 """The selector box and the module tree. Their front ends are in ../front_end."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from importlib.resources import files
+from collections.abc import Mapping
 from typing import Any
 
 import anywidget
 import traitlets
 
-from compile_explorer.runtime.backends import backends
+from compile_explorer.runtime.backends import BackendInfo
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui import editing, figures, marks, wording
+from compile_explorer.ui import editing, figures, hot_spots, marks, wording
 from compile_explorer.ui.completion import completions
 from compile_explorer.ui.outline import Outline, class_hue
-from compile_explorer.ui.panels.kit import Kit
+from compile_explorer.ui.panels.kit import Kit, front_end
 from compile_explorer.ui.state import State
 
 _MAIN_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
 
 
-def _source(*names: str) -> str:
-    return "\n".join((files("compile_explorer.ui") / "front_end" / name).read_text("utf-8") for name in names)
-
-
 class SelectorBox(anywidget.AnyWidget):
-    _esm = _source("selector.js")
-    text = traitlets.Unicode().tag(sync=True)
+    _esm = front_end("selector.js")
     answer = traitlets.Any().tag(sync=True)
 
 
 class Tree(anywidget.AnyWidget):
-    _esm = _source("tree.js")
-    _css = _source("explorer.css", "tree.css")
+    _esm = front_end("kernel_link.js", "tree.js")
+    _css = front_end("explorer.css", "tree.css")
     outline = traitlets.Any().tag(sync=True)
     backends = traitlets.Any().tag(sync=True)
     switches = traitlets.Any().tag(sync=True)
@@ -41,23 +35,23 @@ class Tree(anywidget.AnyWidget):
     expanded = traitlets.Any().tag(sync=True)
     inspected = traitlets.Any().tag(sync=True)
     search = traitlets.Unicode().tag(sync=True)
-    busy = traitlets.Bool().tag(sync=True)
+    poll_ms = traitlets.Int().tag(sync=True)
     dark = traitlets.Bool().tag(sync=True)
 
 
 class TreePanel:
     def __init__(self, kit: Kit) -> None:
         self.kit, explorer = kit, kit.explorer
-        self.box = kit.own(SelectorBox(), "ce-grow")
-        self.tree = kit.own(
-            Tree(outline=_outline_data(kit.outline), backends=_backend_choices(explorer._device))
+        self.box = kit.make(SelectorBox, "ce-grow")
+        self.tree = kit.make(
+            Tree, outline=_outline_data(kit.outline), backends=_backend_choices(kit.backends)
         )
         self.buttons = (
             kit.button("Compile matches", "Switch the selector's matches on", explorer.compile),
             kit.button("Exclude matches", "Switch the selector's matches off", explorer.eager),
         )
         self.widget = kit.stack(kit.line(self.box, *self.buttons, classes=("ce-top",)), self.tree)
-        self.box.observe(kit.guarded(lambda change: explorer._type(change.new)), "text")
+        self.box.on_msg(kit.guarded(lambda _, message, __: explorer._type(message["text"], typed=True)))
         self.tree.observe(kit.guarded(lambda change: explorer._update(search=change.new)), "search")
         self.tree.observe(
             kit.guarded(lambda change: explorer._update(expanded=frozenset(change.new))), "expanded"
@@ -67,16 +61,16 @@ class TreePanel:
 
     def draw(self, state: State) -> None:
         kit, tree, selection = self.kit, self.tree, state.selection
-        with tree.hold_sync(), self.box.hold_sync():
+        with tree.hold_sync():
             if kit.changed("selection", selection):
                 number = wording.count(len(selection.nodes), "match", "matches")
                 self.box.answer = {
                     "text": selection.text,
                     "count": number if selection.text.strip() and not selection.error else "",
                     "error": selection.error,
+                    "typed": selection.typed,
                     "completions": completions(kit.outline.tree, selection.text),
                 }
-                self.box.text = selection.text
                 tree.matches = [kit.outline.row_of[node] for node in selection.nodes]
                 for button in self.buttons:
                     button.disabled = not selection.nodes
@@ -84,7 +78,14 @@ class TreePanel:
                 self._switches = marks.switches(kit.outline, state.regions)
                 kinds = {switch: number for number, switch in enumerate(dict.fromkeys(self._switches))}
                 tree.switches = {"kinds": list(map(list, kinds)), "rows": [kinds[s] for s in self._switches]}
-            if kit.changed("chips", state.regions, state.activity, state.step_share_ms):
+            activity = state.activity
+            seen = activity and (
+                activity.statuses,
+                activity.compiling,
+                activity.running,
+                bool(activity.samples),
+            )
+            if kit.changed("chips", state.regions, seen, state.profile):
                 chips = marks.chips(kit.outline, state.region_states())
                 tree.chips = {str(row): list(chip) for row, chip in chips.items()}
                 tree.bars = _bars(kit.outline, state)
@@ -92,22 +93,35 @@ class TreePanel:
                 tree.expanded = sorted(state.expanded)
             if kit.changed("search", state.search):
                 tree.search = state.search
-            tree.inspected, tree.busy = state.inspected, state.busy
+            tree.inspected = state.inspected
+
+    def ask_for_polls(self, pause_s: float) -> None:
+        """Have the page ask for a drawing this often; 0 for never."""
+        self.tree.poll_ms = round(1000 * pause_s)
 
     def _on_theme(self, change: Any) -> None:
         self.kit.theme = figures.DARK if change.new else figures.LIGHT
         self.kit.explorer._redraw()
 
     def _on_message(self, message: dict[str, Any]) -> None:
+        explorer = self.kit.explorer
+        match message:
+            case {"action": "poll"}:
+                explorer._redraw()
+                self.tree.send({"action": "drawn"})
+            case {"action": "class", "name": name}:
+                explorer.selector = f":{name}"
+            case {"action": "removed"}:
+                # Running a cell again would otherwise leave one more worker behind each time.
+                explorer._end_worker(unless_running=explorer._run is not self.kit.clicked_live)
+                explorer._redraw()
+            case _:
+                self._on_row(message)
+
+    def _on_row(self, message: dict[str, Any]) -> None:
         explorer, outline = self.kit.explorer, self.kit.outline
-        if message["action"] == "poll":
-            explorer._redraw()
-            self.tree.send({"action": "drawn"})
-            return
-        if message["action"] == "class":
-            explorer._type(f":{message['name']}")
-            return
-        nodes, position = set(outline.rows[message["row"]].nodes), self._switches[message["row"]].position
+        nodes = set(outline.rows[message["row"]].nodes)
+        position = self._switches[message["row"]].position
         if message["action"] == "inspect":
             explorer._update(inspected=message["row"], tab="module")
             explorer._redraw()
@@ -144,9 +158,8 @@ def _outline_data(outline: Outline) -> dict[str, Any]:
     }
 
 
-def _backend_choices(device: Any) -> list[list[str]]:
+def _backend_choices(known: Mapping[str, BackendInfo]) -> list[list[str]]:
     """Each row's list. The Module tab has the others, which are mostly for debugging torch."""
-    known = backends(device)
     return [
         [name, "" if known[name].available else known[name].reason]
         for name in _MAIN_BACKENDS
@@ -155,9 +168,10 @@ def _backend_choices(device: Any) -> list[list[str]]:
 
 
 def _bars(outline: Outline, state: State) -> list[dict[str, Any]]:
-    def column(title: str, kind: str, values: Mapping[Node, float], text: Callable[[float], str]) -> Any:
+    def column(title: str, kind: str, values: Mapping[Node, float], most: float = 0) -> dict[str, Any]:
+        text = wording.seconds if kind == "compile" else wording.milliseconds
         totals = marks.totals(outline, values)
-        most = max(totals.values(), default=1)
+        most = most or max(totals.values(), default=1)
         return {
             "title": title,
             "kind": kind,
@@ -168,8 +182,11 @@ def _bars(outline: Outline, state: State) -> list[dict[str, Any]]:
     spent = (
         {node: activity.status(path).compile_s for node, path in state.what_ran().items()} if activity else {}
     )
-    columns = [column("Compile time", "compile", spent, wording.seconds)]
-    if state.step_share_ms:
-        eager = {node: times[0] for node, times in state.step_share_ms.items()}
-        columns.insert(0, column("Eager step", "heat", eager, wording.milliseconds))
-    return columns
+    columns = []
+    if profile := state.profile:
+        eager, planned = (hot_spots.by_node(outline, costs) for costs in (profile.eager, profile.planned))
+        step_ms = max([*eager.values(), *planned.values()], default=0)
+        columns.append(column("Eager time", "heat", eager, step_ms))
+        if planned and profile.plan == state.plan:
+            columns.append(column("Plan time", "heat", planned, step_ms))
+    return [*columns, column("Compile time", "compile", spent)]

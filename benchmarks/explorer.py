@@ -1,0 +1,149 @@
+"""How quickly the explorer answers, in real JupyterLab and Chromium.
+
+    python -m benchmarks.explorer [--part size|live] [--quick]
+
+size: opening, selector keystrokes and widget models, at 1,000 and 10,000 modules.
+live: click to first new sample where the graph exists, and step time with the plots on against off.
+Run it on a quiet machine. It prints the tables of docs/explorer.md.
+"""
+
+import argparse
+import json
+import random
+from statistics import fmean, median
+
+from playwright.sync_api import Locator
+
+from scripts.jupyter_browser import Jupyter, jupyter_in_chromium
+
+SETUP = """
+import gc, json, time, ipywidgets, torch, transformers
+import compile_explorer as ce
+
+def llama(layers):
+    config = transformers.LlamaConfig(
+        vocab_size=1024, hidden_size=WIDTH, intermediate_size=2 * WIDTH, num_attention_heads=4,
+        num_key_value_heads=2, num_hidden_layers=layers)
+    return transformers.LlamaForCausalLM(config).eval()
+
+def widget_models():
+    return sum(isinstance(o, ipywidgets.Widget) and o.comm is not None for o in gc.get_objects())
+"""
+MODULES_IN_A_LAYER = 13
+SELECTORS = ["model.layers.*.mlp", "**.q_proj", "@repeated", ":Linear", "model.layers[::2]"]
+
+# Each resolves to the milliseconds from an input until the frame after the page has changed.
+_UNTIL = """const until = (done) => new Promise((resolve) => {
+    const start = performance.now();
+    const look = () => (done() ? resolve(performance.now() - start) : requestAnimationFrame(look));
+    requestAnimationFrame(look);
+});"""
+OPEN = f"""() => {{ {_UNTIL}
+    const before = document.querySelector(".ce-tree");
+    jupyterapp.commands.execute("notebook:run-cell");
+    return until(() => [...document.querySelectorAll(".ce-row")].some((row) => !before?.contains(row)));
+}}"""
+KEYSTROKE = f"""(input, text) => {{ {_UNTIL}
+    input.value = text;
+    input.dispatchEvent(new Event("input"));
+    return until(() => input.dataset.answered === text);
+}}"""
+CLICK = f"""(toggle, plan) => {{ {_UNTIL}
+    toggle.click();
+    return until(() => new RegExp(`Step, plan ${{plan}}[0-9.,]+ ms`).test(document.querySelector(".ce-tiles").textContent));
+}}"""
+
+
+def size(jupyter: Jupyter, sizes: list[int], repeats: int) -> None:
+    jupyter.python("WIDTH = 8")
+    jupyter.run_cell("model = llama(2); ex = ce.explore(model); ex")  # Imports, in the kernel and the page.
+    jupyter.page.locator(".ce-row").first.wait_for()
+    print("| Modules | Opens | Keystroke, median | Keystroke, 95% | Widget models |\n|---|---|---|---|---|")
+    opening = []
+    for modules in sizes:
+        jupyter.run_cell(f"ex.close(); model = llama({-(-modules // MODULES_IN_A_LAYER)})")
+        times = []
+        for _ in range(repeats):
+            jupyter.run_cell("ex.close(); gc.collect();")
+            jupyter.page.evaluate(
+                "(code) => jupyterapp.shell.currentWidget.content.activeCell.model.sharedModel.setSource(code)",
+                "ex = ce.explore(model); ex",
+            )
+            times.append(jupyter.page.evaluate(OPEN))
+        box = jupyter.page.get_by_role("combobox", name="Selector")
+        box.focus()
+        # Typed while the worker starts, as a user would.
+        keys = sorted(
+            box.evaluate(KEYSTROKE, text[:end]) for text in SELECTORS for end in range(1, len(text) + 1)
+        )
+        count, models = map(int, jupyter.python("print(len(list(model.modules())), widget_models())").split())
+        opening.append(median(times))
+        print(
+            f"| {count:,} | {opening[-1]:.0f} ms | {median(keys):.0f} ms | {keys[len(keys) * 95 // 100]:.0f} ms "
+            f"| {models} |"
+        )
+    print(f"\n{sizes[-1] / sizes[0]:.0f}× the modules open in {opening[-1] / opening[0]:.1f}× the time.")
+    print("Targets at 10,000: opens in 1,000 ms, a keystroke in 100 ms, under 300 models, linear growth.\n")
+    jupyter.python("ex.close()")
+
+
+def live(jupyter: Jupyter, layers: int, backend: str, rounds: int, seconds: float) -> None:
+    jupyter.run_cell(
+        f"WIDTH = 128\nplan = ce.Plan.regional(backend={backend!r})\n"
+        f"ex = ce.explore(llama({layers}), torch.randint(1024, (1, 32)), plan=plan)\n"
+        "ex.expand('model.layers'); ex.live(); ex"
+    )
+    jupyter.python("ex.wait()")
+    toggle = jupyter.page.get_by_role("checkbox", name="Compile 1", exact=True)
+    clicks = [_switch_off_and_on(jupyter, toggle, 2 + 2 * number) for number in range(rounds)]
+
+    ratios: dict[str, list[float]] = {"median": [], "mean": []}
+    for _ in range(rounds):
+        # The plots are drawn only while their tab is open.
+        steps = {tab: _steps_ms(jupyter, tab, seconds) for tab in random.sample(["results", "import"], 2)}
+        ratios["median"].append(median(steps["results"]) / median(steps["import"]))
+        ratios["mean"].append(fmean(steps["results"]) / fmean(steps["import"]))
+    print(f"| {layers}-layer Llama, {backend} | Median of {rounds} | Range | Target |\n|---|---|---|---|")
+    print(
+        f"| Click to first new sample on the page | {median(clicks):.0f} ms "
+        f"| {min(clicks):.0f} to {max(clicks):.0f} ms | 300 ms |"
+    )
+    for name, found in ratios.items():
+        print(
+            f"| {name.capitalize()} step, plots on over off | {median(found):.3f}× "
+            f"| {min(found):.3f} to {max(found):.3f} | 1.03× |"
+        )
+    jupyter.python("ex.close()")
+
+
+def _switch_off_and_on(jupyter: Jupyter, toggle: Locator, plan_number: int) -> float:
+    for number in (plan_number, plan_number + 1):
+        taken_ms = toggle.evaluate(CLICK, number)
+        jupyter.python("ex.wait()")
+    return taken_ms
+
+
+def _steps_ms(jupyter: Jupyter, tab: str, seconds: float) -> list[float]:
+    first = jupyter.python(f"ex.show({tab!r}); print(ex._state.activity.samples[-1].index + 2)")
+    jupyter.page.wait_for_timeout(seconds * 1000)
+    return json.loads(
+        jupyter.python(f"print([s.plan_ms for s in ex._state.activity.samples if s.index >= {first}])")
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=["size", "live"])
+    parser.add_argument("--quick", action="store_true", help="a small size, to see that it runs")
+    arguments = parser.parse_args()
+    with jupyter_in_chromium() as jupyter:
+        jupyter.open("benchmark.ipynb")
+        jupyter.python(SETUP)
+        if arguments.part != "live":
+            size(jupyter, *(([100, 1000], 1) if arguments.quick else ([1000, 10_000], 5)))
+        if arguments.part != "size":
+            live(jupyter, *((4, "aot_eager", 2, 2) if arguments.quick else (24, "inductor", 11, 5)))
+
+
+if __name__ == "__main__":
+    main()

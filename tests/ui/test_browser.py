@@ -1,0 +1,280 @@
+"""The explorer in real JupyterLab and Notebook 7. scripts/colab_versions.py runs these on Colab's versions too."""
+
+import io
+import os
+import re
+from base64 import b64decode
+
+import nbformat
+import psutil
+import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
+from scripts.jupyter_browser import PATIENCE_S, jupyter_in_chromium
+from tests.ui.widgets import HOSTILE
+
+pytestmark = pytest.mark.browser
+expect.set_options(timeout=PATIENCE_S * 1000)
+
+SETUP = """
+import torch
+from torch import nn
+import compile_explorer as ce
+
+class Block(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.ReLU())
+
+def blocks(number=3, **keywords):
+    model = nn.Sequential()
+    model.add_module("layers", nn.Sequential(*(Block() for _ in range(number))))
+    return ce.explore(model, torch.ones(2, 8), **{"in_process": True} | keywords)
+
+AOT = ce.Plan.regional(backend="aot_eager")
+"""
+CLOSE_ALL = "for name in ('ex', 'other'):\n    if name in globals(): globals().pop(name).close()"
+
+
+@pytest.fixture(scope="module")
+def server():
+    with jupyter_in_chromium() as jupyter:
+        jupyter.open("test.ipynb")
+        jupyter.python(SETUP)
+        yield jupyter
+
+
+@pytest.fixture
+def jupyter(server):
+    """One kernel serves every test, as importing torch is most of the cost."""
+    faults = []
+
+    def record(fault):
+        if re.search(r"blob:|anywidget", fault.stack or ""):
+            faults.append(fault.stack)
+
+    server.page.on("pageerror", record)
+    yield server
+    server.page.remove_listener("pageerror", record)
+    server.python(CLOSE_ALL)
+    server.command("notebook:clear-all-cell-outputs")
+    assert faults == []
+
+
+def shown(jupyter, source, index=0):
+    explorer = jupyter.run_cell(source, index).locator(".ce-explorer")
+    expect(explorer.get_by_role("treeitem").first).to_be_visible()
+    return explorer
+
+
+def button(explorer, name):
+    return explorer.get_by_role("button", name=name, exact=True)
+
+
+def row(explorer, name):
+    return explorer.get_by_role("treeitem", name=re.compile(f"^{re.escape(name)},"))
+
+
+def test_the_kernel_has_the_versions_asked_for(jupyter):
+    import ipykernel
+    import ipywidgets
+
+    here = f"{ipywidgets.__version__} {ipykernel.__version__}"
+    wanted = "7.7.1 6.17.1" if "EXPLORER_KERNEL_PACKAGES" in os.environ else here
+    assert (
+        jupyter.python("import ipywidgets as w, ipykernel as k; print(w.__version__, k.__version__)")
+        == wanted
+    )
+
+
+def test_selector_switch_run_and_live_plots_on_the_built_in_model(jupyter):
+    explorer = shown(jupyter, "ex = ce.explore(plan=ce.Plan().compile('lm_head', backend='aot_eager')); ex")
+    explorer.get_by_role("combobox", name="Selector").press_sequentially("model.layers.*.mlp")
+    expect(explorer.locator(".ce-count")).to_have_text("12 matches")
+    row(explorer, "layers").locator(".ce-twisty").click()
+    row(explorer, "0").get_by_role("checkbox").click()
+    expect(row(explorer, "layers")).to_have_attribute("aria-checked", "mixed")
+    assert (
+        jupyter.python("print(ex.selector, ex.plan.rules[0].selector)")
+        == "model.layers.*.mlp model.layers.0, lm_head"
+    )
+
+    explorer.evaluate(
+        """(explorer) => {
+            window.plots = new Set();
+            const image = explorer.querySelector(".ce-figure-latency");
+            new MutationObserver(() => {
+                const text = explorer.querySelector(".ce-results").textContent;
+                if (/Step so far[0-9]/.test(text) || !text.includes("Verdict")) plots.add(image.src);
+            }).observe(explorer, { subtree: true, attributeFilter: ["src"] });
+        }"""
+    )
+    button(explorer, "Run").click()
+    expect(button(explorer, "Cancel")).to_be_enabled()
+    assert jupyter.python("print(ex.running)") == "True"  # The kernel is free.
+    expect(explorer.get_by_text("match eager")).to_be_visible()
+    assert jupyter.page.evaluate("plots.size") > 2
+    expect(row(explorer, "0")).to_contain_text("✓ compiled")
+
+    # Running the cell again leaves no worker behind.
+    worker = psutil.Process(int(jupyter.python("other = ex; print(ex._session.worker_pid)")))
+    shown(jupyter, "ex = blocks(); ex")
+    worker.wait(PATIENCE_S)
+    assert jupyter.python("print(len(other.results))") == "1"
+
+
+def test_the_selector_box_completes_counts_and_explains(jupyter):
+    explorer = shown(jupyter, "ex = blocks(); ex")
+    box = explorer.get_by_role("combobox", name="Selector")
+    box.fill("lay")
+    expect(explorer.get_by_role("listbox", name="Completions")).to_have_text("layers")
+    box.press("Tab")
+    box.press_sequentially("[:2]")
+    expect(explorer.locator(".ce-count")).to_have_text("2 matches")
+    button(explorer, "Compile matches").click()
+    expect(explorer.locator(".ce-plan")).to_have_text("layers[:2] → auto")
+
+    row(explorer, "layers").get_by_text("2 matches").click()
+    look = (
+        "(row) => [getComputedStyle(row).backgroundColor, getComputedStyle(row, '::before').borderLeftColor]"
+    )
+    match, plain = row(explorer, "1").evaluate(look), row(explorer, "2").evaluate(look)
+    assert match[0] != plain[0]
+    assert match[1] == plain[1] != "rgba(0, 0, 0, 0)"
+    expect(row(explorer, "1")).to_have_attribute("aria-label", re.compile("selector match"))
+
+    box.fill("layres.0")
+    expect(explorer.locator(".ce-selector-error")).to_contain_text("Nearest: 'layers.0'")
+    expect(button(explorer, "Compile matches")).to_be_disabled()
+    jupyter.python("ex.selector = ':Linear'")
+    expect(box).to_have_value(":Linear")
+
+
+def test_a_large_tree_is_used_by_keyboard_and_draws_only_what_is_in_view(jupyter):
+    explorer = shown(jupyter, "ex = blocks(500); ex")
+    tree = explorer.get_by_role("tree")
+    for key in ("ArrowDown", "ArrowRight", "End", "Space", "Enter"):
+        tree.press(key)
+    expect(row(explorer, "499")).to_have_attribute("aria-checked", "true")
+    expect(explorer.locator(".ce-detail .ce-title")).to_have_text("layers.499")
+    assert explorer.get_by_role("treeitem").count() < 40
+    row(explorer, "499").get_by_role("combobox").select_option("aot_eager")
+    expect(explorer.locator(".ce-plan")).to_have_text("layers.499 → aot_eager")
+    button(explorer, "Undo").click()
+    expect(explorer.locator(".ce-plan")).to_have_text("layers.499 → auto")
+
+    explorer.get_by_role("searchbox").fill("317")
+    expect(explorer.get_by_role("treeitem")).to_have_count(3)
+    jupyter.python("ex.search(''); ex.inspect('layers.250.1')")
+    expect(explorer.locator("[aria-current=true]")).to_be_in_viewport()
+
+
+def test_live_mode_marks_changes_and_plots_follow_the_theme(jupyter):
+    def ink():
+        """How light the plot's title is."""
+        picture = Image.open(io.BytesIO(b64decode(jupyter.python(read_plot))))
+        title = picture.crop((0, 0, picture.width // 3, picture.height // 9))
+        return max(title.getcolors(2**16), key=lambda entry: entry[0] * (entry[1][3] == 255))[1][0]
+
+    read_plot = (
+        "import base64; print(base64.b64encode(ex._view.panels['results'].latency_plot.value).decode())"
+    )
+    explorer = shown(jupyter, "ex = blocks(plan=AOT); ex")
+    button(explorer, "Live").click()
+    expect(explorer.locator(".ce-tiles")).to_contain_text(re.compile(r"Step, plan 1\d"))
+    row(explorer, "layers").get_by_role("checkbox").click()
+    expect(explorer.locator(".ce-tiles")).to_contain_text(re.compile(r"Step, plan 2\d"))
+    button(explorer, "Stop").click()
+    expect(explorer.locator(".ce-status")).to_contain_text("Stopped")
+
+    plot = explorer.locator(".ce-figure-latency")
+    for theme, is_light_ink in (("Dark", True), ("Light", False)):
+        before = plot.get_attribute("src")
+        jupyter.set_theme(theme)
+        expect(plot).not_to_have_attribute("src", before)
+        assert (ink() > 128) is is_light_ink
+
+
+def test_names_stay_text_and_an_unavailable_backend_is_greyed_out(jupyter):
+    explorer = shown(
+        jupyter,
+        f"""from unittest import mock
+model = nn.Sequential()
+model.add_module({HOSTILE!r}, type({HOSTILE!r}, (Block,), {{}})())
+ex = ce.explore(model, torch.ones(8), plan=ce.Plan().compile("*", backend="eager"), in_process=True)
+with mock.patch("compile_explorer.runtime.thunder.why_unavailable", lambda: "Not installed. pip install it"):
+    display(ex)
+ex.eager("*"); ex.compile([{HOSTILE!r}]); ex.run(sampling_s=0); ex.wait();""",
+    )
+    expect(row(explorer, HOSTILE).locator(".ce-name")).to_have_text(HOSTILE)
+    thunder = row(explorer, HOSTILE).locator("option[value=thunder]")
+    expect(thunder).to_have_attribute("disabled", "")
+    expect(thunder).to_have_text("thunder: Not installed. pip install it")
+    row(explorer, HOSTILE).locator(".ce-name").click()
+    expect(explorer.locator(".ce-detail .ce-title")).to_have_text(HOSTILE)
+    button(explorer, "History").click()
+    expect(explorer.get_by_role("table", name="Trials")).to_contain_text(f"{HOSTILE} → eager")
+    expect(jupyter.page.locator("img[src=x]")).to_have_count(0)
+
+    button(explorer, "Eager").click()
+    button(explorer, "Go back to trial 0").click()
+    expect(explorer.locator(".ce-plan")).to_have_text(f"{HOSTILE} → eager")
+
+
+def test_two_explorers_are_independent_and_one_outlives_the_other(jupyter):
+    first, second = shown(jupyter, "ex = blocks(); ex"), shown(jupyter, "other = blocks(plan=AOT); other", 1)
+    button(first, "Whole model").click()
+    expect(first.locator(".ce-plan")).to_have_text("@root → auto")
+    expect(second.locator(".ce-plan")).to_have_text("@repeated → aot_eager")
+    jupyter.python("ex.close()")
+    expect(first).to_have_count(0)
+    button(second, "Profile").click()
+    expect(second.get_by_text("Eager time")).to_be_visible()
+    expect(second.locator(".ce-row").first).to_have_css("height", "26px")
+
+
+def test_a_job_goes_on_through_a_page_reload_and_into_notebook_7(jupyter):
+    explorer = shown(jupyter, "ex = blocks(plan=AOT); ex.selector = ':ReLU'; ex.live(); ex")
+    jupyter.reload()
+    expect(explorer.get_by_role("combobox", name="Selector")).to_have_value(":ReLU")
+    button(explorer, "Exclude matches").click()
+    expect(explorer.locator(".ce-tiles")).to_contain_text(re.compile(r"Step, plan 2\d"))
+    button(explorer, "Stop").click()
+    expect(button(explorer, "Run")).to_be_enabled()
+
+    jupyter.command("docmanager:save")
+    jupyter.open("test.ipynb", "notebook")
+    assert jupyter.page.evaluate("jupyterapp.name") == "Jupyter Notebook"
+    explorer = shown(jupyter, "ex.close(); ex = blocks(plan=AOT); ex")
+    explorer.get_by_role("combobox", name="Selector").fill("layers.0")
+    button(explorer, "Exclude matches").click()
+    button(explorer, "Run").click()
+    expect(explorer.get_by_text("match eager")).to_be_visible()
+    expect(row(explorer, "layers")).to_contain_text("✓ 2 compiled")
+    jupyter.command("docmanager:save")
+    jupyter.open("test.ipynb")
+
+
+def test_a_saved_notebook_shows_a_picture_with_the_results(jupyter):
+    explorer = shown(jupyter, "ex = blocks(plan=AOT); ex")
+    picture = jupyter.page.locator(".jp-Cell").first.locator(".jp-RenderedImage img")
+    expect(picture).to_be_hidden()
+    at_first = picture.get_attribute("src")
+    button(explorer, "Run").click()
+    expect(explorer.get_by_text("match eager")).to_be_visible()
+    expect(picture).not_to_have_attribute("src", at_first)
+    jupyter.command("docmanager:save")
+
+    saved = nbformat.read(jupyter.folder / "test.ipynb", as_version=4)
+    widget, still = saved.cells[0].outputs
+    assert "[x]   + layers Block × 3" in widget.data["text/plain"]
+    heights = [
+        Image.open(io.BytesIO(b64decode(png))).height
+        for png in (at_first.split(",")[1], still.data["image/png"])
+    ]
+    assert heights[1] > heights[0] + 200  # The figures and plots.
+
+    nbformat.write(saved, jupyter.folder / "copy.ipynb")
+    jupyter.open("copy.ipynb")
+    expect(picture).to_be_visible()
+    jupyter.open("test.ipynb")
