@@ -27,7 +27,8 @@ _IMPORT_THUNDER = """\
 with ExitStack() as stand_ins:
     for name in ("align_as", "align_to", "has_names", "refine_names", "rename"):
         if not hasattr(torch.Tensor, name):
-            stand_ins.enter_context(patch.object(torch.Tensor, name, lambda: None, create=True))
+            stand_in = stand_ins.enter_context(patch.object(torch.Tensor, name, lambda: None, create=True))
+            stand_in.__name__ = name
     if not hasattr(torch.autograd.Function.apply, "__func__"):
         stand_ins.enter_context(patch.object(torch.autograd.Function, "apply", classmethod(lambda: None)))
     from thunder.dynamo import ThunderCompiler

@@ -37,8 +37,8 @@ def read(reading: Reading) -> Plan:
         entries["dynamo_backend"] = "no"
     keys = reading.validate(_Dynamo, entries)
     backend = keys.dynamo_backend.lower()
-    if in_file is None and not entries.get("dynamo_backend"):
-        reading.note_missing("'dynamo_config' section")
+    if "dynamo_backend" not in keys.model_fields_set and (in_file is None or in_file):
+        reading.note_missing("'dynamo_backend'" if in_file else "'dynamo_config' section")
     if backend in ("no", "false") or keys.dynamo_disable:
         return Plan()
     return Plan().compile(

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from compile_explorer.errors import ExplorerWarning, PlanError, RecipeError, did_you_mean
+from compile_explorer.errors import BackendError, ExplorerWarning, PlanError, RecipeError, did_you_mean
 from compile_explorer.files import read_bytes, read_json
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
@@ -60,15 +60,22 @@ def _read(config: Any, system: str, model: nn.Module | ModuleTree | None) -> Pla
     except PlanError as error:
         raise reading.error(str(error)) from None
     if reading.tree is not None:
-        _check(plan, reading.tree)
+        check_wrappers(reading.tree.root.module, resolve(reading.tree, plan))
+    try:
+        _check_backends(plan, reading.tree)
+    except BackendError as error:
+        if reading.tree is not None:
+            raise
+        # The plan may be meant for another machine, or for a backend that is registered later.
+        reading.notices.append(f"This plan cannot be applied here as it stands. {error}")
     for notice in reading.notices:
         warnings.warn(f"{name}: {notice}", ExplorerWarning, stacklevel=3)
     return plan
 
 
-def _check(plan: Plan, tree: ModuleTree) -> None:
-    check_wrappers(tree.root.module, resolve(tree, plan))
-    device = next((p.device for p in tree.root.module.parameters() if not p.is_meta), default_device())
+def _check_backends(plan: Plan, tree: ModuleTree | None) -> None:
+    weights = () if tree is None else tree.root.module.parameters()
+    device = next((weight.device for weight in weights if not weight.is_meta), default_device())
     for settings in (plan.function_settings, *(rule.settings for rule in plan.rules)):
         if settings is not None:
             check_settings(settings, device)

@@ -61,8 +61,12 @@ def parse_yaml(content: bytes | str, name: str) -> Any:
         _check_limits(content, name)
         documents = [document for document in yaml.load_all(content, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and so may meet its own limit first.
+            raise too_deep(name) from None
         mark = error.problem_mark or error.context_mark
-        where = f" (line {mark.line + 1}:{mark.column + 1})" if mark else ""
+        where = (
+            f" (line {mark.line + 1}:{mark.column + 1}, {_line(content, mark.line)!r:.60})" if mark else ""
+        )
         raise FileError(
             f"{name} is not valid YAML{where}: {', '.join(filter(None, (error.context, error.problem)))}. "
             "Indent with spaces, and quote a value that starts with * or @."
@@ -77,6 +81,12 @@ def parse_yaml(content: bytes | str, name: str) -> Any:
             f"{name} holds {len(documents)} YAML documents. Keep the one with the compile section."
         )
     return documents[0] if documents else None
+
+
+def _line(content: bytes | str, number: int) -> str:
+    """Shown through `repr`, which reveals a tab or a no-break space."""
+    text = content if isinstance(content, str) else content.decode(errors="replace")
+    return "".join(text.splitlines()[number : number + 1])
 
 
 def _check_limits(content: bytes | str, name: str) -> None:

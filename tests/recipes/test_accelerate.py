@@ -23,7 +23,7 @@ def launcher_config(dynamo_config):
 
 
 def ours(model):
-    return set(resolve(model, load(REGIONAL)))
+    return set(resolve(model, load(REGIONAL | {"dynamo_backend": "eager"})))
 
 
 def theirs(model):
@@ -110,6 +110,11 @@ def test_a_saved_file_without_dynamo_is_eager_with_a_notice(tmp_path):
     launcher_config({}).to_yaml_file(tmp_path / "config.yaml")
     with pytest.warns(ce.ExplorerWarning, match="no 'dynamo_config' section"):
         assert load(tmp_path / "config.yaml") == ce.Plan()
+
+
+def test_settings_without_a_backend_are_eager_with_a_notice():
+    with pytest.warns(ce.ExplorerWarning, match="no 'dynamo_backend'"):
+        assert load({"dynamo_config": {"dynamo_mode": "max-autotune"}}) == ce.Plan()
 
 
 def test_regional_off_compiles_the_whole_model_with_its_settings(llama, recorder):

@@ -25,12 +25,12 @@ train:
     dynamo_cache_size_limit: 32
     options:
       epilogue_fusion: false
-      threshold: 0.001
+      max_autotune_subproc_result_timeout_seconds: 0.001
 """
 EXPECTED = ce.Plan().compile(
     "@layers",
     backend="inductor",
-    options={"epilogue_fusion": False, "threshold": 0.001},
+    options={"epilogue_fusion": False, "max_autotune_subproc_result_timeout_seconds": 0.001},
     fullgraph=True,
     dynamic=False,
     recompile_limit=32,
@@ -102,7 +102,12 @@ class Compile:
     backend: str = "inductor"
     fullgraph: bool = True
     dynamo_cache_size_limit: int = 32
-    options: dict = field(default_factory=lambda: {"epilogue_fusion": False, "threshold": 0.001})
+    options: dict = field(
+        default_factory=lambda: {
+            "epilogue_fusion": False,
+            "max_autotune_subproc_result_timeout_seconds": 0.001,
+        }
+    )
 
 
 def test_the_same_plan_from_objects(load_file):
@@ -135,7 +140,8 @@ REFERENCES = (
     ("content", "name", "message"),
     [
         ("", "a.yaml", "is empty"),
-        ("compile:\n\tenabled: true", "a.yaml", "line 2:1"),
+        ("compile:\n\tenabled: true", "a.yaml", r"line 2:1, '\\tenabled"),
+        ("compile:\xa0\n  enabled: true\n  mode: a", "a.yaml", "line 2:10"),
         ("compile:\n  mode: a\n  mode: b", "a.yaml", "line 3:3.*'mode' appears twice"),
         ("a: 1\n---\nb: 2", "a.yaml", "2 YAML documents"),
         ("# für\ncompile: {}".encode("cp1252"), "a.yaml", "not UTF-8"),
@@ -201,6 +207,8 @@ def test_wrong_arguments_are_refused(tmp_path):
 
 
 def test_a_model_checks_the_plan_at_once():
+    with pytest.warns(ce.ExplorerWarning, match="cannot be applied here.*Nearest: 'inductor'"):
+        assert load({"backend": "inducter"}).rules[0].settings.backend == "inducter"
     with pytest.raises(BackendError, match="Nearest: 'inductor'"):
         ce.recipes.load({"backend": "inducter"}, system="hyper-parallel", model=skeleton("llama"))
     with pytest.raises(SelectorError, match="declares no layers"):

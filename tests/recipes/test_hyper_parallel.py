@@ -115,7 +115,7 @@ def test_fullgraph_works_under_fsdp2_unless_a_layer_holds_a_sharded_child(llama,
         for module in (*llama.model.layers, llama):
             fully_shard(module, mesh=mesh)
         with ce.apply(llama, load(config, llama)) as applied:
-            torch.testing.assert_close(llama(tokens()).logits, expected)
+            torch.testing.assert_close(llama(tokens(), use_cache=False).logits, expected)
         assert [status.state for status in applied.status().values()] == ["compiled", "reused", "reused"]
 
         nested = build("llama", num_hidden_layers=2)

@@ -79,8 +79,8 @@ class JitConfig:
         ({"profile": False}, ce.Plan.full(backend="thunder")),
         (ThunderConfig("lm_head"), ce.Plan().compile("lm_head", backend="thunder")),
         (
-            {"kwargs": {"fullgraph": True, "options": {"a": 1}}},
-            ce.Plan.full(fullgraph=True, options={"a": 1}),
+            {"kwargs": {"fullgraph": True, "options": {"debug": False}}},
+            ce.Plan.full(fullgraph=True, options={"debug": False}),
         ),
         ({"kwargs": {"disable": True}}, ce.Plan()),
         (JitConfig(), ce.Plan()),
