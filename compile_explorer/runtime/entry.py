@@ -16,6 +16,7 @@ from compile_explorer.runtime.calls import Call, Failure, current
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
 from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.torch_private import frames
+from compile_explorer.torch_private.shortcuts import Shortcut
 
 _numbers = itertools.count(1)
 _entries: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], "Entry"]] = weakref.WeakKeyDictionary()
@@ -38,6 +39,12 @@ class Entry:
     def __init__(self, settings: Settings, backend: str, is_on_cuda: bool) -> None:
         self.cuda_graphs = uses_cuda_graphs(settings, backend)
         self.breaks: dict[GraphBreak, None] = {}
+        self.shortcuts: dict[Graph, Shortcut] = {}
+        # Only Inductor's graphs never change torch's modes, which Dynamo would restore after an error.
+        # CUDA graphs tell steps apart by Dynamo's count of calls.
+        self._takes_shortcuts = settings.backend in ("auto", "inductor") and backend == "inductor"
+        self._takes_shortcuts &= not self.cuda_graphs
+        self._globals = {"__name__": __name__, "__builtins__": __builtins__}
         self._compiler = compiler_for(settings, backend)
         self._copies_outputs = self.cuda_graphs and is_on_cuda
         self._new_graphs: list[Graph] = []
@@ -48,7 +55,7 @@ class Entry:
         # Dynamo never lets go of a backend, so it gets one that does not hold us.
         entry = weakref.proxy(self)
         self.run = frames.optimize(
-            FunctionType(self._code, {"__name__": __name__, "__builtins__": __builtins__}),
+            FunctionType(self._code, self._globals),
             lambda graph, inputs: entry._compile_graph(graph, inputs),
             fullgraph=settings.fullgraph,
             dynamic=settings.dynamic,
@@ -132,6 +139,8 @@ class Entry:
         self._note_breaks(breaks, call)
         for graph in self._new_graphs:
             graph.is_whole = not breaks and (is_entry or frame.code in history.forward_code)
+            if is_entry and has_code and graph.is_whole and self._takes_shortcuts:
+                self.shortcuts[graph] = frame.shortcut(self._globals)
         if is_entry and (breaks or not has_code) and frames.is_library_code(history.forward_code[-1]):
             # Code that breaks at its first call matches every region. Those that do not break would be
             # compiled from their `forward` instead, which Dynamo does not do for stock layers.

@@ -4,7 +4,6 @@ import inspect
 import logging
 import weakref
 from collections.abc import Callable
-from functools import partial
 from types import CodeType, MethodType
 from typing import Any
 
@@ -21,6 +20,7 @@ from compile_explorer.runtime.entry import entry_for
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.status import GraphBreak, RegionStatus, State
 from compile_explorer.torch_private import frames
+from compile_explorer.torch_private.shortcuts import Shortcut
 
 Watcher = Callable[[RegionStatus, bool], None]
 _log = logging.getLogger("compile_explorer")
@@ -58,8 +58,8 @@ class RegionRunner:
         # With `self` as a plain argument, alike modules pass the same guards.
         self._forward = self._eager.__func__ if isinstance(self._eager, MethodType) else self._eager
         self._self = (self._eager.__self__,) if isinstance(self._eager, MethodType) else ()
-        viewer = None if module is None else cache_viewer(module)
-        self._enter = partial(viewer.call, self.entry.run) if viewer else self.entry.run
+        self._viewer = None if module is None else cache_viewer(module)
+        self._shortcut: Shortcut | None = None
         code = _code_chain(self._forward) or _code_chain(type(target).__call__) or (_code_chain.__code__,)
         self._history = History(
             identity=weakref.ref(owner if module is None else module),
@@ -127,8 +127,12 @@ class RegionRunner:
         is_training = torch.is_grad_enabled()
         if is_training:
             frames.try_newest_graph_first(False)
+        enter = self.entry.run if is_training or self._shortcut is None else self._enter_by_shortcut
         try:
-            result = self._enter(self._forward, self._self + args, kwargs)
+            if self._viewer is None:
+                result = enter(self._forward, self._self + args, kwargs)
+            else:
+                result = self._viewer.call(enter, self._forward, self._self + args, kwargs)
         except BaseException:
             if call.failure_is_certain:
                 self._fall_back(call)
@@ -144,6 +148,11 @@ class RegionRunner:
             self._record(call)
         return result
 
+    def _enter_by_shortcut(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        shortcut = self._shortcut
+        enter = shortcut.run if shortcut and shortcut.holds(forward, args, kwargs) else self.entry.run
+        return enter(forward, args, kwargs)
+
     def _run_fallen_back(self, failure: Failure, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._raise_if_asked(failure)
         result = self._eager(*args, **kwargs)
@@ -155,6 +164,7 @@ class RegionRunner:
         is_news = call.graphs != self._last_graphs or call.has_compiled
         self._history.compiling_calls += call.has_compiled
         self._last_graphs = call.graphs
+        self._shortcut = self.entry.shortcuts.get(call.graphs[0]) if len(call.graphs) == 1 else None
         self._graphs.update(dict.fromkeys(call.graphs))
         self._ran_in_pieces |= not all(graph.is_whole for graph in call.graphs)
         if not call.graphs:

@@ -18,7 +18,9 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import CheckpointError, _StopRecomputationError
 
+from compile_explorer.torch_private.kernel_batches import batched_cpp_kernels
 from compile_explorer.torch_private.lazy_index import lazy_subscripts
+from compile_explorer.torch_private.shortcuts import Shortcut
 
 RESTART_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)
 """What a backend raises to steer Dynamo; these are no failures."""
@@ -63,6 +65,8 @@ class Frame:
             "suppress_errors": False,
             # Or a hook added later never fires.
             "skip_nnmodule_hook_guards": False,
+            # Two profiler marks in every call would cost about a twentieth of a small block's time.
+            "record_runtime_overhead": False,
             # Or one call without tensor work would switch the entry off for every region that shares it.
             **({"allow_empty_graphs": True} if is_entry else {}),
             **({} if split_for_ddp else {"optimize_ddp": False}),
@@ -74,6 +78,7 @@ class Frame:
             torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
             _recording_breaks(self.breaks),
             lazy_subscripts(),
+            batched_cpp_kernels(),
         ):
             self._converted = self._convert()
         return self._converted.guarded_code is not None
@@ -81,6 +86,9 @@ class Frame:
     def keep(self) -> None:
         """Use what `compile` gave, now and in later calls."""
         self.answer = self._converted
+
+    def shortcut(self, frame_globals: dict[str, Any]) -> Shortcut:
+        return Shortcut(self._converted.guarded_code, frame_globals)
 
     def compile_only_callees(self) -> None:
         self.answer = _eager_once(FrameAction.DEFAULT)
