@@ -58,7 +58,6 @@ class Survey:
 class SurveyJob:
     """Runs the workload eager, and compiles nothing."""
 
-    lists_backends: bool
     plans = ()
 
     def run(self, context: Context) -> Survey:
@@ -66,11 +65,7 @@ class SurveyJob:
             step_ms = median(steps.timed_pass().step_ms for _ in range(_EAGER_PASSES))
             variants = _called_variants(steps)
             device = steps.subject.device
-            usable = (
-                [name for name, info in backends(device).items() if info.available]
-                if self.lists_backends
-                else []
-            )
+            usable = [name for name, info in backends(device).items() if info.available]
             survey = Survey(
                 step_ms, peak_memory_bytes(steps), str(device), tuple(usable), bool(variants), variants
             )

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -68,6 +69,11 @@ def load_comparison(path: FilePath) -> tuple[dict[str, Result], dict[str, str]]:
             results[name] = result_from_data(saved)
         except (FileError, PlanError) as error:
             raise FileError(f"{refusal} In the result {name!r}: {error}") from None
+        for field in ("speedup", "eager_step_ms"):  # Ranking divides by these.
+            if not 0 < (value := getattr(results[name], field)) < math.inf:
+                raise FileError(
+                    f"{refusal} In the result {name!r}, {field} is {value}. It has to be above 0."
+                )
     return results, content.failures
 
 
@@ -89,6 +95,7 @@ def _cells(result: Result) -> dict[str, Any]:
         **vars(result),
         **vars(result.environment),
         **(vars(result.generation) if result.generation else {}),
+        "matches_eager": {True: "true", False: "false", None: ""}[result.matches_eager],
         "speedup_low": low,
         "speedup_high": high,
         "plan": repr(result.plan),

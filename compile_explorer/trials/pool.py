@@ -47,11 +47,12 @@ class Pool:
         self.lanes, self.emit, self.cancelled = lanes, run.emit, run.mailbox.cancelled
 
     def run(
-        self, jobs: Iterable[tuple[str, Job[T]]], should_stop: Callable[[], bool] = lambda: False
+        self, jobs: Iterable[tuple[str, Job[T]] | None], should_stop: Callable[[], bool] = lambda: False
     ) -> Iterator[tuple[str, T | ExplorerError]]:
         """Each job's result or error, as it ends. An error that every job would meet is raised.
 
         A job is taken from `jobs` only once a lane is free, so earlier results can decide what comes next.
+        None means that there is none until another job has ended.
         """
         waiting = iter(jobs)
         running: dict[Lane, tuple[str, Run[T]]] = {}

@@ -49,7 +49,7 @@ def is_sound(result: Result) -> bool:
 
 
 def can_win(result: Result) -> bool:
-    return is_sound(result) and result.verdict == "faster"
+    return is_sound(result) and result.verdict == "faster" and result.speedup > 1
 
 
 def fits(size: int | None, max_memory: int | None) -> bool:

@@ -55,9 +55,7 @@ class Search:
         return self._tuning()
 
     def _take_survey(self) -> None:
-        for _, outcome in self._pool.run(
-            [(EAGER, SurveyJob(not self._goal.candidates))], self._is_out_of_time
-        ):
+        for _, outcome in self._pool.run([(EAGER, SurveyJob())], self._is_out_of_time):
             if isinstance(outcome, Survey):
                 if self._goal.max_memory is not None and outcome.eager_peak_memory_bytes is None:
                     raise TrialError(
@@ -102,14 +100,18 @@ class Search:
             }:
                 self._pool.emit(Notice(note))
 
-    def _leaders(self, survey: Survey) -> Iterator[tuple[str, MeasureJob]]:
+    def _leaders(self, survey: Survey) -> Iterator[tuple[str, MeasureJob] | None]:
         waiting = forecasts(survey, self._candidates, self._screened, self._goal.steps)
         # A regional plan is quick to measure, and gives an answer in case time runs out.
         first = next((forecast for forecast in waiting if forecast.scope == "regional"), None)
         waiting.sort(key=lambda forecast: forecast is not first)
         started: list[Forecast] = []
         # Asked anew after each trial: a leader that fails frees its place.
-        while chosen := next((f for f in waiting if self._is_worth_confirming(f, started)), None):
+        while waiting:
+            chosen = next((f for f in waiting if self._is_worth_confirming(f, started)), None)
+            if chosen is None:
+                yield None
+                continue
             waiting.remove(chosen)
             if chosen.hoped.start_s > self._goal.budget_s - self._elapsed_s():
                 self._was_cut_short = True
@@ -138,7 +140,7 @@ class Search:
                     MeasureJob(plan_for(scope, settings), _MODEL_SAMPLING_S, warm_compile=False),
                 )
 
-    def _confirm(self, jobs: Iterator[tuple[str, MeasureJob]]) -> None:
+    def _confirm(self, jobs: Iterator[tuple[str, MeasureJob] | None]) -> None:
         for name, outcome in self._pool.run(jobs, self._is_out_of_time):
             if isinstance(outcome, ExplorerError):
                 self._fail(name, outcome)

@@ -34,7 +34,10 @@ def duration(seconds: float) -> str:
 
 
 def memory(size: int) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if size >= unit:
+            return f"{size / unit:,.2f} {name}"
+    return f"{size} bytes"
 
 
 def headline(result: Result) -> str:

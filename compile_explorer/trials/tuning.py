@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from compile_explorer.plans.plan import Plan
+from compile_explorer.trials.ranking import is_sound
 from compile_explorer.trials.result import Result
 from compile_explorer.trials.text import duration, headline, printable, text_table
 
@@ -46,6 +47,12 @@ class Tuning:
         rows = [
             (name, duration(total), headline(self.results[name]) if name in self.results else "")
             for name, total in sorted(self.total_s.items(), key=lambda entry: entry[1])
+        ]
+        rows += [
+            (f"{name} on {path}", "ruled out", headline(block))
+            for name, blocks in self.blocks.items()
+            for path, block in blocks.items()
+            if not is_sound(block)
         ]
         rows += [(name, "failed", failure.splitlines()[0]) for name, failure in self.failures.items()]
         table = [text_table([("Plan", "Whole job", "Measured"), *rows])] if rows else []

@@ -1,0 +1,79 @@
+"""Models and backends whose costs are known, so that the right ranking is too. Workers import this."""
+
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import compile_explorer as ce
+
+SAMPLE = Path(__file__).parent / "samples" / "comparison_1.json"
+HOSTILE = "<img src=x onerror=alert(1)> a'\"b\\ $\\frac$ \x1b[2J"
+
+
+class Waiting(nn.Module):
+    """Waits in eager only, so any backend makes it quicker by that much."""
+
+    def __init__(self, eager_s=0.01, width=8):
+        super().__init__()
+        self.eager_s = eager_s
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x):
+        if not torch.compiler.is_compiling():
+            time.sleep(self.eager_s)
+        return x + torch.tanh(self.linear(x))
+
+
+def waiting_stack(blocks=3):
+    torch.manual_seed(0)
+    return nn.Sequential(*(Waiting() for _ in range(blocks)))
+
+
+def waiting_workload():
+    return ce.Workload(waiting_stack(), torch.ones(2, 8))
+
+
+def backend(name, *, compile_s=0.0, step_s=0.0, error=0.0, scratch_floats=0):
+    """It spends `step_s` and `compile_s` for each block in a graph."""
+
+    def compile_graph(graph, example_inputs):
+        blocks = sum(node.target is torch.tanh for node in graph.graph.nodes)
+        time.sleep(compile_s * blocks)
+
+        def run(*inputs):
+            time.sleep(step_s * blocks)
+            torch.empty(scratch_floats)
+            return [output + error for output in graph(*inputs)]
+
+        return run
+
+    compile_graph.__name__ = name
+    return compile_graph
+
+
+def refusing(graph, example_inputs):
+    raise RuntimeError("no such kernel")
+
+
+def crashing(graph, example_inputs):
+    os._exit(7)
+
+
+def result(compile_s, speedup, *, eager_ms=100.0, **changes):
+    """A real result with other figures."""
+    figures = {
+        "verdict": "faster" if speedup > 1 else "slower",
+        "compile_s": compile_s,
+        "speedup": speedup,
+        "speedup_interval": (speedup * 0.99, speedup * 1.01),
+        "eager_step_ms": eager_ms,
+        "step_ms": eager_ms / speedup,
+        "break_even_steps": round(1000 * compile_s / (eager_ms - eager_ms / speedup))
+        if speedup > 1
+        else None,
+    }
+    return replace(ce.Comparison.load(SAMPLE)["regional"], **figures | changes)

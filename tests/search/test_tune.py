@@ -1,0 +1,192 @@
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import compile_explorer as ce
+from compile_explorer.errors import BackendError, PlanError, TrialError
+from compile_explorer.trials.blocks import BlocksJob, Survey, SurveyJob
+from compile_explorer.trials.candidates import by_name, default_candidates, given_candidates
+from compile_explorer.trials.events import Finished, Progress
+from compile_explorer.trials.pool import Advance
+from compile_explorer.trials.session import Session
+from compile_explorer.trials.tune import start_tune
+from tests.models import CountingBackend, build, tokens
+from tests.search.planted import Waiting, backend, refusing, waiting_stack, waiting_workload
+
+LONG = 10**7
+QUICK = backend("quick", step_s=0.001)
+
+
+def tuned(backends, steps=LONG, workload=None, **keywords):
+    candidates = [{"backend": one} for one in backends]
+    return ce.tune(workload or waiting_workload(), steps, candidates=candidates, in_process=True, **keywords)
+
+
+def test_only_leaders_are_confirmed_and_a_wrong_backend_is_none(capfd):
+    found = tuned([backend("slow", step_s=0.03), backend("wrong", error=0.1), refusing, QUICK])
+    assert list(found.blocks) == ["slow", "wrong", "refusing", "quick"]
+    assert all(list(blocks) == ["0"] for blocks in found.blocks.values())
+    assert set(found.results) <= {"regional quick", "full quick"}
+    assert found.plan in (ce.Plan.regional(backend=QUICK), ce.Plan.full(backend=QUICK))
+    assert (found.result.verdict, found.result.matches_eager, found.stopped) == ("faster", True, "finished")
+    assert found.total_s[found.name] == min(found.total_s.values())
+    assert repr(found).count("ruled out") == 2
+    assert "wrong on one block: its outputs differ from eager" in capfd.readouterr().err
+
+
+def test_eager_wins_a_short_job():
+    found = tuned([backend("costly", compile_s=2)], steps=15)
+    assert (found.name, found.plan, found.result) == ("eager", ce.Plan(), None)
+    assert (list(found.blocks), found.results) == (["costly"], {})
+
+
+def test_a_job_shorter_than_any_compile_compiles_nothing():
+    counting = CountingBackend()
+    found = tuned([counting], steps=1, workload=ce.Workload(nn.Linear(8, 8), torch.ones(8)))
+    assert (found.plan, found.stopped, counting.graphs) == (ce.Plan(), "finished", [])
+
+
+def test_the_whole_model_wins_where_time_goes_between_the_blocks():
+    model = nn.Sequential(waiting_stack(), nn.Identity())
+    model[1] = type("Head", (Waiting,), {})(eager_s=0.03)
+    found = tuned([QUICK], workload=ce.Workload(model, torch.ones(2, 8)))
+    assert (list(found.results), found.name) == (["regional quick", "full quick"], "full quick")
+
+
+def test_a_variant_that_compiling_slows_down_stays_eager():
+    def picky(graph, example_inputs):
+        is_wide = any(tensor.shape == (16, 16) for tensor in example_inputs)
+        return backend("picky", step_s=0.03 if is_wide else 0)(graph, example_inputs)
+
+    wide = nn.Sequential(Waiting(0, 16), Waiting(0, 16))
+    model = nn.ModuleDict({"narrow": waiting_stack(), "widen": nn.Linear(8, 16)})
+    model["wide"] = nn.ModuleList(wide)
+
+    def step(model, x):
+        return model["wide"][1](model["wide"][0](model["widen"](model["narrow"](x))))
+
+    found = tuned([picky], workload=ce.Workload(model, torch.ones(2, 8), step=step))
+    assert list(found.blocks["picky"]) == ["narrow.0", "wide.0"]
+    assert list(found.result.regions) == ["narrow.0", "narrow.1", "narrow.2"]
+
+
+def test_a_plan_past_the_memory_limit_does_not_win():
+    hungry = backend("hungry", scratch_floats=2**20)
+    found = tuned([hungry, backend("lean", step_s=0.005)], max_memory="1 MiB")
+    assert found.results["regional hungry"].peak_memory_bytes > 2**22
+    assert found.name in ("regional lean", "full lean")
+
+
+def test_when_nothing_fits_it_says_so():
+    with pytest.warns(ce.ExplorerWarning, match="Nothing that was measured stays within"):
+        found = tuned([QUICK], workload=ce.Workload(Waiting(), torch.ones(2, 8)), max_memory=10)
+    assert (found.within_memory, found.plan, list(found.results)) == (False, ce.Plan(), ["full quick"])
+
+
+def test_blocks_that_cannot_run_alone_are_measured_in_the_model():
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            for block in self:
+                block.eager_s = 0.01
+                x = block(x)
+                block.eager_s = None
+            return x
+
+    with pytest.warns(ce.ExplorerWarning, match="cannot run outside its model"):
+        found = tuned([QUICK], workload=ce.Workload(Outer(Waiting(), Waiting()), torch.ones(2, 8)))
+    assert (found.blocks, list(found.results)) == ({}, ["regional quick", "full quick"])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "paths"),
+    [
+        ("llama", "train", ["model.layers.0"]),
+        ("llama", "generate", ["model.layers.0"]),
+        ("t5", "forward", ["encoder.block.0", "encoder.block.1", "decoder.block.0", "decoder.block.1"]),
+    ],
+)
+def test_one_block_of_each_variant_runs_alone_on_its_real_arguments(name, kind, paths):
+    model = build(name, **({"num_layers": 3} if name == "t5" else {"num_hidden_layers": 3}))
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    inputs = {"input_ids": tokens()} | ({"decoder_input_ids": tokens()} if name == "t5" else {})
+    [settings] = given_candidates([{"backend": "eager"}])
+    with Session(ce.Workload(model, inputs, kind), in_process=True) as session:
+        variants = session.start(SurveyJob()).wait().variants
+        blocks = session.start(BlocksJob(settings, variants, 0)).wait()
+    assert [variant.paths[0] for variant in variants] == paths
+    assert {(block.regions[""].state, block.matches_eager) for block in blocks} == {("compiled", True)}
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert all(p.grad is None for p in model.parameters())
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_cancel_and_the_budget_end_a_compile_and_give_the_best_so_far():
+    def endless_on_the_whole(graph, example_inputs):
+        blocks = sum(node.target is torch.tanh for node in graph.graph.nodes)
+        time.sleep(3600 if blocks > 1 else 0)
+        return backend("", step_s=0.005)(graph, example_inputs)
+
+    events = []
+
+    def cancel_in_the_last_compile(event):
+        events.append(event)
+        if isinstance(event, Progress) and event.stage == "full endless_on_the_whole: Compiling":
+            run.cancel()
+
+    with Session(waiting_workload(), warm=False) as session:
+        run = start_tune(
+            session, cancel_in_the_last_compile, LONG, candidates=[{"backend": endless_on_the_whole}]
+        )
+        found = run.wait(200)
+        assert (found.stopped, found.name) == ("cancelled", "regional endless_on_the_whole")
+        assert [event.result for event in events if isinstance(event, Advance)] == [None, None, found.result]
+        assert isinstance(events[-1], Finished)
+
+        session.start(SurveyJob()).wait()
+        endless = [{"backend": backend("endless", compile_s=3600)}]
+        found = start_tune(session, steps=LONG, budget_s=4, candidates=endless).wait(60)
+        assert (found.stopped, found.plan, found.failures) == ("budget", ce.Plan(), {})
+        assert "budget of 4 s" in found.reason
+
+
+@pytest.mark.parametrize(
+    ("device", "backends", "names"),
+    [
+        ("cpu", (), ["auto"]),
+        ("cpu", ("inductor",), ["inductor", "inductor cpp_wrapper", "inductor max-autotune-no-cudagraphs"]),
+        (
+            "cuda:0",
+            ("inductor", "thunder"),
+            [
+                *("inductor", "inductor reduce-overhead", "inductor max-autotune-no-cudagraphs"),
+                *("inductor max-autotune", "thunder"),
+            ],
+        ),
+    ],
+)
+def test_the_default_candidates_suit_the_device(device, backends, names):
+    assert list(by_name(default_candidates(Survey(1.0, 0, device, backends, False, ())))) == names
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        *(
+            ({"steps": steps}, TrialError, "whole number")
+            for steps in (0, 1.5, "9", True, float("nan"), 10**400)
+        ),
+        ({"budget_s": -1}, TrialError, "budget_s"),
+        *(({"max_memory": size}, TrialError, "24GiB") for size in (0, "lots", "1,5GiB", True, float("inf"))),
+        *(
+            ({"candidates": given}, PlanError, "list of settings")
+            for given in ([], ["inductor"], {"mode": "x"})
+        ),
+        ({"candidates": [{"backend": "inductr"}]}, BackendError, "Nearest"),
+        ({"candidates": [{"nvtx": True}]}, PlanError, "no verdict"),
+    ],
+)
+def test_mistakes_are_refused_at_once(keywords, error, message):
+    with pytest.raises(error, match=message):
+        ce.tune(waiting_workload(), **keywords)
