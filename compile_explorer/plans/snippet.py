@@ -148,7 +148,7 @@ def _compile_block(paths: list[str], lookup: str, arguments: list[str], own_fram
 
 def _arguments(settings: Settings) -> list[str]:
     changed = settings.changed()
-    given = {
+    given: dict[str, Any] = {
         key: changed[key] for key in ("backend", "mode", "options", "fullgraph", "dynamic") if key in changed
     }
     for name, value in (("backend", settings.backend), *(settings.options or {}).items()):

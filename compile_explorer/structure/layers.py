@@ -1,6 +1,7 @@
 """`@layers`: the decoder layers that a model declares."""
 
 from collections.abc import Iterable
+from typing import Any, cast
 
 from torch import nn
 
@@ -40,7 +41,7 @@ def _from_method(tree: ModuleTree) -> set[Node]:
     layers = set()
     for index, entry in enumerate(entries):
         is_pair = isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[0], str)
-        module = entry[1] if is_pair else entry
+        module = cast(Any, entry)[1] if is_pair else entry
         if not isinstance(module, nn.Module):
             raise SelectorError(
                 f"Entry {index} of get_compile_layers() is a {type(module).__name__}. {expected}"
