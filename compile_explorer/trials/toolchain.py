@@ -14,7 +14,7 @@ from compile_explorer.runtime.apply import apply
 from compile_explorer.runtime.backends import choose_backend
 from compile_explorer.torch_private.trials import empty_compile_caches
 from compile_explorer.trials.context import Context
-from compile_explorer.trials.workload import own_randomness
+from compile_explorer.trials.randomness import own_randomness
 
 _WIDTH = 32
 
@@ -41,13 +41,13 @@ def start_toolchains(context: Context, wanted: Iterable[Settings]) -> float:
         key = f"{backend} {options} {device}"
         if key not in started:
             context.progress("Starting the toolchain")
-            _compile_a_block(Plan.full(backend=backend, options=options), device)
+            compile_a_block(Plan.full(backend=backend, options=options), device)
             started[key] = time.perf_counter() - begin
         needed[key] = started[key]
     return sum(needed.values())
 
 
-def _compile_a_block(plan: Plan, device: torch.device) -> None:
+def compile_a_block(plan: Plan, device: torch.device) -> None:
     with own_randomness(), empty_compile_caches(), torch.no_grad():
         block = _Block().to(device)
         with apply(block, plan):
