@@ -13,11 +13,13 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.torch_private.trials import eager_random_numbers
 from compile_explorer.trials.environment import main_dtype, uses_tf32
 from compile_explorer.trials.pairing import Pairing
-from compile_explorer.trials.steps import Steps
+from compile_explorer.trials.steps import GRADIENT, Steps
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 """Of a difference's norm, relative to the norm of eager's tensor."""
 _ROUNDING_MARGIN = 3
+_ELEMENT_MARGIN = 10
+"""One element of an output may be off by this many tolerances, relative to the largest."""
 
 Seen = dict[str, Tensor]
 
@@ -31,6 +33,14 @@ class Agreement:
     """They differ, but so do two eager steps."""
 
 
+_RANDOM = Agreement(
+    None,
+    None,
+    "Outputs were not compared: two eager steps differ too, even with dropout off.",
+    is_random=True,
+)
+
+
 def compare_with_eager(pairing: Pairing) -> Agreement:
     steps, largest, compared = pairing.steps, 0.0, False
     for index in range(len(steps.batches)):
@@ -39,10 +49,13 @@ def compare_with_eager(pairing: Pairing) -> Agreement:
             expected = steps.observe(index, seed=0)
             compared |= bool(expected)
             largest = max(largest, _largest_difference(expected, actual))
-            wrong = _beyond_rounding(steps, index, expected, actual)
+            wrong = _outside(steps, expected, actual)
+            # Randomness that no seed controls would pass for rounding below.
+            if wrong and any(map(_is_output, _outside(steps, expected, steps.observe(index, seed=0)))):
+                return _RANDOM
+            wrong = wrong and _beyond_rounding(steps, index, wrong, expected, actual)
             if wrong and _outside(steps, expected, steps.observe(index, seed=1)):
-                note = "Outputs were not compared: two eager steps differ too, even with dropout off."
-                return Agreement(None, None, note, is_random=True)
+                return _RANDOM
         if wrong:
             more = f" and {len(wrong) - 1} more" if len(wrong) > 1 else ""
             return Agreement(
@@ -74,19 +87,18 @@ def compare_without_dropout(steps: Steps, plan: Plan) -> Agreement:
     return Agreement(found.matches, found.largest_difference, note)
 
 
-def _beyond_rounding(steps: Steps, index: int, expected: Seen, actual: Seen) -> list[str]:
+def _beyond_rounding(
+    steps: Steps, index: int, suspects: list[str], expected: Seen, actual: Seen
+) -> list[str]:
     """A deep or ill-conditioned model magnifies rounding, so ask the model itself by how much."""
-    suspects = _outside(steps, expected, actual)
-    if not suspects:
-        return []
     allowed = dict.fromkeys(suspects, 0.0)
     for seed in range(3):
         with _rounded_differently(steps, seed):
             jittered = steps.observe(index, seed=0)
         for name in suspects:
-            moved = _distance(expected.get(name), jittered.get(name))
+            moved = _error(name, expected, jittered)
             allowed[name] = max(allowed[name], _ROUNDING_MARGIN * moved if math.isfinite(moved) else 0.0)
-    return [name for name in suspects if _distance(expected.get(name), actual.get(name)) > allowed[name]]
+    return [name for name in suspects if _error(name, expected, actual) > allowed[name]]
 
 
 def _outside(steps: Steps, expected: Seen, actual: Seen) -> list[str]:
@@ -101,8 +113,26 @@ def _outside(steps: Steps, expected: Seen, actual: Seen) -> list[str]:
         return tolerance * float(_numbers(tensor).nan_to_num(0, 0, 0).norm())
 
     return [
-        n for n in expected | actual if _distance(expected.get(n), actual.get(n)) > allowed(expected.get(n))
+        name for name in expected | actual if _error(name, expected, actual) > allowed(expected.get(name))
     ]
+
+
+def _error(name: str, expected: Seen, actual: Seen) -> float:
+    """The norm of the difference, or more if a few wrong elements would hide in a large output.
+
+    Gradients go by the norm alone: a ReLU that rounds to the other side of zero moves a few of them far.
+    """
+    a, b = expected.get(name), actual.get(name)
+    overall = _distance(a, b)
+    if a is None or not _is_output(name) or not 0 < overall < math.inf:
+        return overall
+    sizes = _numbers(a).nan_to_num(0, 0, 0).abs()
+    spread = float(sizes.norm() / sizes.max()) if sizes.any() else 0.0
+    return max(overall, _distance(a, b, torch.amax) * spread / _ELEMENT_MARGIN)
+
+
+def _is_output(name: str) -> bool:
+    return not name.startswith(GRADIENT)
 
 
 def _largest_difference(expected: Seen, actual: Seen) -> float:

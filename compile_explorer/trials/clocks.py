@@ -20,7 +20,8 @@ class Stopwatch:
         if self._device.type != "cuda":
             return float(end - self._start) * 1000
         end.synchronize()
-        return float(self._start.elapsed_time(end))
+        # Ratios need times above zero, and events resolve about half a microsecond.
+        return max(float(self._start.elapsed_time(end)), 0.0005)
 
     def _now(self) -> Any:
         if self._device.type != "cuda":

@@ -15,6 +15,7 @@ from compile_explorer.trials.events import Event, Notice, Progress
 from compile_explorer.trials.subject import Subject
 
 T_co = TypeVar("T_co", covariant=True)
+_WAITING = "Waiting for another trial on this device"
 
 
 class Job(Protocol[T_co]):
@@ -70,6 +71,7 @@ class Context:
     notes: list[str] = field(default_factory=list)
     """The notices so far."""
     _holds_device: bool = False
+    _stage: str = ""
     _next_heartbeat: float = 0.0
 
     @property
@@ -80,6 +82,7 @@ class Context:
 
     def progress(self, stage: str) -> None:
         self.check_cancelled()
+        self._stage = stage
         self.emit(Progress(stage))
 
     def notice(self, text: str) -> None:
@@ -102,12 +105,16 @@ class Context:
             yield
             return
 
-        def while_waiting(first: bool) -> None:
+        stage = self._stage
+
+        def while_waiting() -> None:
             self.check_cancelled()
-            if first:
-                self.emit(Progress("Waiting for another trial on this device"))
+            if self._stage != _WAITING:
+                self.progress(_WAITING)
 
         with device_lock(self.subject.device, while_waiting):
+            if stage and self._stage != stage:
+                self.progress(stage)
             self._holds_device = True
             try:
                 yield

@@ -22,22 +22,19 @@ def lock_folder() -> Path:
 
 
 @contextmanager
-def device_lock(device: torch.device, while_waiting: Callable[[bool], None]) -> Iterator[None]:
-    """`while_waiting(first)` is called twice a second. The system frees the lock of a process that dies."""
+def device_lock(device: torch.device, while_waiting: Callable[[], None]) -> Iterator[None]:
+    """`while_waiting()` is called twice a second. The system frees the lock of a process that dies."""
     # Indices depend on CUDA_VISIBLE_DEVICES.
     name = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
     turn, lock = (filelock.FileLock(lock_folder() / f"{name}.{part}") for part in ("next", "lock"))
-    first = True
 
     def acquire(wanted: filelock.BaseFileLock) -> None:
-        nonlocal first
         while True:
             try:
                 wanted.acquire(timeout=_PATIENCE_S, poll_interval=0.01)
                 return
             except filelock.Timeout:
-                while_waiting(first)
-                first = False
+                while_waiting()
 
     # Whoever waits holds `turn`, so a live job that lets go for a moment cannot jump the queue.
     acquire(turn)

@@ -4,9 +4,11 @@ import queue
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from compile_explorer.errors import Cancelled, ExplorerError, TrialError
 from compile_explorer.trials.context import Context, Heartbeat, Host, Job, Outcome
@@ -20,7 +22,8 @@ from compile_explorer.trials.worker_process import WorkerProcess, search_path
 from compile_explorer.trials.workload import Workload
 
 CANCEL_GRACE_S = 1.0
-_POLL_S = 0.02
+_POLL_S = 0.01
+_LOADING_LIMIT_S = 3600.0
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,10 @@ class Dispatcher:
         self._host = Host(in_process=True)
         self._worker: WorkerProcess | None = None
         self._loaded: bytes | None = None
-        self._refusals: dict[bytes, str] = {}
+        self._refusal = (b"", "")
         self._file: Path | None = None
+        self._shared: list[Tensor] = []
+        """GPU memory that the worker reads, which must not be freed under it."""
 
     @property
     def worker_pid(self) -> int | None:
@@ -68,6 +73,7 @@ class Dispatcher:
         if self._worker:
             self._worker.stop()
         self._worker = self._loaded = None
+        self._shared = []
 
     def _here(self, request: Request, reason: str = "") -> Outcome:
         def emit(event: Event) -> None:
@@ -87,8 +93,8 @@ class Dispatcher:
 
     def _load_in_worker(self, request: Request) -> Outcome:
         wanted = fingerprint(request.workload)
-        if wanted in self._refusals:
-            raise NotTransferable(self._refusals[wanted])
+        if wanted == self._refusal[0]:
+            raise NotTransferable(self._refusal[1])
         if self._worker is None or not self._worker.is_alive:
             self.close()
             request.run.emit(Progress("Starting the worker"))
@@ -99,10 +105,13 @@ class Dispatcher:
         earlier, self._file = self._file, self._worker.folder / f"workload-{time.monotonic_ns()}.pt"
         self._loaded = None
         try:
-            write_workload(request.workload, self._file)
-            outcome = self._exchange(LoadJob(self._file), request)
+            shared = write_workload(request.workload, self._file)
+            self._shared += shared
+            # The user's limit is for compiles and steps, not for imports and downloads.
+            patient = replace(request, time_limit_s=max(request.time_limit_s, _LOADING_LIMIT_S))
+            outcome = self._exchange(LoadJob(self._file), patient)
         except NotTransferable as error:
-            self._refusals[wanted] = str(error)
+            self._refusal = (wanted, str(error))
             self._file.unlink(missing_ok=True)
             raise
         except ExplorerError:
@@ -112,7 +121,8 @@ class Dispatcher:
             with suppress(OSError):
                 if earlier:
                     earlier.unlink()
-        self._loaded = None if outcome.error else wanted
+        if not outcome.error:
+            self._loaded, self._shared = wanted, shared
         return outcome
 
     def _exchange(self, job: Job[Any], request: Request) -> Outcome:

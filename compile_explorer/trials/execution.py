@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from compile_explorer.errors import TrialError
-from compile_explorer.torch_private.trials import compiler_configs
+from compile_explorer.torch_private.trials import compiler_configs, reset_compiler
 from compile_explorer.trials.context import Context, Job, Outcome
 from compile_explorer.trials.failures import explained, is_out_of_memory
 from compile_explorer.trials.subject import load_subject
 from compile_explorer.trials.torch_settings import TorchSettings
 from compile_explorer.trials.transfer import read_workload
-from compile_explorer.trials.workload import Workload, own_randomness
+from compile_explorer.trials.namespaces import forget_namespaces
+from compile_explorer.trials.randomness import own_randomness
+from compile_explorer.trials.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -24,11 +26,15 @@ class LoadJob:
 
     def run(self, context: Context) -> None:
         context.progress("Loading the model")
-        context.host.subject, context.host.trials, context.host.first_size = None, 0, 0
-        gc.collect()
+        host = context.host
+        had_one, host.subject, host.trials, host.first_size = host.subject is not None, None, 0, 0
+        if had_one and not host.in_process:
+            forget_namespaces()
+            reset_compiler()
+            gc.collect()  # Two models may not fit.
         with own_randomness():
             workload = read_workload(self.source) if isinstance(self.source, Path) else self.source
-            context.host.subject = load_subject(workload)
+            host.subject = load_subject(workload)
 
 
 def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome:
@@ -38,7 +44,7 @@ def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome
         # Streams, events and memory statistics all belong to the current device.
         with compiler_configs(settings.compiler_configs), torch.accelerator.device_index(_index(device)):
             return Outcome(job.run(context))
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # noqa: BLE001  Even a step that calls sys.exit() must give an outcome.
         failure = explained(error)
         if _responds(device):
             return Outcome(error=failure, spent=is_out_of_memory(error))

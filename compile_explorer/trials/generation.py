@@ -1,10 +1,11 @@
 """The `generate` step. Logits processors, which are called once for each new token, watch it."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compile_explorer.trials.clocks import Stopwatch
 from compile_explorer.trials.inputs import Call
@@ -16,15 +17,31 @@ def generate(model: Any, call: Call, on_token: Any) -> Any:
     from transformers import LogitsProcessorList
 
     keywords = dict(call.kwargs)
-    if "generation_config" not in keywords:
+    if keywords.get("generation_config") is not None:
+        keywords["generation_config"] = _without_compile(keywords["generation_config"])
+    else:
+        keywords["disable_compile"] = True
         keywords.setdefault("do_sample", False)
         if "max_length" not in keywords:
             # An early end would give the two sides different work.
             keywords.setdefault("min_new_tokens", keywords.setdefault("max_new_tokens", NEW_TOKENS))
     processors = [*(keywords.get("logits_processor") or ()), *([on_token] if on_token else ())]
-    # With a static cache on a GPU, transformers would compile the baseline unasked.
-    keywords |= {"disable_compile": True, "logits_processor": LogitsProcessorList(processors)}
+    keywords["logits_processor"] = LogitsProcessorList(processors)
     return model.generate(*call.args, **keywords)
+
+
+def keep_generate_eager(model: nn.Module) -> None:
+    """For a custom step that calls `generate`. Call this inside `scratch`, which undoes it."""
+    for module in model.modules():
+        if hasattr(vars(module).get("generation_config"), "disable_compile"):
+            module.generation_config = _without_compile(module.generation_config)
+
+
+def _without_compile(config: Any) -> Any:
+    """With a static cache on a GPU, transformers would compile the baseline unasked."""
+    config = copy.copy(config)
+    config.disable_compile = True
+    return config
 
 
 @dataclass

@@ -124,7 +124,10 @@ def made_up_inputs(model: nn.Module, for_generate: bool) -> dict[str, Tensor]:
 
     def make(name: str) -> Tensor:
         if name == "input_ids":
-            return tokens(config.get_text_config(encoder=True))
+            if not config.is_encoder_decoder:
+                return tokens(config.get_text_config())
+            encoder = config.encoder if _has(config, "encoder") else config
+            return tokens(encoder.get_text_config())
         if name == "decoder_input_ids":
             return tokens(config.get_text_config(decoder=True))
         return torch.randn(_SHAPES[name](config), generator=generator).to(dtype)
@@ -140,7 +143,7 @@ def made_up_inputs(model: nn.Module, for_generate: bool) -> dict[str, Tensor]:
         names.append("decoder_input_ids")
     try:
         return {name: make(name) for name in names}
-    except (AttributeError, KeyError, TypeError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise WorkloadError(
             f"Cannot make up {' and '.join(names)} from the config of {type(model).__name__} ({error!r}). "
             "Pass inputs, such as what its processor returns."

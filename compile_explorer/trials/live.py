@@ -50,11 +50,9 @@ class LiveJob:
 def _switch(pairing: Pairing, plan: Plan, index: int) -> None:
     context = pairing.steps.context
     start_toolchains(context, settings_in(context, plan))
-    context.progress("Compiling")
+    context.progress("Applying the plan")
     pairing.use(plan)
-    before = pairing.compilations()
-    extra_s = pairing.warm_up()
-    compile_s = extra_s if pairing.compilations() != before else 0.0
+    compile_s = pairing.warm_up()
     context.emit(PlanChange(plan, index, compile_s, pairing.applied.status()))
     context.progress("Live")
 

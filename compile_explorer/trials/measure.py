@@ -103,7 +103,7 @@ class MeasureJob:
 
     def _time(self, pairing: Pairing) -> tuple[Result, bool]:
         steps, context, subject = pairing.steps, pairing.steps.context, pairing.steps.subject
-        steps.timed_pass()
+        steps.timed_pass()  # Lazy set-up, such as an optimizer's state, is no part of a step's peak.
         eager_memory = peak_memory_bytes(steps)
         pools = cuda_graph_bytes(subject.device)
 
@@ -130,6 +130,7 @@ class MeasureJob:
         nvtx = any(settings.nvtx for settings in settings_in(context, self.plan))
         reason = _why_no_verdict(self.plan, statuses, nvtx)
         notes = [note for status in statuses for note in status.notes]
+        notes += _shortfall(statuses) if not reason else []
         notes += [agreement.note] if agreement.note and not agreement.is_random else []
         result = Result(
             plan=self.plan,
@@ -170,12 +171,23 @@ def _compile_s(pairing: Pairing, extra_step_s: float) -> float:
 
 
 def _why_no_verdict(plan: Plan, statuses: list[RegionStatus], nvtx: bool) -> str:
-    if (statuses or plan.function_settings) and not any(status.ran_compiled for status in statuses):
+    if plan.function_settings and not statuses:
+        return "Nothing ran compiled. The plan compiles only functions, and the workload has no loss=."
+    if statuses and not any(status.ran_compiled for status in statuses):
         causes = (f"{s.path or 'The model'}: {s.reason or s.state}" for s in statuses if s.state != "pending")
         return f"Nothing ran compiled. {next(causes, 'The step never calls what the plan selects.')}"
     if nvtx:
         return "NVTX ranges were on, and they slow steps down. Measure without nvtx=True for a verdict."
     return ""
+
+
+def _shortfall(statuses: list[RegionStatus]) -> list[str]:
+    """A verdict on a plan of which a part ran eager has to say so."""
+    eager = [status for status in statuses if not status.ran_compiled]
+    if not eager:
+        return []
+    cause = f"{eager[0].path or 'The model'}: {eager[0].reason or 'the step never calls it.'}"
+    return [f"{len(eager)} of {len(statuses)} regions did not run compiled. {cause}"]
 
 
 def _generation(timings: Sequence[Timing]) -> Generation | None:

@@ -2,11 +2,12 @@
 
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from compile_explorer.errors import TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
@@ -20,6 +21,7 @@ from compile_explorer.trials.statistics import FEWEST_PAIRS, paired_speedup
 from compile_explorer.trials.steps import Steps, Timing
 
 MOST_PAIRS = 2000
+MOST_RECOMPILES = 100
 TIGHT = 1.02
 """Sampling stops early once the interval's ends are within this factor."""
 # CUDA graphs warm up in the first pass and record in the second.
@@ -54,8 +56,8 @@ class Pairing:
     def use(self, plan: Plan) -> None:
         """Graphs that were built for an earlier plan are kept."""
         steps = self.steps
-        self.applied = apply(steps.model, plan)
-        if self._report:
+        earlier, self.applied = self.applied, apply(steps.model, plan)
+        if self._report and self.applied is not earlier:
             self.applied.watch(lambda status, compiling: steps.context.emit(RegionUpdate(status, compiling)))
         self._loss = None
         if plan.function_settings and steps.workload.loss is None:
@@ -64,7 +66,9 @@ class Pairing:
             )
         elif plan.function_settings:
             if plan.function_settings not in self._losses:
-                self._losses[plan.function_settings] = compile_function(steps.workload.loss, plan)
+                self._losses[plan.function_settings] = compile_function(
+                    _as_new_function(steps.workload.loss), plan
+                )
             self._loss = self._losses[plan.function_settings]
         steps.loss, steps.around_step = self._loss or steps.workload.loss, self.applied.step
 
@@ -87,9 +91,13 @@ class Pairing:
         return [*self.applied.status().values(), *([self._loss.status()] if self._loss else ())]
 
     def warm_up(self) -> float:
-        """Run until steps are steady. Gives the seconds that they took beyond steady steps."""
-        times_ms = [self.steps.timed_pass().step_ms for _ in range(_WARM_UP_PASSES)]
-        if not self.statuses():
+        """Run until steps are steady. Gives the seconds that compiling added to them."""
+        before = self.compilations()
+        times_ms = [self.steps.timed_pass().step_ms]
+        has_compiled = self.compilations() != before
+        if has_compiled or self.steps.subject.device.type == "cuda":
+            times_ms += [self.steps.timed_pass().step_ms for _ in range(_WARM_UP_PASSES - 1)]
+        if self.compilations() == before:
             return 0.0
         return (sum(times_ms) - len(times_ms) * min(times_ms)) * len(self.steps.batches) / 1000
 
@@ -113,6 +121,11 @@ class Pairing:
             self.steps.context.emit(pairs[-1].sample)
             steady += not pairs[-1].sample.recompiled
             elapsed = time.monotonic() - begin
+            if len(pairs) - steady > MOST_RECOMPILES and steady < FEWEST_PAIRS:
+                raise TrialError(
+                    f"Something compiled again in more than {MOST_RECOMPILES} steps, so there is no steady step "
+                    "to time. Lower recompile_limit: the region then falls back, and its status names the guard."
+                )
             if steady >= FEWEST_PAIRS and elapsed >= seconds:
                 break
             # A short calm spell says little about the machine, so a tenth of the time is always used.
@@ -122,18 +135,26 @@ class Pairing:
                     break
         return pairs
 
-    def compilations(self) -> tuple[int, float]:
-        return self.applied.compilations, self._loss.status().compile_s if self._loss else 0.0
+    def compilations(self) -> int:
+        return self.applied.compilations + (int(self._loss.compilations) if self._loss else 0)
+
+
+def _as_new_function(own: Callable[..., Any]) -> Callable[..., Any]:
+    """The loss may be a module, and graphs that an earlier trial built for it would make this one warm."""
+
+    def loss(*arguments: Any) -> Any:
+        return own(*arguments)
+
+    loss.__qualname__ = "loss"
+    return loss
 
 
 def settings_in(context: Context, plan: Plan) -> set[Settings]:
     """The settings that `plan` compiles anything of this workload with."""
     found = {region.settings for region in resolve(context.subject.model, plan).values()}
-    return (
-        found | {plan.function_settings}
-        if plan.function_settings and context.subject.workload.loss
-        else found
-    )
+    if plan.function_settings and context.subject.workload.loss is not None:
+        found.add(plan.function_settings)
+    return found
 
 
 def forget_compiled(context: Context) -> None:

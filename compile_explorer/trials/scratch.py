@@ -22,7 +22,8 @@ _PROBES = 4
 class Scratch:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._tensors = list(chain(model.parameters(), model.buffers()))
+        loose = (value for m in model.modules() for value in vars(m).values() if isinstance(value, Tensor))
+        self._tensors = list(chain(model.parameters(), model.buffers(), loose))
         self._originals: dict[Tensor, Tensor] = {}
         self._slots = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
 

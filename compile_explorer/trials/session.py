@@ -2,7 +2,6 @@
 
 import queue
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
@@ -13,6 +12,7 @@ from compile_explorer.runtime.backends import check_settings
 from compile_explorer.trials.context import Job, Outcome
 from compile_explorer.trials.dispatch import Dispatcher, Request
 from compile_explorer.trials.events import Event, Progress
+from compile_explorer.trials.failures import explained
 from compile_explorer.trials.run import Run
 from compile_explorer.trials.subject import device_of
 from compile_explorer.trials.toolchain import WarmUpJob
@@ -121,8 +121,7 @@ class Session:
                 outcome = Outcome(error=error)
             except Exception as error:  # noqa: BLE001  The caller would wait for ever.
                 self._dispatcher.close()
-                outcome = Outcome(error=TrialError(f"The trial could not be run: {error!r}"))
-                outcome.error.add_note(traceback.format_exc())  # type: ignore[union-attr]
+                outcome = Outcome(error=explained(error))
         with self._lock:
             self._unfinished.remove(run)
             is_idle = not self._unfinished

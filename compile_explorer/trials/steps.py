@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from compile_explorer.errors import ExplorerError, WorkloadError
+from compile_explorer.runtime.apply import plans_set_aside
 from compile_explorer.runtime.user_compiles import without_user_compiles
-from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials.clocks import Stopwatch, synchronize
 from compile_explorer.trials.context import Context
 from compile_explorer.trials.environment import lacks_bf16, main_dtype
 from compile_explorer.trials.failures import is_full_disk, is_out_of_memory, summary
-from compile_explorer.trials.generation import FixedTokens, TokenTimer, generate
+from compile_explorer.trials.generation import FixedTokens, TokenTimer, generate, keep_generate_eager
 from compile_explorer.trials.inputs import as_call, describe_inputs, fresh_copy, innermost, tensors_in
 from compile_explorer.trials.scratch import Scratch, scratch
 from compile_explorer.trials.training import default_loss, make_optimizer, takes_target, with_labels
-from compile_explorer.trials.workload import own_randomness
+from compile_explorer.trials.randomness import own_randomness, seed_step
+
+GRADIENT = "gradient of "
 
 
 @dataclass(frozen=True)
@@ -68,17 +70,13 @@ class Steps:
         """What a step computes from the first weights, by name, on the CPU."""
         self.context.check_cancelled()
         self.state.rewind()
-        torch.default_generator.manual_seed(seed)
-        if self.subject.device.type != "cpu":
-            torch.get_device_module(self.subject.device).manual_seed(seed)
+        seed_step(seed, self.subject.device)
         forced = FixedTokens()
         output = self._step(*self._arguments(index), on_token=forced, update=False)
         if isinstance(output, int | float):
             output = torch.tensor(output)
         seen = dict(tensors_in(forced.scores, "scores") if forced.scores else tensors_in(output, "output"))
-        seen |= {
-            f"gradient of {name}": p.grad for name, p in self.model.named_parameters() if p.grad is not None
-        }
+        seen |= {GRADIENT + name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
         seen = {name: tensor.detach().to("cpu", copy=True) for name, tensor in seen.items()}
         self.model.zero_grad()
         return seen
@@ -145,17 +143,17 @@ def prepared_steps(context: Context) -> Iterator[Steps]:
     """Steps that have run once in eager mode. On leaving, the model and the random state are as they were."""
     subject = context.subject
     context.host.trials += 1
-    if torch.bfloat16 in (main_dtype(subject.model), subject.workload.autocast) and lacks_bf16(
-        subject.device
-    ):
+    uses_bf16 = torch.bfloat16 in (main_dtype(subject.model), subject.workload.autocast)
+    if uses_bf16 and lacks_bf16(subject.device):
         context.notice(
             "This card only emulates bfloat16, which is slow and which Inductor skips. Use float16."
         )
-    root = ModuleTree(subject.model).root
-    if root.compiled_by_user or root.holds_compiled:
+    if subject.workload.holds_user_compiles():
         context.notice("What you had compiled in this model runs eager here, unless the plan compiles it.")
     context.progress("Running eager")
-    with own_randomness(), without_user_compiles(subject.model), scratch(subject.model) as state:
+    model = subject.model
+    with own_randomness(), plans_set_aside(model), without_user_compiles(model), scratch(model) as state:
+        keep_generate_eager(model)
         steps = Steps(context, state)
         steps.prepare()
         yield steps
@@ -173,8 +171,12 @@ def _rejections_explained(steps: Steps, index: int) -> Iterator[None]:
         if not steps.workload.batches:
             which = "the inputs made up for it"
         takes = ", ".join(list(inspect.signature(type(model).forward).parameters)[1:])
+        remedy = f"Pass inputs of the right shape, dtype and device. Its forward takes: {takes}."
+        if steps.workload.step or steps.workload.loss is not None:
+            remedy += (
+                f" Check your {'step' if steps.workload.step else 'loss'} too: this error's notes show where."
+            )
         raise WorkloadError(
             f"With nothing compiled, a step of {type(model).__name__} fails on {which} "
-            f"({describe_inputs(steps.batches[index])}): {summary(error)}\n"
-            f"Pass inputs of the right shape, dtype and device. Its forward takes: {takes}."
+            f"({describe_inputs(steps.batches[index])}): {summary(error)}\n{remedy}"
         ) from error

@@ -21,6 +21,7 @@ _FLAGS = (
     "mkldnn.enabled",
     "mkldnn.matmul.fp32_precision",
 )
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class TorchSettings:
     matmul_precision: str
     cudnn_tf32: bool
     flags: dict[str, Any]
+    attention_kernels: dict[str, bool]
     compiler_configs: dict[str, dict[str, Any]]
 
     @classmethod
@@ -51,6 +53,7 @@ class TorchSettings:
             matmul_precision,
             cudnn_tf32,
             {name: attrgetter(name)(torch.backends) for name in _FLAGS},
+            {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS},
             changed_compiler_configs(),
         )
 
@@ -67,3 +70,5 @@ class TorchSettings:
         for name, value in self.flags.items():
             owner, flag = name.rsplit(".", 1)
             setattr(attrgetter(owner)(torch.backends), flag, value)
+        for name, is_on in self.attention_kernels.items():
+            getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_on)

@@ -7,20 +7,22 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import reduce_tensor
 
 from compile_explorer.errors import TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.torch_private import trials as private
-from compile_explorer.trials.failures import full_disk, is_full_disk
+from compile_explorer.trials.failures import full_disk, is_full_disk, is_out_of_memory
+from compile_explorer.trials.namespaces import Namespace
+from compile_explorer.trials.patched_classes import forward_digests
 from compile_explorer.trials.workload import Workload
 
 
@@ -40,23 +42,54 @@ def fingerprint(workload: Workload) -> bytes:
 
     description = io.BytesIO()
     with _refusing("The workload cannot be pickled"):
-        Describing(description).dump(workload)
+        Describing(description).dump((workload, _forward_digests(workload)))
     return hashlib.blake2s(description.getvalue()).digest()
 
 
-def write_workload(workload: Workload, path: Path) -> None:
-    """CUDA tensors are written as handles to their memory, which one process may open."""
-    pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)
+def write_workload(workload: Workload, path: Path, share: bool = True) -> list[Tensor]:
+    """With `share`, CUDA tensors are written as handles to their memory, which one process may open.
+
+    It gives those tensors. Keep them for as long as that process may use them.
+    """
+    shared: list[Tensor] = []
+
+    class Sharing(_Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, FunctionType):
+                self.globals_ref.setdefault(id(value.__globals__), Namespace(value.__globals__))
+            if not (share and _is_plain(value) and value.is_cuda):
+                return super().reducer_override(value)
+            shared.append(value.detach())
+            arguments = (*private.lend_cuda_memory(shared[-1]), type(value), value.requires_grad)
+            return _open_shared, arguments, vars(value) or None, None, None, _fill
+
+    pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=Sharing)
     with _refusing("The workload cannot be shared with another process"), path.open("wb") as file:
-        torch.save(workload, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+        content = (workload, _forward_digests(workload))
+        torch.save(content, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    return shared
 
 
-def read_workload(path: Path) -> Workload:
+def read_workload(path: Path, device: torch.device | None = None) -> Workload:
+    """With `device`, tensors that were written from an accelerator by value go there."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.to(device=device) if device and location != "cpu" else None
+
+    workload: Workload
     with _refusing("The worker cannot rebuild the workload"):
-        workload: Workload = torch.load(path, mmap=True, weights_only=False)
+        workload, digests = torch.load(path, map_location=place, mmap=True, weights_only=False)
+    if patched := [name for name, own in _forward_digests(workload).items() if digests.get(name, own) != own]:
+        raise NotTransferable(
+            f"The forward of {patched[0]} was patched or edited after its import, so a new process has another."
+        )
     if not isinstance(workload.model, str):
         private.register_recordable_outputs(workload.model)
     return workload
+
+
+def _forward_digests(workload: Workload) -> dict[str, str]:
+    return {} if isinstance(workload.model, str) else forward_digests(workload.model)
 
 
 class Courier:
@@ -119,16 +152,10 @@ class _Pickler(cloudpickle.Pickler):
             self._global_names |= _context_variables_used_by(value)
         elif id(value) in self._global_names:
             return resolve_name, (self._global_names[id(value)],)
-        elif _is_plain(value) and value.is_cuda:
-            shared = reduce_tensor(value.detach())
-            return (
-                _open_shared,
-                (*shared, type(value), value.requires_grad),
-                vars(value) or None,
-                None,
-                None,
-                _fill,
-            )
+        elif isinstance(value, ModuleType) and type(value) is not ModuleType and _is_imported(value):
+            return import_module, (
+                value.__name__,
+            )  # Such as torch.backends.cudnn, which cloudpickle refuses.
         elif type(value).__name__ == "ConvertOutputsToFp32":
             # Accelerate forbids pickling this, to keep mixed precision out of checkpoints. We want it kept.
             return type(value), (value.model_forward,)
@@ -146,6 +173,10 @@ def _context_variables_used_by(function: FunctionType) -> dict[int, str]:
         for name, value in used.items()
         if any(isinstance(held, ContextVar) for held in (value, *getattr(value, "__dict__", {}).values()))
     }
+
+
+def _is_imported(module: ModuleType) -> bool:
+    return sys.modules.get(module.__name__) is module
 
 
 def _is_plain(value: Any) -> bool:
@@ -166,6 +197,8 @@ def _refusing(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         if is_full_disk(error):
             raise full_disk(error) from error
         raise NotTransferable(f"{problem} ({type(error).__name__}: {error}).") from error

@@ -6,6 +6,7 @@ import pickle
 import queue
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +25,7 @@ from compile_explorer.trials.transfer import Courier, NotTransferable
 
 # A process never unloads a compiled kernel, so a worker that has grown by this much is replaced.
 MAX_GROWTH_BYTES = 2 * 2**30
+_JANITOR_PATIENCE_S = 10
 
 _Order = tuple[bytes, Courier, Mailbox]
 
@@ -47,7 +49,7 @@ def serve(input_descriptor: int, output_descriptor: int) -> None:
 
 def _listen(pipe: IO[bytes], orders: "queue.SimpleQueue[_Order]", send: Callable[[bytes], None]) -> None:
     courier, mailbox = Courier(in_worker=True), Mailbox()
-    with suppress(EOFError):
+    with suppress(EOFError, pickle.UnpicklingError):
         while True:
             match pickle.load(pipe):
                 case ("job", search_path, folder, message):
@@ -63,6 +65,9 @@ def _listen(pipe: IO[bytes], orders: "queue.SimpleQueue[_Order]", send: Callable
                         send(courier.dumps(Notice(f"{error} The earlier plan stays.")))
                 case ("cancel",):
                     mailbox.cancelled.set()
+    # The caller is gone. Its janitor ends us and removes our files, unless that has been killed too.
+    time.sleep(_JANITOR_PATIENCE_S)
+    os._exit(1)
 
 
 def _serve_order(

@@ -44,6 +44,9 @@ class WorkerProcess:
         private = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
         environment = os.environ | dict.fromkeys(private, str(self.folder))
         environment |= {FOLDER_VARIABLE: str(lock_folder()), "PYTHONFAULTHANDLER": "1"}
+        environment |= {
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1"
+        }  # They would bury the cause of a crash in the log.
         try:
             with (self.folder / "worker.log").open("wb") as log:
                 command = ["-c", _BOOTSTRAP, *search_path()]

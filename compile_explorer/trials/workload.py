@@ -1,5 +1,6 @@
 """What to measure: a model, its inputs, and what one step does with them."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from itertools import islice
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 from compile_explorer.errors import ModelError, WorkloadError, did_you_mean
 from compile_explorer.structure.tree import require_module
+from compile_explorer.torch_private.modules import is_compiled
 from compile_explorer.trials.inputs import Call, as_call, fresh_copy, innermost, is_hugging_face
 from compile_explorer.trials.pretrained import default_device, load_skeleton
+from compile_explorer.trials.randomness import own_randomness
 
 Kind = Literal["forward", "train", "generate"]
 MAX_BATCHES = 64
@@ -37,7 +40,7 @@ class Workload:
 
     def __init__(
         self,
-        model: nn.Module | str,
+        model: nn.Module | str | os.PathLike[str],
         inputs: Any = None,
         kind: Kind = "forward",
         *,
@@ -50,7 +53,7 @@ class Workload:
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        self.model = model if isinstance(model, str) else require_module(model)
+        self.model = os.fspath(model) if isinstance(model, str | os.PathLike) else require_module(model)
         self.kind, self.step, self.loss, self.optimizer = kind, step, loss, optimizer
         self.autocast, self.dtype = _as_dtype("autocast", autocast), _as_dtype("dtype", dtype)
         self.device = None if device is None else _as_device(device)
@@ -59,6 +62,8 @@ class Workload:
         self.batches = _copies("batches", batches if inputs is None else [inputs])
         """Empty where the inputs are to be made up."""
         self.targets = _copies("targets", targets)
+        self._held_user_compiles = False
+        """Set in a pickle, where `Module.compile()` leaves no trace."""
         self._check_step()
         self._check_model()
 
@@ -96,11 +101,16 @@ class Workload:
     def name(self) -> str:
         return self.model if isinstance(self.model, str) else type(innermost(self.model)).__name__
 
+    def holds_user_compiles(self) -> bool:
+        modules = () if isinstance(self.model, str) else self.model.modules()
+        return self._held_user_compiles or any(map(is_compiled, modules))
+
     def __repr__(self) -> str:
         return f"<Workload: {self.name}, {'custom step' if self.step else self.kind}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "skeleton"}
+        state = {name: value for name, value in vars(self).items() if name != "skeleton"}
+        return state | {"_held_user_compiles": self.holds_user_compiles()}
 
     def _check_step(self) -> None:
         if self.kind not in get_args(Kind):
@@ -143,17 +153,6 @@ class Workload:
 
 class _Captured(BaseException):
     """Ends the program. It is no `Exception`, so that the program's own handlers let it through."""
-
-
-def own_randomness() -> Any:
-    """A context after which torch's random state is as it was before."""
-    accelerator = default_device()
-    module = torch.get_device_module(accelerator)
-    # Reading a card's state would start a context on it, so take only the one in use.
-    in_use = accelerator.type != "cpu" and getattr(module, "is_initialized", lambda: True)()
-    if not in_use:
-        return torch.random.fork_rng(devices=[])
-    return torch.random.fork_rng([torch.accelerator.current_device_index()], device_type=accelerator.type)
 
 
 def _copies(name: str, values: Iterable[Any] | None) -> tuple[Any, ...]:

@@ -1,0 +1,197 @@
+"""Runs on CUDA where there is one, and on the CPU otherwise. It needs no network and no widgets."""
+
+import gc
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import compile_explorer as ce
+from compile_explorer.errors import TrialError
+from compile_explorer.trials import execution, steps
+from compile_explorer.trials.clocks import Stopwatch
+from compile_explorer.trials.environment import lacks_bf16
+from compile_explorer.trials.session import Session
+from tests.models import build, tokens
+from tests.trials.toys import TRACED, CallJob, changing_outputs, rows, stack, states
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+MIB = 2**20
+
+
+def needs_cuda(test):
+    return pytest.mark.gpu(pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA device")(test))
+
+
+def on_device(width=16, count=4, dtype=torch.float32, **keywords):
+    return ce.Workload(stack(width).to(DEVICE, dtype), rows(count, width).to(DEVICE, dtype), **keywords)
+
+
+def test_the_stopwatch_counts_the_hosts_time_too():
+    stopwatch = Stopwatch(DEVICE)
+    torch.ones(1, device=DEVICE)
+    time.sleep(0.05)
+    assert stopwatch.read_ms() >= 45
+
+
+@needs_cuda
+def test_the_stopwatch_counts_queued_work_and_no_earlier_work():
+    cycles = 10**9  # A third of a second or more, on a card of up to 3 GHz.
+    stopwatch = Stopwatch(DEVICE)
+    torch.cuda._sleep(cycles)
+    assert stopwatch.read_ms() >= 250
+
+    torch.cuda._sleep(cycles)
+    Stopwatch(DEVICE)
+    assert torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize("kind", ["mps", "xpu"])
+def test_other_accelerators_are_waited_for_on_both_sides(kind, monkeypatch):
+    waited = []
+    monkeypatch.setattr(torch.accelerator, "synchronize", lambda d: waited.append(d.type) or time.sleep(0.02))
+
+    stopwatch = Stopwatch(torch.device(kind))
+    assert waited == [kind]
+    assert stopwatch.read_ms() >= 20
+
+
+@pytest.mark.parametrize(("precision", "tf32"), [("highest", False), ("high", True)])
+def test_card_dtype_and_tf32_are_stored(measured, precision, tf32):
+    torch.set_float32_matmul_precision(precision)
+    try:
+        environment = measured(on_device(dtype=torch.float16), ce.Plan()).environment
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+    assert (environment.device, environment.dtype, environment.in_process) == (str(DEVICE), "float16", False)
+    if DEVICE.type == "cuda":
+        assert (environment.card, environment.tf32) == (torch.cuda.get_device_name(), tf32)
+    else:
+        assert environment.card
+        assert environment.tf32 is None
+
+
+def test_tf32_asked_for_in_the_newer_way_reaches_the_worker(session, monkeypatch):
+    session.workload = on_device()
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert session.start(CallJob(lambda _: torch.backends.cuda.matmul.fp32_precision)).wait() == "tf32"
+
+
+def test_peak_memory_is_weights_plus_what_a_step_allocates(measured):
+    def wasteful(output):
+        torch.ones(64 * MIB, dtype=torch.uint8, device=output.device)
+        return output
+
+    result = measured(on_device(512, 512), ce.Plan.regional(backend=changing_outputs(wasteful)))
+
+    # Three weights of 1 MiB, and activations of 1 MiB each. cuBLAS may add a small workspace.
+    assert 5 * MIB <= result.eager_peak_memory_bytes <= 12 * MIB
+    assert result.peak_memory_bytes - result.eager_peak_memory_bytes == pytest.approx(64 * MIB, abs=4 * MIB)
+
+
+def test_peak_memory_of_training_counts_gradients_and_optimizer_state(measured):
+    result = measured(on_device(512, kind="train"), ce.Plan())
+    assert 4 * 3 * MIB <= result.eager_peak_memory_bytes <= 7 * 3 * MIB
+
+
+@pytest.mark.parametrize("keywords", [{"dtype": torch.bfloat16}, {"autocast": torch.bfloat16}])
+def test_bf16_on_a_card_that_lacks_it_gets_a_warning(keywords, monkeypatch):
+    assert lacks_bf16(DEVICE) == (DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0))
+    monkeypatch.setattr(steps, "lacks_bf16", lambda device: True)
+
+    with pytest.warns(ce.ExplorerWarning, match="only emulates bfloat16"):
+        ce.measure(on_device(**keywords), ce.Plan(), sampling_s=0, in_process=True)
+
+
+def test_training_in_the_worker_leaves_the_users_weights_alone(measured):
+    workload = on_device(kind="train", optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1))
+
+    result = measured(workload, TRACED)
+
+    assert (result.matches_eager, result.environment.in_process) == (True, False)
+    torch.testing.assert_close(workload.model.state_dict(), stack().to(DEVICE).state_dict(), rtol=0, atol=0)
+
+
+def test_only_what_a_step_writes_is_copied(session):
+    def copied_bytes(context):
+        with steps.prepared_steps(context) as prepared:
+            return prepared.state.copied_bytes
+
+    def writes_a_bias(model, x):
+        model[1].linear.bias.data.add_(1)
+        return model(x)
+
+    frozen = on_device(kind="train")
+    frozen.model.requires_grad_(False)[2].linear.weight.requires_grad_()
+    copied = []
+    for session.workload in (on_device(), frozen, on_device(step=writes_a_bias)):
+        copied.append(session.start(CallJob(copied_bytes)).wait())
+
+    assert copied == [0, 16 * 16 * 4, 16 * 4]
+    assert torch.equal(session.workload.model[1].linear.bias.cpu(), stack()[1].linear.bias)
+
+
+def test_a_copy_that_would_not_fit_is_refused_before_it_is_made():
+    model = stack().to(DEVICE)
+    model.huge = nn.Parameter(torch.zeros(1, device=DEVICE).expand(2**40))
+    workload = ce.Workload(model, rows().to(DEVICE), kind="train")
+
+    with pytest.raises(TrialError, match=r"writes to 4096\.0 GiB of weights"):
+        ce.measure(workload, ce.Plan(), in_process=True)
+
+
+def test_after_running_out_of_memory_the_next_trial_works(measured):
+    workload = on_device(step=lambda model, x: model(x) + x.new_empty(2**50).sum())
+
+    with pytest.raises(TrialError, match="ran out of memory"):
+        measured(workload, TRACED)
+
+    assert measured(on_device(), TRACED).matches_eager is True
+
+
+def test_after_a_dead_context_the_next_trial_gets_a_new_worker(measured, session):
+    def kill_the_context(model, x):
+        if not x.is_cuda:
+            execution._responds = lambda device: False  # A CPU has no context to lose.
+        return x[torch.tensor([99], device=x.device)]
+
+    with pytest.raises(TrialError, match="unusable in the measuring process"):
+        measured(on_device(step=kill_the_context), ce.Plan())
+
+    assert session.worker_pid is None
+    assert measured(on_device(), TRACED).matches_eager is True
+
+
+@needs_cuda
+def test_weights_on_a_gpu_are_shared_and_can_be_freed_afterwards():
+    def look(context):
+        return context.subject.model[0].linear.bias.sum().item(), torch.cuda.memory_allocated()
+
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    with Session(on_device(2048), warm=False) as session:
+        session.start(CallJob(look)).wait()
+        session.workload.model[0].linear.bias.data.fill_(1)  # Through `.data`, so nothing is sent again.
+        torch.cuda.synchronize()
+        total, allocated_in_worker = session.start(CallJob(look)).wait()
+    del session
+    gc.collect()
+
+    assert total == 2048
+    assert allocated_in_worker < MIB
+    assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.parametrize("kind", ["forward", "generate", "train"])
+def test_cuda_graphs_on_chained_blocks_match_eager(measured, kind):
+    """A CPU has no CUDA graphs, so there the blocks are only traced."""
+    model = build("llama", num_hidden_layers=3).to(DEVICE)
+    inputs = {"input_ids": tokens().to(DEVICE)} | ({"max_new_tokens": 3} if kind == "generate" else {})
+    plan = ce.Plan.regional(mode="reduce-overhead") if DEVICE.type == "cuda" else TRACED
+
+    result = measured(ce.Workload(model, inputs, kind), plan)
+
+    assert states(result) == ["compiled", "reused", "reused"]
+    assert (result.matches_eager, result.environment.in_process) == (True, False)

@@ -1,0 +1,78 @@
+import pytest
+
+import compile_explorer as ce
+from compile_explorer.errors import Cancelled, SelectorError, TrialError
+from compile_explorer.trials.events import PlanChange, RegionUpdate, Sample
+from compile_explorer.trials.live import LiveJob
+from compile_explorer.trials.measure import MeasureJob
+from compile_explorer.trials.session import Session
+from tests.trials.toys import sleeping, stack_workload, wait_until
+
+
+class Live:
+    def __init__(self, session):
+        session.workload, self.events = stack_workload(), []
+        self.run = session.start(LiveJob(ce.Plan()), self.events.append)
+        self.next(PlanChange, 0)
+
+    def next(self, kind, start):
+        def found():
+            if self.run.done:
+                self.run.wait()
+            return next((event for event in self.events[start:] if isinstance(event, kind)), None)
+
+        return wait_until(found)
+
+    def switch(self, plan):
+        """Gives the change, the regions that compiled for it, and the first sample under it."""
+        start = len(self.events)
+        self.run.switch(plan)
+        change = self.next(PlanChange, start)
+        sample = self.next(Sample, self.events.index(change, start))
+        updates = [event for event in self.events[start:] if isinstance(event, RegionUpdate)]
+        return change, [update.status.path for update in updates if update.compiling], sample
+
+
+@pytest.fixture
+def live(session):
+    live = Live(session)
+    yield live
+    live.run.cancel()
+    with pytest.raises(Cancelled):
+        live.run.wait()
+
+
+@pytest.mark.parametrize("backend", ["eager", sleeping(0)], ids=["by name", "callable"])
+def test_only_what_changed_compiles(live, backend):
+    one = ce.Plan().compile("0", backend=backend)
+    two = one.compile("1", backend=backend)
+    other = two.compile("1", backend="aot_eager")
+
+    changes = [live.switch(plan) for plan in (one, two, other, ce.Plan(), two)]
+
+    assert [compiled for _, compiled, _ in changes] == [["0"], [], ["1"], [], []]
+    assert [change.compile_s > 0 for change, _, _ in changes] == [True, False, True, False, False]
+    last, _, sample = changes[-1]
+    assert {path: status.state for path, status in last.regions.items()} == {"0": "compiled", "1": "reused"}
+    assert (last.plan, last.index) == (two, sample.index)
+
+
+def test_the_first_sample_after_a_change_is_of_the_new_plan(live):
+    _, _, sample = live.switch(ce.Plan.regional(backend=sleeping(0.05)))
+    assert sample.plan_ms >= 150
+    assert not sample.recompiled
+
+
+def test_a_refused_plan_leaves_the_job_running(live):
+    with pytest.raises(SelectorError):
+        live.run.switch(ce.Plan().compile("7"))
+    assert live.switch(ce.Plan().compile("2", backend="eager"))[1] == ["2"]
+
+
+def test_another_explorers_trial_gets_its_turn_and_then_steps_go_on(live):
+    with Session(stack_workload(), in_process=True) as other:
+        run = other.start(MeasureJob(ce.Plan(), sampling_s=0))
+        with pytest.raises(TrialError, match="Only a live job"):
+            run.switch(ce.Plan())
+        assert run.wait(timeout=60).matches_eager is True
+    assert live.next(Sample, len(live.events)).plan_ms > 0

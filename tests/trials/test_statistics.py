@@ -1,0 +1,47 @@
+"""On simulated timings, whose truth is known."""
+
+import numpy
+import pytest
+
+from compile_explorer.trials.events import Sample
+from compile_explorer.trials.statistics import Speedup, break_even_steps, paired_speedup
+
+
+def wandering(seed, pairs, slowdown=1.0):
+    """A machine that drifts between 134 and 259 ms, with jitter and a stall in one step of twenty."""
+    generator = numpy.random.default_rng(seed)
+    level = 196 + 62 * numpy.sin(numpy.cumsum(generator.normal(0, 0.3, pairs)))
+    noise = generator.lognormal(0, 0.05, (2, pairs)) * numpy.where(generator.random((2, pairs)) < 0.05, 3, 1)
+    eager, planned = level * noise
+    return [Sample(index, a, b * slowdown) for index, (a, b) in enumerate(zip(eager, planned, strict=True))]
+
+
+@pytest.mark.parametrize("pairs", [10, 50, 200])
+def test_equal_steps_seldom_get_a_verdict(pairs):
+    verdicts = [paired_speedup(wandering(seed, pairs)).verdict for seed in range(300)]
+    assert verdicts.count("no clear difference") >= 294
+
+
+def test_a_tenth_slower_is_found_and_the_interval_holds_the_truth():
+    speedups = [paired_speedup(wandering(seed, 50, slowdown=1.1)) for seed in range(300)]
+    assert sum(speedup.verdict == "slower" for speedup in speedups) >= 285
+    assert sum(speedup.low <= 1 / 1.1 <= speedup.high for speedup in speedups) >= 294
+
+
+def test_recompiled_samples_count_for_nothing():
+    samples = wandering(0, 20)
+    assert paired_speedup([*samples, *[Sample(20, 1, 9000, recompiled=True)] * 20]) == paired_speedup(samples)
+
+
+@pytest.mark.parametrize(
+    ("speedup", "verdict", "steps"),
+    [
+        (Speedup(2, 1.9, 2.1), "faster", 200),
+        (Speedup(2, 0.9, 3), "no clear difference", None),
+        (Speedup(1.005, 1.004, 1.006), "no clear difference", None),
+        (Speedup(0.5, 0.4, 0.6), "slower", None),
+    ],
+)
+def test_verdict_and_break_even(speedup, verdict, steps):
+    assert speedup.verdict == verdict
+    assert break_even_steps(10, 100, speedup) == steps
