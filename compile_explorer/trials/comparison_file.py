@@ -72,7 +72,7 @@ def load_comparison(path: FilePath) -> tuple[dict[str, Result], dict[str, str]]:
         for field in ("speedup", "eager_step_ms"):  # Ranking divides by these.
             if not 0 < (value := getattr(results[name], field)) < math.inf:
                 raise FileError(
-                    f"{refusal} In the result {name!r}, {field} is {value}. It has to be above 0."
+                    f"{refusal} In the result {name!r}, {field} is {value}. It has to be finite, and above 0."
                 )
     return results, content.failures
 

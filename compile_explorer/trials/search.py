@@ -22,7 +22,7 @@ QUICKEST_COMPILE_S = 0.1
 _SCREENING_SHARE = 0.6
 """Of the budget. The rest is kept for confirming."""
 _LEADERS = {"regional": 2, "full": 1}
-_BLOCK_SAMPLING_S, _MODEL_SAMPLING_S = 1.0, 3.0
+BLOCK_SAMPLING_S, MODEL_SAMPLING_S = 1.0, 3.0
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Search:
                 ]
                 if not self._goal.candidates and min(compiles_s, default=0) > 2 * self._best_total_s():
                     return
-                yield name, BlocksJob(settings, survey.variants, _BLOCK_SAMPLING_S)
+                yield name, BlocksJob(settings, survey.variants, BLOCK_SAMPLING_S)
 
         def should_stop() -> bool:
             has_leader = any(ranking.is_sound(b) for blocks in self._screened.values() for b in blocks)
@@ -117,7 +117,7 @@ class Search:
                 self._was_cut_short = True
             else:
                 started.append(chosen)
-                yield chosen.name, MeasureJob(chosen.plan, _MODEL_SAMPLING_S, warm_compile=False)
+                yield chosen.name, MeasureJob(chosen.plan, MODEL_SAMPLING_S, warm_compile=False)
 
     def _is_worth_confirming(self, forecast: Forecast, started: Sequence[Forecast]) -> bool:
         rivals = [f for f in started if f.scope == forecast.scope and not self._is_ruled_out(f.name)]
@@ -137,7 +137,7 @@ class Search:
             for name, settings in self._candidates.items():
                 yield (
                     f"{scope} {name}",
-                    MeasureJob(plan_for(scope, settings), _MODEL_SAMPLING_S, warm_compile=False),
+                    MeasureJob(plan_for(scope, settings), MODEL_SAMPLING_S, warm_compile=False),
                 )
 
     def _confirm(self, jobs: Iterator[tuple[str, MeasureJob] | None]) -> None:
