@@ -14,6 +14,7 @@ from typing import Any
 import typer
 
 from compile_explorer.errors import CompileError, ExplorerError, ExplorerWarning, TrialError
+from compile_explorer.files import FilePath
 
 
 class Exit(IntEnum):
@@ -30,7 +31,7 @@ class Answer:
     text: str
     data: Any
     code: Exit = Exit.OK
-    files: Mapping[Callable[[Path], None], Path | None] = field(default_factory=dict)
+    files: Mapping[Callable[[FilePath], None], Path | None] = field(default_factory=dict)
     """Each writer with its path, if one was given. They come after the output, which a bad path so cannot lose."""
 
 

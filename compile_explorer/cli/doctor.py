@@ -13,6 +13,7 @@ from typing import Literal
 
 import torch
 
+from compile_explorer.runtime import thunder
 from compile_explorer.runtime.backends import backends
 from compile_explorer.trials.environment import lacks_bf16
 
@@ -115,11 +116,13 @@ def _triton(system: str) -> Check:
 
 
 def _thunder() -> Check:
-    thunder = backends("cpu")["thunder"]
-    if thunder.available:
-        return Check("Thunder", "ok", f"lightning-thunder {_version('lightning-thunder')}")
-    remedy = 'pip install "compile-explorer[thunder]"'
-    return Check("Thunder", "problem" if find_spec("thunder") else "absent", thunder.reason, remedy)
+    try:
+        thunder.load()
+    except ImportError as error:
+        if find_spec("thunder"):
+            return Check("Thunder", "problem", str(error), thunder.INSTALL_LINE)
+        return Check("Thunder", "absent", "It is not installed.", thunder.INSTALL_LINE)
+    return Check("Thunder", "ok", f"lightning-thunder {_version('lightning-thunder')} imports.")
 
 
 def _widget() -> Check:

@@ -225,7 +225,8 @@ def profile(
 @answering
 def doctor(as_json: o.Json = False) -> Answer:
     """Check the compiler, CUDA, Triton, Thunder and the widget's front end."""
-    checks, rows = run_checks(), []
+    checks = run_checks()
+    rows: list[tuple[str, str, str]] = []
     for check in checks:
         rows += [(check.state, check.name, one_line(check.detail))]
         rows += [("", "", f"Remedy: {check.remedy}")] if check.remedy else []
