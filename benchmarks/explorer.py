@@ -50,7 +50,8 @@ KEYSTROKE = f"""(input, text) => {{ {_UNTIL}
 }}"""
 CLICK = f"""(toggle, plan) => {{ {_UNTIL}
     toggle.click();
-    return until(() => new RegExp(`Step, plan ${{plan}}[0-9.,]+ ms`).test(document.querySelector(".ce-tiles").textContent));
+    const timed = new RegExp(`Step, plan ${{plan}}[0-9.,]+ ms`);
+    return until(() => timed.test(document.querySelector(".ce-tiles").textContent));
 }}"""
 
 

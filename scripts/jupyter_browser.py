@@ -111,7 +111,7 @@ class Jupyter:
     def set_theme(self, theme: str) -> None:
         """`"Light"` or `"Dark"`."""
         self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
-        self.page.locator(f"body[data-jp-theme-name='JupyterLab {theme}']").wait_for()
+        self.page.locator(f"body[data-jp-theme-name='JupyterLab {theme}']").wait_for(state="attached")
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 
 

@@ -53,6 +53,7 @@ class View:
         self.widget = kit.stack(
             self.toolbar.widget,
             self.tree.widget,
+            self.toolbar.messages,  # Below the tree, so that no row moves from under the pointer.
             kit.line(*self.tabs.values(), classes=("ce-tabs",)),
             *(panel.widget for panel in self.panels.values()),
             classes=("ce-explorer",),

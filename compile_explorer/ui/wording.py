@@ -18,4 +18,6 @@ def seconds(value: float) -> str:
 
 
 def milliseconds(value: float) -> str:
+    if 0 < value < 0.1:
+        return f"{value * 1000:.3g} µs"
     return f"{value:,.0f} ms" if value >= 100 else f"{value:.3g} ms"

@@ -26,10 +26,18 @@ class Block(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(8, 8), nn.ReLU())
 
+class Net(nn.Module):
+    def __init__(self, number):
+        super().__init__()
+        self.layers = nn.ModuleList(Block() for _ in range(number))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
 def blocks(number=3, **keywords):
-    model = nn.Sequential()
-    model.add_module("layers", nn.Sequential(*(Block() for _ in range(number))))
-    return ce.explore(model, torch.ones(2, 8), **{"in_process": True} | keywords)
+    return ce.explore(Net(number), torch.ones(2, 8), in_process=True, **keywords)
 
 AOT = ce.Plan.regional(backend="aot_eager")
 """

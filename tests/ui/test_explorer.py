@@ -115,7 +115,7 @@ def test_a_mistake_is_raised_and_shown_and_the_plan_stays(explore, mistake, advi
 def test_a_selector_typo_is_raised_and_stays_in_the_box(explore):
     ex = explore()
     box = ex._shown().tree.box
-    with pytest.raises(errors.SelectorError, match="Nearest: 'model.layers'"):
+    with pytest.raises(errors.SelectorError, match=r"Nearest: 'model\.layers'"):
         ex.selector = "model.layres"
     assert box.answer["text"] == "model.layres"
     assert "Nearest: 'model.layers'" in box.answer["error"]

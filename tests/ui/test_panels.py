@@ -17,6 +17,7 @@ from tests.ui.widgets import (
     control,
     markup,
     on_row,
+    row,
     stack,
     switch,
     text,
@@ -41,6 +42,15 @@ def test_a_backend_on_a_partly_compiled_row_switches_nothing_more_on(explore):
     ex = explore(plan=ce.Plan().compile("model.layers[:2]"))
     on_row(ex, "backend", "model", name="aot_eager")
     assert ex.plan == ce.Plan().compile("model.layers[:2]", backend="aot_eager")
+
+
+def test_python_can_take_back_what_the_page_unfolded(explore):
+    ex = explore()
+    at_first = list(tree(ex).expanded)
+    tree(ex).set_state({"expanded": [*at_first, row(ex, "model.layers")]})
+    assert "+ 3 LlamaDecoderLayer" in repr(ex)
+    ex.collapse("model.layers")
+    assert tree(ex).expanded == at_first
 
 
 def test_the_form_has_every_setting(explore):

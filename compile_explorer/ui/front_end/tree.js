@@ -82,7 +82,7 @@ function render({ model, el }) {
     shown = [...kept.keys()].filter((row) => kept[row]);
     while (cursor > 0 && !kept[cursor]) cursor = parents[cursor];
     sheet.style.height = `${shown.length * ROW_HEIGHT}px`;
-    viewport.style.maxHeight = `${ROWS_IN_VIEW * ROW_HEIGHT}px`;
+    viewport.style.maxHeight = `${(ROWS_IN_VIEW - 0.5) * ROW_HEIGHT}px`; // Half a row shows that more follow.
     nothing.hidden = shown.length > 0;
     drawLegend();
     draw();
@@ -233,7 +233,7 @@ function render({ model, el }) {
 
   function readView() {
     expanded = new Set(model.get("expanded"));
-    if (document.activeElement !== search) search.value = model.get("search");
+    if (search.value !== model.get("search")) search.value = model.get("search");
     listRows();
   }
   model.on("change:expanded", readView);

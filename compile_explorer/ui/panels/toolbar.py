@@ -53,7 +53,6 @@ class Toolbar:
             kit.line(kit.html(self._title(), "ce-grow"), *self.starters, self.cancel),
             kit.line(presets, self.plan, self.undo, self.redo),
             kit.line(self.progress, self.status, classes=("ce-progress",)),
-            self.messages,
         )
 
     def draw(self, state: State) -> None:
@@ -94,11 +93,11 @@ def _status(state: State) -> str:
         doing = f"Compiling {activity.compiling[0] or 'the model'}" if activity.compiling else activity.stage
         if doing == "Live":
             return "Live: flip switches, and watch the latency move."
-        return f"{'Stopping' if activity.stopping else doing} · {time.monotonic() - activity.started:.0f} s"
+        return f"{'Stopping' if activity.stopping else doing} · {time.monotonic() - activity.started:.0f} s in all"
     ending = f"{activity.stage}. " if activity and activity.stage else ""
     if not state.regions:
         return f"{ending}Nothing is compiled. Flip a switch or pick a preset, then press Run."
-    is_measured = activity and activity.result and activity.plan == state.plan
+    is_measured = any(result.plan == state.plan for result in state.results)
     regions = wording.count(len(state.regions), "region")
     return (
         f"{ending}{regions}, measured."

@@ -52,10 +52,7 @@ class TreePanel:
         )
         self.widget = kit.stack(kit.line(self.box, *self.buttons, classes=("ce-top",)), self.tree)
         self.box.on_msg(kit.guarded(lambda _, message, __: explorer._type(message["text"], typed=True)))
-        self.tree.observe(kit.guarded(lambda change: explorer._update(search=change.new)), "search")
-        self.tree.observe(
-            kit.guarded(lambda change: explorer._update(expanded=frozenset(change.new))), "expanded"
-        )
+        self.tree.observe(kit.guarded(self._on_view), ["search", "expanded"])
         self.tree.observe(kit.guarded(self._on_theme), "dark")
         self.tree.on_msg(kit.guarded(lambda _, message, __: self._on_message(message)))
 
@@ -89,7 +86,7 @@ class TreePanel:
                 chips = marks.chips(kit.outline, state.region_states())
                 tree.chips = {str(row): list(chip) for row, chip in chips.items()}
                 tree.bars = _bars(kit.outline, state)
-            if kit.changed("expanded", state.expanded) and frozenset(tree.expanded or [-1]) != state.expanded:
+            if kit.changed("expanded", state.expanded) and set(tree.expanded or [-1]) != state.expanded:
                 tree.expanded = sorted(state.expanded)
             if kit.changed("search", state.search):
                 tree.search = state.search
@@ -98,6 +95,14 @@ class TreePanel:
     def ask_for_polls(self, pause_s: float) -> None:
         """Have the page ask for a drawing this often; 0 for never."""
         self.tree.poll_ms = round(1000 * pause_s)
+
+    def _on_view(self, change: Any) -> None:
+        """The page folds and searches by itself, so that both work while the kernel is busy, and then tells us."""
+        explorer = self.kit.explorer
+        value = frozenset(change.new) if change.name == "expanded" else change.new
+        if value != getattr(explorer._state, change.name):
+            explorer._update(**{change.name: value})
+            explorer._redraw()
 
     def _on_theme(self, change: Any) -> None:
         self.kit.theme = figures.DARK if change.new else figures.LIGHT
