@@ -47,10 +47,8 @@ class Graph:
     def run(self, *inputs: Any) -> Any:
         call = current.call
         try:
-            if self.thunder is None:
-                outputs = self._compiled(*inputs)
-            else:
-                outputs = self._run_thunder(self.thunder, call, inputs)
+            thunder = self.thunder
+            outputs = self._run_thunder(thunder, call, inputs) if thunder else self._compiled(*inputs)
         except frames.CHECKPOINT_SIGNALS:
             raise
         except Exception as error:

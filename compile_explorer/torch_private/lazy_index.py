@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.comptime import comptime
+from torch._dynamo.source import FSDPNNModuleSource
 from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
 
 INDEX_ATTRIBUTE = "layer_idx"
@@ -67,6 +68,8 @@ def _answer_own_index(context: Any) -> None:
     if not _is_unread(index):
         return
     source = index._cache.source
+    if isinstance(source, FSDPNNModuleSource):  # FSDP marks a module's attributes too.
+        source = source.base
     is_module_attribute = "NNModuleSource" in type(getattr(source, "base", None)).__name__
     if is_module_attribute and getattr(source, "member", None) == INDEX_ATTRIBUTE:
         variables["answer"] = ConstantVariable.create(_peek(index) == _peek(variables["own"]))

@@ -67,7 +67,7 @@ def wrapped(model, wrapper):
 def gradients(model):
     for _ in range(2):
         batch = tokens(8 + distributed.get_rank())
-        model(input_ids=batch, labels=batch, use_cache=False).loss.backward()
+        model(input_ids=batch, labels=batch, use_cache=True).loss.backward()
     return torch.cat([getattr(p.grad, "full_tensor", p.grad.clone)().flatten() for p in model.parameters()])
 
 

@@ -1,0 +1,115 @@
+"""One contender on one case, in this process. Arguments: case, contender, cache folder, file for the figures."""
+
+import copy
+import inspect
+import json
+import os
+import random
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from types import CodeType, FrameType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch._inductor.utils import fresh_cache
+
+import compile_explorer as ce
+from benchmarks.side_by_side.cases import CASES
+from benchmarks.side_by_side.contenders import CONTENDERS, NESTED
+from compile_explorer.runtime.backends import default_device
+from compile_explorer.torch_private import frames
+from compile_explorer.trials.clocks import Stopwatch
+from compile_explorer.trials.events import Sample
+from compile_explorer.trials.statistics import FEWEST_PAIRS, paired_speedup
+from compile_explorer.trials.toolchain import compile_a_block
+
+SAMPLING_S = 4
+MOST_PAIRS = 200
+TOLERANCE = 1e-3
+
+
+def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
+    case, device = CASES[case_name], default_device()
+    torch.manual_seed(0)
+    twin = case.model().to(device)
+    inputs = {name: tensor.to(device) for name, tensor in case.inputs().items()}
+    if contender == NESTED and hasattr(twin.config, "use_cache"):
+        # A nested region may not write to the KV cache. Its eager twin goes without one too.
+        twin.config.use_cache = False
+    model = copy.deepcopy(twin)
+    layers = [model.get_submodule(path) for path in ce.select(model, "@layers")]
+    layer_code = inspect.unwrap(type(layers[0]).forward).__code__
+    expected = case.step(twin, inputs)
+    if contender != "eager":
+        compile_a_block(ce.Plan.full(), device)
+
+    def timed_ms(which: nn.Module) -> float:
+        stopwatch = Stopwatch(device)
+        case.step(which, inputs)
+        return stopwatch.read_ms()
+
+    # `fresh_cache` empties the caches in memory. The folder that it makes is swapped for the given one.
+    with fresh_cache(), _cache_in(cache_folder):
+        stopwatch = Stopwatch(device)
+        model = CONTENDERS[contender][1](model, layers)
+        actual = case.step(model, inputs)
+        first_call_s = stopwatch.read_ms() / 1000
+        is_equal = all(map(_is_close, actual, expected))
+        ran_eager = _eager_layers(lambda: case.step(model, inputs), layer_code)
+        samples: list[Sample] = []
+        deadline, order = time.monotonic() + SAMPLING_S, random.Random(0)
+        while len(samples) < FEWEST_PAIRS or (time.monotonic() < deadline and len(samples) < MOST_PAIRS):
+            times = {which: timed_ms(which) for which in order.sample([twin, model], 2)}
+            samples.append(Sample(len(samples), eager_ms=times[twin], plan_ms=times[model]))
+    speedup = paired_speedup(samples)
+    return {
+        "first_call_s": first_call_s,
+        "step_ms": median(sample.plan_ms for sample in samples),
+        "speedup": speedup.estimate,
+        "interval": [speedup.low, speedup.high],
+        "layers": len(layers),
+        "layers_compiled": len(layers) - ran_eager,
+        "is_equal": is_equal,
+    }
+
+
+def _cache_in(folder: str) -> Any:
+    return patch.dict(
+        os.environ, TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=str(Path(folder, "triton"))
+    )
+
+
+def _eager_layers(step: Callable[[], Any], code: CodeType) -> int:
+    """The layers whose own Python code runs in a step. Compiled code is another code object."""
+    seen = set()
+
+    def watch(frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and frame.f_code is code:
+            seen.add(id(frame.f_locals["self"]))
+
+    # Dynamo would otherwise try to trace the watcher.
+    frames.never_compile(watch)
+    sys.setprofile(watch)
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return len(seen)
+
+
+def _is_close(actual: Tensor, expected: Tensor) -> bool:
+    allowed = TOLERANCE * expected.abs().max().item() if expected.is_floating_point() else 0
+    return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=0, atol=allowed)
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    *arguments, output = sys.argv[1:]
+    Path(output).write_text(json.dumps(run(*arguments)))
