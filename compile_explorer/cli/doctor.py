@@ -137,7 +137,7 @@ def _widget() -> Check:
     versions = f"ipywidgets {_version('ipywidgets')}, anywidget {_version('anywidget')}"
     if find_spec("jupyterlab") is None:
         detail = f"{versions}. JupyterLab is not in this environment; VS Code and Colab need none."
-        return Check(name, "absent", detail, 'pip install "compile-explorer[lab]"')
+        return Check(name, "absent", detail, "pip install jupyterlab")
     from jupyter_core.paths import jupyter_path
 
     for extension, package in _WIDGET_EXTENSIONS.items():

@@ -30,7 +30,7 @@ _PATIENCE_S = 5.0
 
 def import_ray() -> Any:
     if find_spec("ray") is None:
-        raise TrialError("Ray is not installed. Install it with: pip install 'compile-explorer[ray]'")
+        raise TrialError("Ray is not installed. Install it with: pip install ray")
     import ray
 
     return ray
