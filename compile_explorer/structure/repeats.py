@@ -3,11 +3,15 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
 from compile_explorer.structure.wrappers import declared_class, holds_adapters
+
+# A tree never changes, and the explorer asks about the same one at each keystroke and click.
+_GROUPS: WeakKeyDictionary[ModuleTree, dict[Node, list[dict[str, Node]]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -80,6 +84,8 @@ def holders(tree: ModuleTree, nodes: set[Node]) -> set[Node]:
 
 
 def _groups_by_parent(tree: ModuleTree) -> dict[Node, list[dict[str, Node]]]:
+    if tree in _GROUPS:
+        return _GROUPS[tree]
     groups = {}
     reached = {tree.root.inner}
     for node in tree.parents_first():
@@ -88,7 +94,7 @@ def _groups_by_parent(tree: ModuleTree) -> dict[Node, list[dict[str, Node]]]:
             reached.update([built_in] if built_in is not node else _parts(node))
             if len(node.children) > 1 and built_in is node and (siblings := _sibling_groups(node)):
                 groups[node] = siblings
-    return {node: groups[node] for node in tree.nodes.values() if node in groups}
+    return _GROUPS.setdefault(tree, {node: groups[node] for node in tree.nodes.values() if node in groups})
 
 
 def _sibling_groups(parent: Node) -> list[dict[str, Node]]:

@@ -53,9 +53,10 @@ def device_of(workload: Workload) -> torch.device:
     """The accelerator that holds the weights or the inputs, or else the CPU."""
     if isinstance(workload.model, str):
         return workload.device or default_device()
-    if any(map(nn.parameter.is_lazy, workload.model.parameters())):
+    parameters = list(workload.model.parameters())
+    if any(map(nn.parameter.is_lazy, parameters)):
         raise ModelError(f"{workload.name} has lazy layers without weights yet. Call it once first.")
-    weights = [tensor.device for tensor in chain(workload.model.parameters(), workload.model.buffers())]
+    weights = [tensor.device for tensor in chain(parameters, workload.model.buffers())]
     if weights and all(device.type == "meta" for device in weights):
         raise ModelError(f"{workload.name} is on the meta device, so it cannot run. Load its weights first.")
     devices = chain(weights, (tensor.device for _, tensor in tensors_in(workload.batches)))

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import groupby, pairwise
 
 from compile_explorer.errors import PlanError, did_you_mean
@@ -49,6 +50,7 @@ def regions_at(regions: Mapping[str, Region], nodes: Iterable[Node], outline: Ou
 def with_rule(outline: Outline, plan: Plan, rule: Rule) -> Plan:
     """The shortest way found to write `plan` followed by `rule`."""
 
+    @cache
     def effect(rules: _Rules) -> dict[Node, Settings]:
         return {region.node: region.settings for region in resolve(outline.tree, Plan(rules)).values()}
 

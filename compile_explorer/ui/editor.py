@@ -19,7 +19,7 @@ from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.trials.subject import device_of
 from compile_explorer.trials.workload import Workload
-from compile_explorer.ui import editing
+from compile_explorer.ui import editing, marks
 from compile_explorer.ui.outline import Outline
 from compile_explorer.ui.state import TABS, Selection, State
 
@@ -57,7 +57,11 @@ class Editor:
         except ModelError as error:  # A model without weights can still be planned for.
             self._device, self._why_not_runnable = default_device(), str(error)
         notices = (self._why_not_runnable,) if self._why_not_runnable else ()
-        self._state = State(expanded=self._outline.first_expanded(), notices=notices)
+        self._state = State(
+            switches=marks.switches(self._outline, {}),
+            expanded=self._outline.first_expanded(),
+            notices=notices,
+        )
         # Clicks, cells and the session each arrive on a thread of their own.
         self._lock = threading.RLock()
 
@@ -202,7 +206,14 @@ class Editor:
                 check_settings(settings, self._device)
         self._plan_changes(plan)
         usual = editing.commonest_settings(regions.values()) or self._state.usual_settings
-        self._update(plan=plan, regions=regions, usual_settings=usual, notices=(), **history)
+        self._update(
+            plan=plan,
+            regions=regions,
+            switches=marks.switches(self._outline, regions),
+            usual_settings=usual,
+            notices=(),
+            **history,
+        )
 
     def _update(self, **changes: Any) -> None:
         with self._lock:

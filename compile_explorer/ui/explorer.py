@@ -120,6 +120,9 @@ class Explorer(Runner):
             display_still(self)
         else:
             self._shown().display()
+            # The worker warms up while the user looks around. Any sooner, it would slow the opening.
+            if not self._why_not_runnable:
+                self._started_session()
 
     def _shown(self) -> View:
         self._view = self._view or View(self)

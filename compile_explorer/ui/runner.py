@@ -37,8 +37,7 @@ class Runner(Editor):
         self._closed = False
         if plan is not None:
             self._adopt(plan)
-        # Started now, so that the worker and its compiler warm up while the user looks around.
-        self._session = None if self._why_not_runnable else self._new_session()
+        self._session: Session | None = None
 
     @property
     def results(self) -> list[Result]:
@@ -127,20 +126,23 @@ class Runner(Editor):
             raise ModelError(
                 "The model's modules have changed since this tree was drawn. Call ce.explore again."
             )
-        self._session = self._session or self._new_session()
+        session = self._started_session()
         # The lock is held, so no event is handled before the run and its activity are in place.
-        self._run, self._outcome = start(self._session), None
+        self._run, self._outcome = start(session), None
         self._forgive()
         activity = (
             Activity(kind, Plan(), {}) if kind == "tune" else Activity(kind, self.plan, self._state.regions)
         )
         self._update(activity=activity, notices=(), tab="results")
 
-    def _new_session(self) -> Session:
-        """Warming Inductor takes many seconds, which a plan that names only other backends need not wait for."""
-        backends = [region.settings.backend for region in self._state.regions.values()]
-        warm = not backends or "auto" in backends or "inductor" in backends
-        return Session(self.workload, self._in_process, warm=warm)
+    def _started_session(self) -> Session:
+        with self._lock:
+            if self._session is None:
+                # Warming Inductor takes many seconds, which a plan for other backends need not wait for.
+                backends = [region.settings.backend for region in self._state.regions.values()]
+                warm = not backends or "auto" in backends or "inductor" in backends
+                self._session = Session(self.workload, self._in_process, warm=warm)
+            return self._session
 
     def _end_worker(self, unless_running: bool = False) -> None:
         """The next job starts another."""

@@ -1,6 +1,6 @@
 """Everything that an explorer shows, as frozen data. No widget is needed to hold or change it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compile_explorer.plans.plan import Plan
@@ -10,6 +10,7 @@ from compile_explorer.structure.tree import Node
 from compile_explorer.trials.profile import Profile
 from compile_explorer.trials.result import Result
 from compile_explorer.ui.activity import Activity
+from compile_explorer.ui.marks import Switch
 
 TABS = ("results", "module", "history", "export", "import")
 TUNE_STEPS, TUNE_BUDGET_S = 10_000, 300
@@ -28,6 +29,8 @@ class Selection:
 class State:
     plan: Plan = field(default_factory=Plan)
     regions: Mapping[str, Region] = field(default_factory=dict)
+    switches: Sequence[Switch] = ()
+    """Each row's, for these regions."""
     undoable: tuple[Plan, ...] = ()
     redoable: tuple[Plan, ...] = ()
     usual_settings: Settings = field(default_factory=Settings)

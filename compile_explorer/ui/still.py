@@ -76,7 +76,7 @@ def picture(title: str, outline: Outline, state: State) -> bytes:
 
 
 def _lines(outline: Outline, state: State, most: int) -> Iterator[_Line]:
-    switches = marks.switches(outline, state.regions)
+    switches = state.switches
     chips = marks.chips(outline, state.region_states())
     matched = {outline.row_of[node] for node in state.selection.nodes}
     below = Counter(above for index in matched for above in outline.ancestors(index))

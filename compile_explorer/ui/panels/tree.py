@@ -72,9 +72,8 @@ class TreePanel:
                 for button in self.buttons:
                     button.disabled = not selection.nodes
             if kit.changed("switches", state.regions):
-                self._switches = marks.switches(kit.outline, state.regions)
-                kinds = {switch: number for number, switch in enumerate(dict.fromkeys(self._switches))}
-                tree.switches = {"kinds": list(map(list, kinds)), "rows": [kinds[s] for s in self._switches]}
+                kinds = {switch: number for number, switch in enumerate(dict.fromkeys(state.switches))}
+                tree.switches = {"kinds": list(map(list, kinds)), "rows": [kinds[s] for s in state.switches]}
             activity = state.activity
             seen = activity and (
                 activity.statuses,
@@ -126,7 +125,7 @@ class TreePanel:
     def _on_row(self, message: dict[str, Any]) -> None:
         explorer, outline = self.kit.explorer, self.kit.outline
         nodes = set(outline.rows[message["row"]].nodes)
-        position = self._switches[message["row"]].position
+        position = explorer._state.switches[message["row"]].position
         if message["action"] == "inspect":
             explorer._update(inspected=message["row"], tab="module")
             explorer._redraw()
