@@ -126,10 +126,27 @@ class WriteGuard(TorchDispatchMode):
 
 def cpu_allocations(work: Callable[[], object]) -> list[int]:
     """The bytes that `work` allocates (positive) and frees (negative) for CPU tensors, in order."""
+    if hasattr(torch.autograd, "_enable_profiler_legacy"):
+        return _legacy_cpu_allocations(work)
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
         work()
     events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def _legacy_cpu_allocations(work: Callable[[], object]) -> list[int]:
+    """The older profiler is deprecated, but unlike Kineto it prints nothing into the user's notebook."""
+    from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+    only_memory = ProfilerConfig(ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(only_memory)
+    try:
+        work()
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    return [
+        event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"
+    ]
 
 
 def register_recordable_outputs(model: nn.Module) -> None:

@@ -12,21 +12,19 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         synchronize(device)
-        self._start = self._now()
+        self._start: Any = self._record() if device.type == "cuda" else time.perf_counter()
 
     def read_ms(self) -> float:
         """Waits for the work that has been queued so far."""
-        end = self._now()
         if self._device.type != "cuda":
-            return float(end - self._start) * 1000
+            synchronize(self._device)
+            return float(time.perf_counter() - self._start) * 1000
+        end = self._record()
         end.synchronize()
         # Ratios need times above zero, and events resolve about half a microsecond.
         return max(float(self._start.elapsed_time(end)), 0.0005)
 
-    def _now(self) -> Any:
-        if self._device.type != "cuda":
-            synchronize(self._device)
-            return time.perf_counter()
+    def _record(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event

@@ -11,11 +11,11 @@ from compile_explorer.errors import TrialError
 from compile_explorer.torch_private.trials import compiler_configs, reset_compiler
 from compile_explorer.trials.context import Context, Job, Outcome
 from compile_explorer.trials.failures import explained, is_out_of_memory
+from compile_explorer.trials.namespaces import forget_namespaces
+from compile_explorer.trials.randomness import own_randomness
 from compile_explorer.trials.subject import load_subject
 from compile_explorer.trials.torch_settings import TorchSettings
 from compile_explorer.trials.transfer import read_workload
-from compile_explorer.trials.namespaces import forget_namespaces
-from compile_explorer.trials.randomness import own_randomness
 from compile_explorer.trials.workload import Workload
 
 

@@ -1,6 +1,7 @@
 """Results as versioned JSON."""
 
 import json
+import math
 from dataclasses import fields, replace
 from typing import Any
 
@@ -18,6 +19,8 @@ FORMAT = "compile_explorer.result"
 VERSION = 1
 MAX_BYTES = 64 * 2**20
 
+_POSITIVE = ("speedup", "step_ms", "step_p95_ms", "eager_step_ms", "eager_step_p95_ms")
+_NOT_NEGATIVE = ("compile_s", "warm_compile_s", "toolchain_s", "break_even_steps")
 _PLAIN_FIELDS: dict[str, pydantic.TypeAdapter[Any]] = {
     field.name: pydantic.TypeAdapter(field.type)
     for field in fields(Result)
@@ -60,7 +63,19 @@ def result_from_data(data: Any) -> Result:
     if missing := [name for name in ("plan", *_PLAIN_FIELDS) if name not in data]:
         raise FileError(f"It lacks {', '.join(map(repr, missing))}. Save the result again.")
     values = {name: _checked(name, kind, data[name]) for name, kind in _PLAIN_FIELDS.items()}
+    for name, value in values.items():
+        if name in _POSITIVE + _NOT_NEGATIVE and not _is_possible(name, value):
+            raise FileError(
+                f"{name} is {value}, which no trial measures. Correct it, or save the result again."
+            )
+    for path, status in data["regions"].items():
+        if "state" not in status:  # It would read as "pending".
+            raise FileError(f"It lacks regions.{path}.state. Save the result again.")
     return Result(plan=plan_from_data(data["plan"]), **values)
+
+
+def _is_possible(name: str, value: float | None) -> bool:
+    return value is None or (math.isfinite(value) and (value > 0 or (value == 0 and name in _NOT_NEGATIVE)))
 
 
 def _checked(name: str, kind: pydantic.TypeAdapter[Any], value: Any) -> Any:

@@ -19,9 +19,9 @@ from compile_explorer.trials.environment import lacks_bf16, main_dtype
 from compile_explorer.trials.failures import is_full_disk, is_out_of_memory, summary
 from compile_explorer.trials.generation import FixedTokens, TokenTimer, generate, keep_generate_eager
 from compile_explorer.trials.inputs import as_call, describe_inputs, fresh_copy, innermost, tensors_in
+from compile_explorer.trials.randomness import own_randomness, seed_step
 from compile_explorer.trials.scratch import Scratch, scratch
 from compile_explorer.trials.training import default_loss, make_optimizer, takes_target, with_labels
-from compile_explorer.trials.randomness import own_randomness, seed_step
 
 GRADIENT = "gradient of "
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 import psutil
 import torch
 
-from compile_explorer.errors import ExplorerWarning, TrialError
+from compile_explorer.errors import Cancelled, ExplorerWarning, TrialError
 from compile_explorer.trials.context import Context, Host, Mailbox, Outcome
 from compile_explorer.trials.events import Notice
 from compile_explorer.trials.execution import execute
@@ -83,6 +83,8 @@ def _serve_order(
     _turn_warnings_into_notices(context)
     outcome = execute(job, context, settings)
     if not outcome.spent:
+        # A cancelled job has a second to answer, and collecting garbage can take as long.
+        _free_memory(host, thoroughly=not isinstance(outcome.error, Cancelled))
         outcome = replace(outcome, spent=_has_grown_too_much(host))
     try:
         send(courier.dumps(outcome))
@@ -101,12 +103,16 @@ def _turn_warnings_into_notices(context: Context) -> None:
     warnings.showwarning = show
 
 
-def _has_grown_too_much(host: Host) -> bool:
-    if host.subject is None or not host.trials:
-        return False
-    gc.collect()
-    if host.subject.device.type in ("cuda", "xpu"):
+def _free_memory(host: Host, thoroughly: bool) -> None:
+    if thoroughly and host.trials:
+        gc.collect()
+    if host.subject and host.subject.device.type in ("cuda", "xpu"):
         torch.accelerator.empty_cache()  # The kernel may need the card while we are idle.
+
+
+def _has_grown_too_much(host: Host) -> bool:
+    if not host.trials:
+        return False
     size = psutil.Process().memory_info().rss
     host.first_size = host.first_size or size
     return size - host.first_size > max(MAX_GROWTH_BYTES, host.first_size)

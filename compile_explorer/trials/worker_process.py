@@ -29,7 +29,7 @@ sys.path[:] = sys.argv[1:]
 from compile_explorer.trials.worker import serve
 serve(*pipes)
 """
-_LOG_TAIL_BYTES = 3000
+_LOG_TAIL_BYTES = 2**16
 
 
 def search_path() -> list[str]:
@@ -85,7 +85,9 @@ class WorkerProcess:
         )
         with suppress(OSError), (self.folder / "worker.log").open("rb") as log:
             log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-            error.add_note(f"Its last output:\n{log.read().decode(errors='replace')}")
+            # A crash's traceback is long, and starts with the place that matters.
+            before, heading, traceback = log.read().decode(errors="replace").partition("Fatal Python error")
+            error.add_note(f"Its last output:\n{before[-1500:]}{heading}{traceback[:2500]}")
         return error
 
     def stop(self) -> None:

@@ -73,10 +73,14 @@ def test_card_dtype_and_tf32_are_stored(measured, precision, tf32):
         assert environment.tf32 is None
 
 
-def test_tf32_asked_for_in_the_newer_way_reaches_the_worker(session, monkeypatch):
+def test_tf32_asked_for_in_the_newer_way_reaches_the_worker(session):
     session.workload = on_device()
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert session.start(CallJob(lambda _: torch.backends.cuda.matmul.fp32_precision)).wait() == "tf32"
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert session.start(CallJob(lambda _: torch.backends.cuda.matmul.fp32_precision)).wait() == "tf32"
+    finally:
+        matmul.fp32_precision = before
 
 
 def test_peak_memory_is_weights_plus_what_a_step_allocates(measured):

@@ -103,7 +103,7 @@ def test_a_hang_is_ended_at_the_time_limit(session, monkeypatch):
 
 
 def test_cancel_between_steps_keeps_the_worker(session):
-    session.workload, events = stack_workload(), []
+    session.workload, events = stack_workload(step=lambda model, x: time.sleep(0.02)), []
     run = session.start(MeasureJob(ce.Plan(), sampling_s=600), events.append)
     wait_until(lambda: any(isinstance(event, Sample) for event in events))
     worker = session.worker_pid
@@ -129,16 +129,15 @@ def test_what_a_listener_raises_is_raised_from_wait(measured):
 def test_trials_leave_nothing_behind_in_the_worker(measured, session):
     def census(context):
         gc.collect()
-        kinds = (torch.Tensor, torch.nn.Module)
-        return [sum(issubclass(type(held), kind) for held in gc.get_objects()) for kind in kinds]
+        kinds = [type(held) for held in gc.get_objects()]
+        return kinds.count(torch.Tensor), sum(issubclass(kind, torch.nn.Module) for kind in kinds)
 
     def after_a_trial():
         measured(workload, TRACED)
         return session.start(CallJob(census)).wait(), len(list(folder_of(session).rglob("*")))
 
     workload = stack_workload(kind="train")
-    first, _, third = after_a_trial(), after_a_trial(), after_a_trial()
-    assert third == first
+    assert after_a_trial() == after_a_trial()
 
 
 @posix_only

@@ -1,0 +1,85 @@
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import compile_explorer as ce
+from compile_explorer.errors import FileError
+from compile_explorer.trials.result_file import MAX_BYTES
+from tests.trials.toys import TRACED, sleeping, stack_workload
+
+VERSION_1 = Path(__file__).with_name("result_v1.json")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "result.json"
+
+
+def test_a_file_of_version_1_loads_for_ever():
+    """Never write this sample anew. A new format gets a sample of its own."""
+    result = ce.Result.load(VERSION_1)
+
+    assert (result.plan, result.verdict, result.break_even_steps) == (ce.Plan.regional(), "faster", 2841)
+    assert (result.speedup, result.speedup_interval) == (1.35, (1.24, 1.39))
+    assert [status.state for status in result.regions.values()] == ["compiled", "partial"]
+    assert str(result.regions["model.layers.1"].breaks[0]) == "model.py:12: print"
+    assert [sample.recompiled for sample in result.samples] == [False, True]
+    assert (result.generation.tokens_per_s, result.environment.dtype) == (80.5, "float32")
+
+
+def test_a_measured_result_comes_back_equal(measured, path):
+    result = measured(
+        stack_workload(kind="train", loss=lambda y: y.mean()), TRACED.compile_functions(backend="eager")
+    )
+    result.save(path)
+    assert ce.Result.load(path) == result
+
+
+def test_infinity_and_odd_names_survive_as_strict_json(path):
+    result = replace(ce.Result.load(VERSION_1), largest_difference=math.inf, workload='<b>"é" // 猫\n')
+    result.save(path)
+
+    json.loads(path.read_text(encoding="utf-8"), parse_constant=pytest.fail)
+    assert ce.Result.load(path) == result
+
+
+def test_a_callable_backend_is_kept_by_name_only(path):
+    replace(ce.Result.load(VERSION_1), plan=ce.Plan.regional(backend=sleeping(0))).save(path)
+    assert ce.Result.load(path).plan.rules[0].settings.backend.startswith("<callable")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_by_a_windows_editor_reads_the_same(path, encoding):
+    path.write_text("// run 3\n" + VERSION_1.read_text(), encoding=encoding, newline="\r\n")
+    assert ce.Result.load(path) == ce.Result.load(VERSION_1)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "format version 2.*Upgrade"),
+        ("compile_explorer.result", "compile_explorer.plan", "ce.Plan.load reads plans"),
+        ('"warm_compile_s"', '"warm_compile"', "lacks 'warm_compile_s'"),
+        ('"graphs_built"', '"graph_built"', r"regions\.model\.layers\.0\.graph_built"),
+        ('"state": "compiled",', "", r"regions\.model\.layers\.0\.state"),
+        ('"speedup": 1.35', '"speedup": "1,35"', "speedup is '1,35'"),
+        ('"speedup": 1.35', '"speedup": NaN', "speedup is nan"),
+        ('"step_ms": 9.28', '"step_ms": -9.28', "step_ms is -9.28"),
+        ('"verdict": "faster"', '"verdict": "quick"', "verdict is 'quick'"),
+        ('"samples": [', '"samples": [[', "not valid JSON"),
+    ],
+)
+def test_a_damaged_file_names_the_cause(path, old, new, message):
+    path.write_text(VERSION_1.read_text().replace(old, new, 1))
+    with pytest.raises(FileError, match=message):
+        ce.Result.load(path)
+
+
+def test_a_file_past_the_limit_is_refused(path):
+    with path.open("wb") as file:
+        file.truncate(MAX_BYTES + 1)
+    with pytest.raises(FileError, match="larger than the limit of 67,108,864 bytes"):
+        ce.Result.load(path)
