@@ -64,7 +64,7 @@ def plan_from_data(data: Any) -> Plan:
             "and ce.recipes.load reads other systems' configurations."
         )
     version = _unquoted("version", data.get("version"))
-    if type(version) is not int or version < 1:
+    if type(version) not in (int, float) or not version >= 1 or version % 1:
         raise PlanError(f'Its "version" is {version!r:.40}; it must be a whole number such as {VERSION}.')
     if version > VERSION:
         raise PlanError(
