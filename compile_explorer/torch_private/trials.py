@@ -4,6 +4,8 @@ import importlib
 import inspect
 import sys
 import tempfile
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -100,6 +102,16 @@ def lend_cuda_memory(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, 
     return rebuild, tuple(arguments.values())
 
 
+def allow_cuda_graphs_in_this_thread() -> None:
+    """In torch 2.11 they only work in the thread that first imported them. 2.13 does this by itself."""
+    from torch._inductor import cudagraph_trees
+
+    for name, empty in (("tree_manager_containers", {}), ("tree_manager_locks", defaultdict(threading.Lock))):
+        if not hasattr(cudagraph_trees.local, name):
+            setattr(cudagraph_trees.local, name, empty)
+            torch._C._stash_obj_in_tls(name, empty)  # For autograd's threads.
+
+
 def write_count(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
@@ -143,7 +155,7 @@ def _legacy_cpu_allocations(work: Callable[[], object]) -> list[int]:
     try:
         work()
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads: Any = torch.autograd._disable_profiler_legacy()
     return [
         event.cpu_memory_usage() for events in threads for event in events if event.kind() == "memory_alloc"
     ]
@@ -151,7 +163,8 @@ def _legacy_cpu_allocations(work: Callable[[], object]) -> list[int]:
 
 def register_recordable_outputs(model: nn.Module) -> None:
     """transformers does this in `__init__`, so an unpickled model would return no hidden states."""
-    registry = getattr(sys.modules.get("transformers.utils.output_capturing"), "_CAN_RECORD_REGISTRY", None)
+    capturing = sys.modules.get("transformers.utils.output_capturing")
+    registry: Any = getattr(capturing, "_CAN_RECORD_REGISTRY", None)
     for module in model.modules() if registry is not None else ():
         if hasattr(module, "_can_record_outputs"):
-            dict.__setitem__(registry, str(type(module)), module._can_record_outputs)  # type: ignore[arg-type]
+            dict.__setitem__(registry, str(type(module)), module._can_record_outputs)

@@ -181,4 +181,5 @@ def _rounded_differently(steps: Steps, seed: int) -> Iterator[None]:
 
 def _rounds_to_tf32(module: nn.Module) -> bool:
     is_convolution = hasattr(module, "kernel_size") and hasattr(module, "weight")
-    return torch.backends.cudnn.conv.fp32_precision == "tf32" if is_convolution else uses_tf32()
+    cudnn: Any = torch.backends.cudnn
+    return cudnn.conv.fp32_precision == "tf32" if is_convolution else uses_tf32()

@@ -37,7 +37,7 @@ def describe_environment(
         device=str(device),
         card=get_name(device) if get_name else platform.processor() or platform.machine(),
         dtype=_name(main_dtype(model)),
-        autocast=autocast and _name(autocast),
+        autocast=_name(autocast) if autocast else None,
         tf32=uses_tf32() if device.type == "cuda" else None,
         threads=torch.get_num_threads(),
         cores=os.cpu_count() or 1,

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 
 from compile_explorer.errors import TrialError
-from compile_explorer.torch_private.trials import compiler_configs, reset_compiler
+from compile_explorer.torch_private.trials import (
+    allow_cuda_graphs_in_this_thread,
+    compiler_configs,
+    reset_compiler,
+)
 from compile_explorer.trials.context import Context, Job, Outcome
 from compile_explorer.trials.failures import explained, is_out_of_memory
 from compile_explorer.trials.namespaces import forget_namespaces
@@ -41,6 +45,8 @@ def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome
     subject = context.host.subject
     device = subject.device if subject else torch.device("cpu")
     try:
+        if device.type == "cuda":
+            allow_cuda_graphs_in_this_thread()
         # Streams, events and memory statistics all belong to the current device.
         with compiler_configs(settings.compiler_configs), torch.accelerator.device_index(_index(device)):
             return Outcome(job.run(context))

@@ -64,7 +64,7 @@ class Pairing:
             steps.context.notice(
                 "The plan compiles functions, but the workload has no loss= to apply that to."
             )
-        elif plan.function_settings:
+        elif plan.function_settings and steps.workload.loss is not None:
             if plan.function_settings not in self._losses:
                 self._losses[plan.function_settings] = compile_function(
                     _as_new_function(steps.workload.loss), plan

@@ -3,7 +3,7 @@
 import json
 import math
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, cast
 
 import pydantic
 
@@ -22,7 +22,7 @@ MAX_BYTES = 64 * 2**20
 _POSITIVE = ("speedup", "step_ms", "step_p95_ms", "eager_step_ms", "eager_step_p95_ms")
 _NOT_NEGATIVE = ("compile_s", "warm_compile_s", "toolchain_s", "break_even_steps")
 _PLAIN_FIELDS: dict[str, pydantic.TypeAdapter[Any]] = {
-    field.name: pydantic.TypeAdapter(field.type)
+    field.name: pydantic.TypeAdapter(cast(Any, field.type))
     for field in fields(Result)
     if field.name not in ("plan", "artifacts")
 }
@@ -68,6 +68,8 @@ def result_from_data(data: Any) -> Result:
             raise FileError(
                 f"{name} is {value}, which no trial measures. Correct it, or save the result again."
             )
+    if values["verdict"] is None and not values["reason"]:
+        raise FileError("It has neither a verdict nor a reason for having none. Save the result again.")
     for path, status in data["regions"].items():
         if "state" not in status:  # It would read as "pending".
             raise FileError(f"It lacks regions.{path}.state. Save the result again.")

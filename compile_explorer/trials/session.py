@@ -5,10 +5,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+import torch
+
 from compile_explorer.errors import ExplorerError, TrialError, WorkloadError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
 from compile_explorer.runtime.backends import check_settings
+from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.trials.context import Job, Outcome
 from compile_explorer.trials.dispatch import Dispatcher, Request
 from compile_explorer.trials.events import Event, Progress
@@ -62,6 +65,8 @@ class Session:
         workload = require_workload(self.workload)
         for plan in job.plans:
             check_plan(workload, plan)
+        if torch.cuda.is_initialized():
+            allow_cuda_graphs_in_this_thread()  # Or a trial in this process might take them for its thread.
         run: Run[T] = Run(job, on_event, lambda plan: check_plan(workload, plan))
         if not self._queue(run, TorchSettings.current()):
             raise TrialError("This session is closed. Open a new one.")

@@ -2,6 +2,8 @@
 
 import hashlib
 import io
+import linecache
+import marshal
 import pickle
 import sys
 from collections.abc import Callable, Iterator
@@ -10,8 +12,8 @@ from contextvars import ContextVar
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
-from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, cast
 
 import cloudpickle
 import torch
@@ -52,11 +54,17 @@ def write_workload(workload: Workload, path: Path, share: bool = True) -> list[T
     It gives those tensors. Keep them for as long as that process may use them.
     """
     shared: list[Tensor] = []
+    cells: dict[str, Any] = {}
 
     class Sharing(_Pickler):
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, FunctionType):
                 self.globals_ref.setdefault(id(value.__globals__), Namespace(value.__globals__))
+            if isinstance(value, CodeType):
+                # To quote a graph break, the worker needs a cell's text, and its name, which cloudpickle drops.
+                if _is_in_no_file(lines := linecache.cache.get(value.co_filename, ())):
+                    cells[value.co_filename] = lines
+                return marshal.loads, (marshal.dumps(value),)
             if not (share and _is_plain(value) and value.is_cuda):
                 return super().reducer_override(value)
             shared.append(value.detach())
@@ -65,7 +73,7 @@ def write_workload(workload: Workload, path: Path, share: bool = True) -> list[T
 
     pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=Sharing)
     with _refusing("The workload cannot be shared with another process"), path.open("wb") as file:
-        content = (workload, _forward_digests(workload))
+        content = (workload, _forward_digests(workload), cells)  # Pickling the workload fills `cells`.
         torch.save(content, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return shared
 
@@ -76,16 +84,16 @@ def read_workload(path: Path, device: torch.device | None = None) -> Workload:
     def place(storage: Any, location: str) -> Any:
         return storage.to(device=device) if device and location != "cpu" else None
 
-    workload: Workload
     with _refusing("The worker cannot rebuild the workload"):
-        workload, digests = torch.load(path, map_location=place, mmap=True, weights_only=False)
+        workload, digests, cells = torch.load(path, map_location=place, mmap=True, weights_only=False)
+    linecache.cache.update(cells)
     if patched := [name for name, own in _forward_digests(workload).items() if digests.get(name, own) != own]:
         raise NotTransferable(
             f"The forward of {patched[0]} was patched or edited after its import, so a new process has another."
         )
     if not isinstance(workload.model, str):
         private.register_recordable_outputs(workload.model)
-    return workload
+    return cast(Workload, workload)
 
 
 def _forward_digests(workload: Workload) -> dict[str, str]:
@@ -173,6 +181,10 @@ def _context_variables_used_by(function: FunctionType) -> dict[int, str]:
         for name, value in used.items()
         if any(isinstance(held, ContextVar) for held in (value, *getattr(value, "__dict__", {}).values()))
     }
+
+
+def _is_in_no_file(cached_lines: tuple[Any, ...]) -> bool:
+    return len(cached_lines) == 4 and cached_lines[1] is None  # It has no modification time.
 
 
 def _is_imported(module: ModuleType) -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import TrialError
+from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.trials import execution, steps
 from compile_explorer.trials.clocks import Stopwatch
 from compile_explorer.trials.environment import lacks_bf16
@@ -199,3 +201,19 @@ def test_cuda_graphs_on_chained_blocks_match_eager(measured, kind):
 
     assert states(result) == ["compiled", "reused", "reused"]
     assert (result.matches_eager, result.environment.in_process) == (True, False)
+
+
+def test_a_trial_in_this_process_can_use_cuda_graphs_from_its_thread():
+    from torch._inductor import cudagraph_trees
+
+    def own_managers():
+        allow_cuda_graphs_in_this_thread()
+        return cudagraph_trees.get_obj(cudagraph_trees.local, "tree_manager_containers")
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(own_managers).result() is not own_managers()
+    plan = ce.Plan.regional(mode="reduce-overhead") if DEVICE.type == "cuda" else TRACED
+
+    result = ce.measure(on_device(), plan, sampling_s=0, warm_compile=False, in_process=True)
+
+    assert (states(result), result.matches_eager) == (["compiled", "reused", "reused"], True)

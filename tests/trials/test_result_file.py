@@ -57,6 +57,11 @@ def test_a_file_saved_by_a_windows_editor_reads_the_same(path, encoding):
     assert ce.Result.load(path) == ce.Result.load(VERSION_1)
 
 
+def test_whole_numbers_written_with_a_point_read_the_same(path):
+    path.write_text(json.dumps(json.loads(VERSION_1.read_text(), parse_int=float)))
+    assert ce.Result.load(path) == ce.Result.load(VERSION_1)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -69,6 +74,7 @@ def test_a_file_saved_by_a_windows_editor_reads_the_same(path, encoding):
         ('"speedup": 1.35', '"speedup": NaN', "speedup is nan"),
         ('"step_ms": 9.28', '"step_ms": -9.28', "step_ms is -9.28"),
         ('"verdict": "faster"', '"verdict": "quick"', "verdict is 'quick'"),
+        ('"verdict": "faster"', '"verdict": null', "neither a verdict nor a reason"),
         ('"samples": [', '"samples": [[', "not valid JSON"),
     ],
 )

@@ -173,3 +173,17 @@ def test_the_callers_torch_settings_hold_in_the_worker_until_they_are_undone(ses
 def test_a_step_that_prints_does_not_disturb_the_worker(measured):
     workload = stack_workload(step=lambda model, x: print("\x80 chatter", flush=True) or model(x))
     assert measured(workload, ce.Plan()).matches_eager is True
+
+
+def test_lora_with_checkpointing_trains_in_the_worker_under_a_plan_for_the_bare_model(measured):
+    peft = pytest.importorskip("peft")
+    model = build("llama", num_hidden_layers=2)
+    model.gradient_checkpointing_enable()
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+
+    result = measured(
+        ce.Workload(model, kind="train"), ce.Plan().compile("model.layers", backend="aot_eager")
+    )
+
+    assert list(result.regions) == ["base_model.model.model.layers.0", "base_model.model.model.layers.1"]
+    assert (states(result), result.matches_eager, result.notes) == (["compiled", "reused"], True, ())
