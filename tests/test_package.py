@@ -19,7 +19,7 @@ import compile_explorer as ce
 home = pathlib.Path(ce.__file__).parent
 assert home.parent == pathlib.Path(os.environ["PYTHONPATH"])
 with ce.explore(plan=ce.Plan.regional(backend="aot_eager")) as ex:
-    ex._ipython_display_()  # It builds the widgets, from the front end's files.
+    ex._shown()  # It builds the widgets, from the front end's files.
     ex.run(sampling_s=0.1, warm_compile=False)
     result = ex.wait()
 assert result.matches_eager and all(status.ran_compiled for status in result.regions.values())
