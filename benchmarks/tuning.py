@@ -1,6 +1,6 @@
 """`ce.tune` against an exhaustive search, on three small architectures.
 
-The exhaustive search measures every candidate on the repeated blocks and on the whole model. Both run in one
+The exhaustive search measures every candidate in every scope that tune considers. Both run in one
 worker whose toolchains have started, and take equally many samples for a plan.
 """
 
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import torch
 
 import compile_explorer as ce
-from benchmarks.architectures import ARCHITECTURES
 from compile_explorer.plans.settings import Settings
 from compile_explorer.trials import ranking
 from compile_explorer.trials.blocks import SurveyJob
@@ -23,6 +22,7 @@ from compile_explorer.trials.session import Session
 from compile_explorer.trials.toolchain import start_toolchains
 from compile_explorer.trials.tune import start_tune
 from compile_explorer.trials.tuning import EAGER
+from tests.models import build, tokens
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class StartJob:
 
 def contest(session: Session, steps: int, backends: list[str]) -> list[str]:
     given = [{"backend": backend} for backend in backends] or None
-    candidates = given_candidates(given) if given else default_candidates(session.start(SurveyJob()).wait())
+    survey = session.start(SurveyJob()).wait()
+    candidates = given_candidates(given) if given else default_candidates(survey)
     session.start(StartJob(candidates)).wait()
 
     began = time.monotonic()
@@ -44,7 +45,7 @@ def contest(session: Session, steps: int, backends: list[str]) -> list[str]:
     tune_s, began = time.monotonic() - began, time.monotonic()
     plans = {
         f"{scope} {name}": plan_for(scope, settings)
-        for scope in ("regional", "full")
+        for scope in survey.scopes
         for name, settings in by_name(candidates).items()
     }
     results = {
@@ -65,13 +66,15 @@ def contest(session: Session, steps: int, backends: list[str]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["llama", "bert", "vit"], metavar="MODEL")
+    parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--backend", action="append", default=[], help="in place of the default candidates")
     arguments = parser.parse_args()
 
     def workload(name: str) -> ce.Workload:
         torch.manual_seed(0)
-        return ce.Workload(ARCHITECTURES[name].model().eval(), ARCHITECTURES[name].inputs())
+        inputs = torch.randn(1, 3, 32, 32) if name == "vit" else tokens()
+        return ce.Workload(build(name, num_hidden_layers=arguments.layers), inputs)
 
     rows = [
         ["Model", "tune's pick", "Exhaustive best", "Job time over the best", "tune", "Exhaustive", "Ratio"]

@@ -15,7 +15,7 @@ from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import backends
-from compile_explorer.structure.repeats import repeated_nodes
+from compile_explorer.structure.repeats import repeated_nodes, rest_nodes
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials.context import Context
 from compile_explorer.trials.events import Event, Notice, RegionUpdate, Sample
@@ -28,6 +28,7 @@ from compile_explorer.trials.steps import Steps, prepared_steps
 from compile_explorer.trials.subject import Subject
 from compile_explorer.trials.workload import Workload
 
+SCOPES = {"regional": "@repeated", "regional+rest": "@repeated, @rest", "full": "@root"}
 _KEPT_CALLS = 4
 _EAGER_PASSES = 5
 
@@ -49,7 +50,8 @@ class Survey:
     device: str
     backends: tuple[str, ...]
     """Those that work where the trials run, which under Ray is another machine."""
-    has_blocks: bool
+    scopes: tuple[str, ...]
+    """The keys of `SCOPES` that make sense for this model."""
     variants: tuple[Variant, ...]
     """Empty if the blocks cannot be measured alone."""
 
@@ -67,7 +69,12 @@ class SurveyJob:
             device = steps.subject.device
             usable = [name for name, info in backends(device).items() if info.available]
             survey = Survey(
-                step_ms, peak_memory_bytes(steps), str(device), tuple(usable), bool(variants), variants
+                step_ms,
+                peak_memory_bytes(steps),
+                str(device),
+                tuple(usable),
+                _scopes(steps.model, variants),
+                variants,
             )
             try:
                 for alone in _alone(steps, variants):
@@ -114,6 +121,13 @@ def _called_variants(steps: Steps) -> tuple[Variant, ...]:
         Variant(tuple(paths), sum(calls[path] for path in paths) / len(steps.batches), calls[paths[0]])
         for paths in alike.values()
     )
+
+
+def _scopes(model: nn.Module, variants: Sequence[Variant]) -> tuple[str, ...]:
+    if not variants:
+        return ("full",)
+    has_rest = any(node.has_forward for top in rest_nodes(ModuleTree(model)) for node in top.walk())
+    return tuple(SCOPES) if has_rest else ("regional", "full")
 
 
 def _alone(steps: Steps, variants: Sequence[Variant]) -> Iterator[Context]:

@@ -10,12 +10,14 @@ import torch
 from compile_explorer.errors import PlanError
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.settings import Settings
-from compile_explorer.trials.blocks import Survey
+from compile_explorer.trials.blocks import SCOPES, Survey
 from compile_explorer.trials.ranking import Line, is_sound
 from compile_explorer.trials.result import Result
 
 # Forecasts only decide what is worth measuring. These factors lean towards measuring.
 _REGIONAL_DOUBT = 0.9
+_REST_EXPECTED_GAIN, _REST_HOPED_GAIN = 0.1, 0.4
+"""Of the time outside the blocks, much of which is the parents' own code and stays eager."""
 _FULL_EXPECTED_STEP, _FULL_HOPED_STEP = 0.8, 0.5
 _FULL_EXPECTED_COMPILE, _FULL_HOPED_COMPILE = 0.25, 0.1
 """Each further block of a variant adds this share of the first one's compile time: kernels are reused."""
@@ -25,7 +27,7 @@ _FULL_EXPECTED_COMPILE, _FULL_HOPED_COMPILE = 0.25, 0.1
 class Forecast:
     name: str
     scope: str
-    """`"regional"` or `"full"`."""
+    """A key of `SCOPES`."""
     plan: Plan
     expected: Line
     hoped: Line
@@ -78,13 +80,13 @@ def by_name(candidates: Iterable[Settings]) -> dict[str, Settings]:
 
 
 def plan_for(scope: str, settings: Settings) -> Plan:
-    return Plan((Rule("@repeated" if scope == "regional" else "@root", settings),))
+    return Plan((Rule(SCOPES[scope], settings),))
 
 
 def forecasts(
     survey: Survey, candidates: Mapping[str, Settings], screened: Mapping[str, Sequence[Result]], steps: int
 ) -> list[Forecast]:
-    """Each candidate on all blocks and on the whole model, and the best candidate for each variant."""
+    """Each candidate in each scope, and the best candidate for each variant."""
     usable = {name: blocks for name, blocks in screened.items() if any(map(is_sound, blocks))}
     if not usable:
         return []
@@ -111,6 +113,13 @@ def forecasts(
         changes = [change(index, block) for index, block in enumerate(blocks)]
         found.append(regional(f"regional {name}", plan_for("regional", candidates[name]), changes))
         line = found[-1].expected
+        if "regional+rest" in survey.scopes:
+            rest_s, scope = eager_s - sum(shares), "regional+rest"
+            expected = Line(line.start_s + blocks[0].compile_s, line.step_s - _REST_EXPECTED_GAIN * rest_s)
+            hoped = Line(line.start_s, line.step_s - _REST_HOPED_GAIN * rest_s)
+            found.append(
+                Forecast(f"{scope} {name}", scope, plan_for(scope, candidates[name]), expected, hoped)
+            )
         further_s = sum(
             b.compile_s * (len(v.paths) - 1) for v, b in zip(survey.variants, blocks, strict=True)
         )

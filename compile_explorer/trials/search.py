@@ -21,7 +21,7 @@ QUICKEST_COMPILE_S = 0.1
 """Tracing alone takes longer, so a job that is shorter than this needs no trial."""
 _SCREENING_SHARE = 0.6
 """Of the budget. The rest is kept for confirming."""
-_LEADERS = {"regional": 2, "full": 1}
+_LEADERS = {"regional": 2, "regional+rest": 1, "full": 1}
 BLOCK_SAMPLING_S, MODEL_SAMPLING_S = 1.0, 3.0
 
 
@@ -66,7 +66,7 @@ class Search:
                     self._candidates = by_name(self._goal.candidates or default_candidates(outcome))
                     trials = len(self._candidates)
                     self._total += (
-                        trials + len(_LEADERS) if outcome.variants else trials * len(_scopes(outcome))
+                        trials + len(outcome.scopes) if outcome.variants else trials * len(outcome.scopes)
                     )
                 self._advance(EAGER, f"{outcome.eager_step_ms:.2f} ms a step")
             elif not isinstance(outcome, Cancelled):
@@ -133,7 +133,7 @@ class Search:
         )
 
     def _everything(self, survey: Survey) -> Iterator[tuple[str, MeasureJob]]:
-        for scope in _scopes(survey):
+        for scope in survey.scopes:
             for name, settings in self._candidates.items():
                 yield (
                     f"{scope} {name}",
@@ -233,7 +233,3 @@ class Search:
         if (trials or self._failures) and not any(map(ranking.is_sound, trials)):
             return f"No candidate ran compiled with eager's outputs, so the plan is eager. It takes {eager} for {job}."
         return f"Best for {job}{within}: eager, which takes {eager}. No plan was found to pay for its compile time."
-
-
-def _scopes(survey: Survey) -> tuple[str, ...]:
-    return ("regional", "full") if survey.has_blocks else ("full",)

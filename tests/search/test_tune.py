@@ -19,6 +19,10 @@ LONG = 10**7
 QUICK = backend("quick", step_s=0.001)
 
 
+class Head(Waiting):
+    pass
+
+
 def tuned(backends, steps=LONG, workload=None, **keywords):
     candidates = [{"backend": one} for one in backends]
     return ce.tune(workload or waiting_workload(), steps, candidates=candidates, in_process=True, **keywords)
@@ -48,11 +52,22 @@ def test_a_job_shorter_than_any_compile_compiles_nothing():
     assert (found.plan, found.stopped, counting.graphs) == (ce.Plan(), "finished", [])
 
 
-def test_the_whole_model_wins_where_time_goes_between_the_blocks():
-    model = nn.Sequential(waiting_stack(), nn.Identity())
-    model[1] = type("Head", (Waiting,), {})(eager_s=0.03)
+def test_a_wider_plan_wins_where_time_goes_outside_the_blocks():
+    model = nn.Sequential(waiting_stack(), Head(eager_s=0.03))
     found = tuned([QUICK], workload=ce.Workload(model, torch.ones(2, 8)))
-    assert (list(found.results), found.name) == (["regional quick", "full quick"], "full quick")
+    assert {"regional quick", "full quick"} <= set(found.results)
+    assert found.name in ("regional+rest quick", "full quick")
+
+
+def test_the_rest_is_compiled_where_the_whole_model_cannot_be():
+    def small_graphs_only(graph, example_inputs):
+        is_large = sum(node.target is torch.tanh for node in graph.graph.nodes) > 1
+        return (refusing if is_large else QUICK)(graph, example_inputs)
+
+    model = nn.Sequential(waiting_stack(), Head(eager_s=0.03))
+    found = tuned([small_graphs_only], workload=ce.Workload(model, torch.ones(2, 8)))
+    assert found.results["full small_graphs_only"].verdict is None
+    assert list(found.result.regions) == ["0.0", "0.1", "0.2", "1"]
 
 
 def test_a_variant_that_compiling_slows_down_stays_eager():
@@ -167,7 +182,7 @@ def test_cancel_and_the_budget_end_a_compile_and_give_the_best_so_far():
     ],
 )
 def test_the_default_candidates_suit_the_device(device, backends, names):
-    assert list(by_name(default_candidates(Survey(1.0, 0, device, backends, False, ())))) == names
+    assert list(by_name(default_candidates(Survey(1.0, 0, device, backends, ("full",), ())))) == names
 
 
 @pytest.mark.parametrize(
