@@ -127,9 +127,9 @@ def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
         axes.axvline(step - 0.5, color=theme.text, lw=0.8, ls=":")
         place = axes.get_xaxis_transform()
         axes.text(
-            step - 0.5, 0.02, f" {label}", transform=place, size=7, color=theme.text, rotation=90, ha="right"
+            step - 0.5, 0.99, f" {label}", transform=place, size=7, color=theme.text, va="top", clip_on=True
         )
-    axes.set_ylim(0, 1.3 * highest)
+    axes.set_ylim(0, 1.35 * highest)
     axes.legend(
         loc="lower right",
         bbox_to_anchor=(1, 1),

@@ -154,7 +154,7 @@ class Runner(Editor):
             run.cancel()
         if session:
             session.close()
-        while self.running:  # Tuning winds up on a thread of its own.
+        while self._run is run and self.running:  # Tuning winds up on a thread of its own.
             time.sleep(_GLANCE_S)
 
     def _on_event(self, event: Event) -> None:

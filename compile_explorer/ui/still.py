@@ -16,6 +16,7 @@ from compile_explorer.ui.state import State
 _BOXES = {"on": "[x]", "inside": "[.]", "mixed": "[-]", "off": "[ ]", "none": "   "}
 _TEXT_ROWS, _PICTURE_ROWS = 60, 18
 _WIDTH, _LINE, _TILES, _PLOTS = 9.0, 0.22, 0.85, 2.2  # inches
+_LETTER = 0.07  # One letter of the fixed-width font, which is drawn in whole pixels.
 
 
 class _Line(NamedTuple):
@@ -56,7 +57,7 @@ def picture(title: str, outline: Outline, state: State) -> bytes:
         write(0.15, y, line.start, family="monospace")
         wash = "none" if line.hue is None else hls_to_rgb(line.hue / 360, 0.89, 0.7)
         box = {"boxstyle": "round,pad=0.2", "facecolor": wash, "edgecolor": "none"}
-        write(0.15 + len(line.start) * 0.067, y, line.label, bbox=box)
+        write(0.17 + len(line.start) * _LETTER, y, line.label, bbox=box)
         write(5.5, y, line.size, ha="right")
         write(5.7, y, line.backend)
         write(6.6, y, line.notes)

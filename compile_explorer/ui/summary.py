@@ -113,7 +113,10 @@ def latencies(activity: Activity | None) -> Latencies:
         steps=tuple(sample.index + 1 for sample in samples),
         eager_ms=tuple(sample.eager_ms for sample in samples),
         plan_ms=tuple(sample.plan_ms for sample in samples),
-        changes=tuple((change.index + 1, f"plan {n}") for n, change in enumerate(activity.changes, 1)),
+        changes=tuple(
+            (change.index + 1, f"plan {n}" if n == len(activity.changes) else str(n))
+            for n, change in enumerate(activity.changes, 1)
+        ),
     )
 
 

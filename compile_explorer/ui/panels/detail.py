@@ -66,15 +66,19 @@ def _regions(activity: Activity, paths: list[str]) -> str:
     """One region of each outcome, the most pressing first."""
     if len(paths) == 1:
         return _region(activity, paths[0])
-    alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+    alike: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for path in paths:
-        alike[activity.state(path), activity.status(path).reason].append(path)
+        status = activity.status(path)
+        alike[activity.state(path), status.reason, status.backend].append(path)
     kinds = sorted(alike, key=lambda kind: list(marks.STATE_SIGNS).index(kind[0]))
-    if any(state == "compiled" for state, _ in kinds):
-        kinds = [kind for kind in kinds if kind != ("reused", "")]  # They are named with their graph.
+    # Those that reuse a graph are named with the region that built it.
+    kinds = [kind for kind in kinds if kind[:2] != ("reused", "") or ("compiled", "", kind[2]) not in alike]
     sections = [
-        tag("h4", _some(alike[kind])) + _region(activity, alike[kind][0]) for kind in kinds[:_MOST_EXPLAINED]
+        tag("h4", _some(alike[kind]), "ce-region") + _region(activity, alike[kind][0])
+        for kind in kinds[:_MOST_EXPLAINED]
     ]
+    if len(kinds) > _MOST_EXPLAINED:
+        sections.append(tag("p", "The others are explained on their own rows.", "ce-soft ce-region"))
     return tag("p", summary.tally(activity, paths)) + "".join(sections)
 
 

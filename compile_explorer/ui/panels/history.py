@@ -24,7 +24,7 @@ class HistoryPanel:
         self.table = kit.make(TrialTable, "ce-history")
         self.table.on_msg(kit.guarded(lambda _, message, __: self._on_message(message)))
         self.plot = kit.image("break-even")
-        steps = kit.make(ipywidgets.IntText, value=TUNE_STEPS, description="Steps in your job")
+        self.steps = steps = kit.make(ipywidgets.IntText, value=TUNE_STEPS, description="Steps in your job")
         budget = kit.make(ipywidgets.IntText, value=TUNE_BUDGET_S, description="Search for (s)")
         self.tune = kit.button(
             "Start tuning", "Its best plan replaces yours", lambda: explorer.tune(steps.value, budget.value)
@@ -42,6 +42,8 @@ class HistoryPanel:
     def draw(self, state: State) -> None:
         results, theme = state.results, self.kit.theme
         self.tune.disabled = state.busy
+        if state.job_steps and self.kit.changed("job steps", state.job_steps):
+            self.steps.value = state.job_steps
         set_visible(self.plot, bool(results))
         if self.kit.changed("trials", len(results), state.compared, state.plan):
             self.table.trials = [
@@ -67,7 +69,7 @@ def _cells(result: Result) -> list[str]:
     low, high = result.speedup_interval
     return [
         summary.short_plan(result.plan),
-        result.verdict or "none",
+        result.verdict or "no verdict",
         f"{result.speedup:.2f}× ({low:.2f}–{high:.2f})",
         wording.milliseconds(result.step_ms),
         wording.seconds(result.compile_s),

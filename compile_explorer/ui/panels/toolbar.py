@@ -3,6 +3,7 @@
 import time
 import traceback
 from functools import partial
+from html import escape
 
 import ipywidgets
 
@@ -64,7 +65,8 @@ class Toolbar:
         selectors = tuple(rule.selector if rule.settings else None for rule in state.plan.rules)
         for name, button in self.presets.items():
             set_class(button, "ce-chosen", selectors == editing.PRESETS[name])
-        self.plan.value = tag("code", summary.short_plan(state.plan)) if state.plan.rules else ""
+        rules = escape(summary.short_plan(state.plan))
+        self.plan.value = f'<code title="{rules}">{rules}</code>' if state.plan.rules else ""
         set_visible(self.progress, state.busy and not state.is_live)
         if activity and state.busy:
             self.progress.value = _fraction_done(activity)
