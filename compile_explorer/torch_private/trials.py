@@ -5,6 +5,7 @@ import inspect
 import sys
 import tempfile
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -42,10 +43,16 @@ def forget_loaded_code() -> None:
 
 def reset_compiler() -> None:
     """Drop everything that this process has compiled. Never call it in the user's process."""
+    from torch._dynamo.guards import CheckFunctionManager
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     torch.compiler.reset()
     FakeTensorMode.cache_clear()
+    # Each guard waits for the object that it names to die, and a class or function never does.
+    for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        method = getattr(info.func, "func", info.func)
+        if isinstance(getattr(method, "__self__", None), CheckFunctionManager):
+            finalizer.detach()
 
 
 def changed_compiler_configs() -> dict[str, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The worker process: it takes jobs from one pipe, and writes their events and outcomes to another."""
 
+import ctypes
 import gc
 import os
 import pickle
@@ -106,6 +107,9 @@ def _turn_warnings_into_notices(context: Context) -> None:
 def _free_memory(host: Host, thoroughly: bool) -> None:
     if thoroughly and host.trials:
         gc.collect()
+        # glibc keeps freed tensors' pages for itself, and more of them with each trial.
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
     if host.subject and host.subject.device.type in ("cuda", "xpu"):
         torch.accelerator.empty_cache()  # The kernel may need the card while we are idle.
 

@@ -130,7 +130,8 @@ def test_trials_leave_nothing_behind_in_the_worker(measured, session):
     def census(context):
         gc.collect()
         kinds = [type(held) for held in gc.get_objects()]
-        return kinds.count(torch.Tensor), sum(issubclass(kind, torch.nn.Module) for kind in kinds)
+        guards = sum(kind.__name__ == "CheckFunctionManager" for kind in kinds)
+        return kinds.count(torch.Tensor), guards, sum(issubclass(kind, torch.nn.Module) for kind in kinds)
 
     def after_a_trial():
         measured(workload, TRACED)
