@@ -31,7 +31,7 @@ def main() -> None:
         explorer.get_by_role("button", name="Run", exact=True).click()
         explorer.locator("button:enabled", has_text="Cancel").wait_for()
         print(jupyter.python("print(ex.wait())"))
-        explorer.get_by_text("Verdict", exact=True).wait_for()
+        explorer.locator(".ce-tiles").get_by_text("Verdict", exact=True).wait_for()
         page.wait_for_function(
             "[...document.querySelectorAll('img.ce-figure')].every((image) => image.complete)"
         )
