@@ -1,5 +1,6 @@
 """What reaches the worker is what the user has."""
 
+import linecache
 import sys
 import threading
 
@@ -48,6 +49,20 @@ def test_classes_and_lambdas_of_a_notebook_cell_are_measured(measured):
 
     assert (states(result), result.environment.in_process) == (["compiled", "reused"], False)
     assert result.plan == plan
+
+
+def test_a_graph_break_in_a_notebook_cell_shows_its_line(measured, monkeypatch):
+    name, cell = "ipykernel/1234.py", {"__name__": "__main__"}
+    text = CELL.replace("        return F.gelu", "        print('here')\n        return F.gelu")
+    monkeypatch.setitem(
+        linecache.cache, name, (len(text), None, text.splitlines(True), name)
+    )  # As IPython does.
+    exec(compile(text, name, "exec"), cell)
+
+    result = measured(ce.Workload(cell["model"], rows()), ce.Plan.regional(backend="eager"))
+
+    [found] = result.regions["0"].breaks
+    assert (found.file, found.source.strip(), result.environment.in_process) == (name, "print('here')", False)
 
 
 def test_a_backend_registered_in_a_notebook_reaches_the_worker(measured):
