@@ -95,7 +95,7 @@ class Editor:
         ]
 
     @action
-    def compile(self, selector: Selector | None = None, **settings: Any) -> None:
+    def compile(self, /, selector: Selector | None = None, **settings: Any) -> None:
         """Switch modules on; by default the selector's matches. Settings that are left out stay as they are."""
         rule_selector, nodes = self._target(selector)
         current = self._settings_at(nodes)

@@ -70,7 +70,7 @@ class Runner(Editor):
         self._start("profile", lambda session: session.start(ProfileJob(self.plan), self._on_event))
 
     @action
-    def tune(self, steps: int = TUNE_STEPS, budget_s: float = TUNE_BUDGET_S, **keywords: Any) -> None:
+    def tune(self, /, steps: int = TUNE_STEPS, budget_s: float = TUNE_BUDGET_S, **keywords: Any) -> None:
         """Start `ce.tune`. Its trials join `results`, and its best plan becomes `plan`."""
         self._start("tune", lambda session: start_tune(session, self._on_event, steps, budget_s, **keywords))
         self._update(job_steps=steps)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from colorsys import hls_to_rgb
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -47,7 +47,7 @@ def picture(title: str, outline: Outline, state: State) -> bytes:
     height = top + (0.3 + _TILES + _PLOTS if activity else 0.05)
     figure = Figure(figsize=(_WIDTH, height), facecolor="white")
 
-    def write(x: float, y: float, text: str, size: float = 8, **style: object) -> None:
+    def write(x: float, y: float, text: str, size: float = 8, **style: Any) -> None:
         place = (x / _WIDTH, 1 - y / height)
         figure.text(*place, text, size=size, va="center", color=figures.LIGHT.text, parse_math=False, **style)
 

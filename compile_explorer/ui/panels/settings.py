@@ -22,7 +22,7 @@ class SettingsForm:
         self._backends = [
             (name if info.available else f"{name} (unavailable)", name) for name, info in kit.backends.items()
         ]
-        kinds = {
+        kinds: dict[str, tuple[Any, dict[str, Any]]] = {
             "backend": (ipywidgets.Dropdown, {}),
             "mode": (ipywidgets.Dropdown, {}),
             "options": (ipywidgets.Text, {"placeholder": "a dict, or nothing"}),
