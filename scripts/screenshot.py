@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--out", default=PICTURE, type=Path)
     arguments = parser.parse_args()
 
-    with jupyter_in_chromium(scale=1.5) as jupyter:
+    with jupyter_in_chromium(width=1320, scale=1.5) as jupyter:
         page = jupyter.page
         jupyter.open("screenshot.ipynb")
         jupyter.set_theme(arguments.theme)
