@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import compile_explorer as ce
-from tests.models import CountingBackend
+from tests.models import CountingBackend, build, tokens
 from tests.runtime import blocks
 from tests.runtime.blocks import Block, Breaks, BreaksInChild, Stack, rows, stack, states
 
@@ -188,3 +188,24 @@ def test_watchers_hear_of_a_compile_before_it_ends_and_of_nothing_in_later_steps
         ("layers.0", "compiled", False),
         ("layers.1", "reused", False),
     ]
+
+
+@torch.no_grad()
+def test_transformers_output_hooks_give_eagers_hidden_states_and_a_truthful_state():
+    model, backend = build("llama", num_hidden_layers=3), CountingBackend()
+    expected = model(tokens(), output_hidden_states=True).hidden_states
+    applied = ce.apply(model, ce.Plan.regional(backend=backend))
+    assert_close(model(tokens(), output_hidden_states=True).hidden_states, expected)
+    assert all(status.ran_compiled for status in applied.status().values())
+    assert ("partial" in states(applied)) == (backend.calls > 3)
+
+
+def test_a_scripted_block_gives_its_result_and_a_reason_if_it_is_not_compiled():
+    model, backend = Stack(torch.jit.script(Block()) for _ in range(2)), CountingBackend()
+    expected = model(rows())
+    with ce.apply(model, ce.Plan().compile("layers", backend=backend)) as applied:
+        assert_close(model(rows()), expected)
+    for status in applied.status().values():
+        assert status.ran_compiled == (backend.calls > 0)
+        assert status.ran_compiled or status.reason
+    assert_close(model(rows()), expected)
