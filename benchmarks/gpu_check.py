@@ -24,7 +24,11 @@ ROOT = Path(__file__).parents[1]
 PART_LIMIT_S = 560
 TESTS = {
     "runtime-tests": [f"tests/runtime/test_{name}.py" for name in ("cuda_graphs", "nvtx", "thunder")],
-    "trial-tests": ["tests/trials/test_device.py", "tests/search/test_profile.py"],
+    "trial-tests": [
+        "tests/trials/test_device.py",
+        "tests/search/test_profile.py",
+        "tests/search/test_nsys.py",
+    ],
 }
 PLANS = {
     "eager": ce.Plan(),

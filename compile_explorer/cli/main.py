@@ -125,8 +125,8 @@ def compare(
     )
     code = Exit.TRIAL_FAILED if found.failures else max(map(_fitness, found.values()))
     code = Exit.INTERRUPTED if CANCELLED in found.failures.values() else code
-    files = {found.save: save, found.save_csv: csv, found.save_html: html}
-    return Answer(repr(found), comparison_to_data(found, found.failures), code, files)
+    data = comparison_to_data(found, found.failures)
+    return Answer(repr(found), data, code, {found.save: save, found.save_csv: csv, found.save_html: html})
 
 
 def _size(text: str | None) -> str | None:

@@ -71,7 +71,7 @@ def parse_yaml(content: bytes | str, name: str) -> Any:
             f"{name} is not valid YAML{where}: {', '.join(filter(None, (error.context, error.problem)))}. "
             "Indent with spaces, and quote a value that starts with * or @."
         ) from None
-    except (yaml.reader.ReaderError, UnicodeError) as error:
+    except (yaml.reader.ReaderError, UnicodeDecodeError, UnicodeEncodeError) as error:
         raise FileError(f"{name} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from None
     except (ValueError, KeyError, AttributeError) as error:
         # How PyYAML refuses 2025-13-45 or `!!bool maybe`.

@@ -45,7 +45,7 @@ class _Layers(LazilySubscripted):
         self.index = index
 
     def __getitem__(self, index: Any) -> Any:
-        return self.own if is_unguarded_own_index(index, self.index) else self.every[index]
+        return self.own if is_unguarded_own_index(index=index, own=self.index) else self.every[index]
 
     def __len__(self) -> int:
         return len(self.every)
@@ -63,7 +63,7 @@ class _Flags(LazilySubscripted):
         self.index = index
 
     def get(self, index: int, default: Any = None) -> Any:
-        if is_unguarded_own_index(index, self.index) or index == self.index:
+        if is_unguarded_own_index(index=index, own=self.index) or index == self.index:
             return default if self.own is None else self.own
         return self.every.get(index, default)
 
@@ -77,7 +77,7 @@ class _Flags(LazilySubscripted):
         return self.get(index) is not None
 
     def __setitem__(self, index: int, flag: bool) -> None:
-        if is_unguarded_own_index(index, self.index) or index == self.index:
+        if is_unguarded_own_index(index=index, own=self.index) or index == self.index:
             self.own = flag
         else:
             self.every[index] = flag
@@ -139,7 +139,7 @@ class CacheViewer:
         halves = (pair.self_attention_cache, pair.cross_attention_cache)
         if any(self._viewers.get(type(half)) is not _view for half in halves):
             return pair
-        view = object.__new__(_view_class(type(pair), has_layers=False))
+        view = object.__new__(_view_class(pair.__class__, has_layers=False))
         vars(view).update(
             _view_whole=pair,
             self_attention_cache=_view(halves[0], index),
@@ -169,7 +169,7 @@ def _view(whole: Any, index: int) -> Any:
         return whole
     alone = object.__new__(type(whole))
     vars(alone).update(vars(whole), layers=[layers[index]], layer_class_to_replicate=None)
-    view = object.__new__(_view_class(type(whole), has_layers=True))
+    view = object.__new__(_view_class(whole.__class__, has_layers=True))
     vars(view).update(_view_whole=whole, _view_alone=alone, _view_index=index, layers=_Layers(layers, index))
     return view
 
@@ -184,9 +184,9 @@ def _routed(method: Callable[..., Any]) -> Callable[..., Any]:
     position = list(inspect.signature(method).parameters).index(INDEX_ATTRIBUTE) - 1
 
     def routed(self: _View, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > position and is_unguarded_own_index(args[position], self._view_index):
+        if len(args) > position and is_unguarded_own_index(index=args[position], own=self._view_index):
             return method(self._view_alone, *args[:position], 0, *args[position + 1 :], **kwargs)
-        if "layer_idx" in kwargs and is_unguarded_own_index(kwargs["layer_idx"], self._view_index):
+        if "layer_idx" in kwargs and is_unguarded_own_index(index=kwargs["layer_idx"], own=self._view_index):
             kwargs["layer_idx"] = 0
             return method(self._view_alone, *args, **kwargs)
         return method(self._view_whole, *args, **kwargs)

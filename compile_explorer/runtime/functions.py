@@ -61,7 +61,7 @@ class CompiledFunction:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if getattr(sys.modules.get(self.__module__), self._name, None) is self:
-            return self._name
+            return str(self._name)
         return functools.partial, (self.__wrapped__,)
 
 

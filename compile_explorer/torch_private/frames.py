@@ -163,7 +163,7 @@ def drop_compiled_code(code: CodeType) -> None:
 
 def try_newest_graph_first(enabled: bool) -> None:
     """On by default. Off, the graph that served an input keeps serving it when more graphs are built."""
-    c_eval_frame._set_lru_cache(enabled)
+    c_eval_frame._set_lru_cache(enabled)  # type: ignore[attr-defined]
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -19,10 +19,10 @@ class LazilySubscripted:
     """Dynamo guards on `i` in `x[i]` before it calls `__getitem__`, except where `x` is one of these."""
 
 
-def is_unguarded_own_index(index: object, own: int) -> bool:
+def is_unguarded_own_index(*, index: object, own: int) -> bool:
     """Whether `index` is a module's `layer_idx`, equal to `own`, that the graph does not depend on so far.
 
-    Always False outside tracing.
+    Always False outside tracing. It takes keywords, since torch 2.11 guards on a first positional argument.
     """
     answer = False
     if torch.compiler.is_dynamo_compiling():
@@ -44,7 +44,7 @@ def lazy_subscripts() -> Iterator[None]:
             symbolic_convert.InstructionTranslator,
             symbolic_convert.InliningInstructionTranslator,
         ):
-            table = list(translator.dispatch_table)
+            table: list[Any] = list(translator.dispatch_table)
             table[opcode] = _lazy_subscript(table[opcode])
             patches.enter_context(patch.object(translator, "dispatch_table", table))
         yield

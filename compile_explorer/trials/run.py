@@ -16,7 +16,9 @@ T = TypeVar("T")
 class Run(Generic[T]):
     """Made by `Session.start`. `done`, `wait`, `cancel` and `switch` may be used from any thread."""
 
-    def __init__(self, job: Any, on_event: Callable[[Event], object] | None, check: Callable[[Plan], None]):
+    def __init__(
+        self, job: Any, on_event: Callable[[Event], object] | None, check: Callable[[Plan], None]
+    ) -> None:
         self.job = job
         self.mailbox = Mailbox()
         self._on_event, self._check = on_event, check

@@ -7,11 +7,11 @@ from tests.runtime.blocks import rows, stack, states
 
 
 def test_auto_is_inductor_and_shows_its_code():
-    model = stack()
+    model, x = stack(), rows().detach()
     with torch.no_grad():
-        expected = model(rows())
+        expected = model(x)
         applied = ce.apply(model, ce.Plan.regional())
-        assert_close(model(rows()), expected)
+        assert_close(model(x), expected)
     assert states(applied) == {"compiled": 1, "reused": 2}
     assert {status.backend for status in applied.status().values()} == {"inductor"}
     artifacts = applied.artifacts("layers.2")
