@@ -88,7 +88,7 @@ class Frame:
         self.answer = self._converted
 
     def shortcut(self, frame_globals: dict[str, Any]) -> Shortcut:
-        return Shortcut(self._converted.guarded_code, frame_globals)
+        return Shortcut(self.code, self._converted.guarded_code, frame_globals)
 
     def compile_only_callees(self) -> None:
         self.answer = _eager_once(FrameAction.DEFAULT)

@@ -67,10 +67,11 @@ def _answer_own_index(context: Any) -> None:
     index = variables["index"]
     if not _is_unread(index):
         return
-    source = index._cache.source
-    if isinstance(source, FSDPNNModuleSource):  # FSDP marks a module's attributes too.
-        source = source.base
-    is_module_attribute = "NNModuleSource" in type(getattr(source, "base", None)).__name__
+    source: Any = getattr(index._cache, "source", None)  # A computed value has none.
+    if isinstance(source, FSDPNNModuleSource):  # Under FSDP the mark is on the attribute, not on the module.
+        source, is_module_attribute = source.base, True
+    else:
+        is_module_attribute = "NNModuleSource" in type(getattr(source, "base", None)).__name__
     if is_module_attribute and getattr(source, "member", None) == INDEX_ATTRIBUTE:
         variables["answer"] = ConstantVariable.create(_peek(index) == _peek(variables["own"]))
 

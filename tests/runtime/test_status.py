@@ -166,7 +166,7 @@ def test_a_layer_that_dynamo_does_not_trace_says_so():
     applied = ce.apply(model, ce.Plan.full(backend="eager"))
     model(rows())
     assert applied.status()[""].state == "no_graph"
-    assert "RNN" in applied.status()[""].reason
+    assert "rnn" in applied.status()[""].reason.lower()
 
 
 def test_regions_inside_the_users_own_compile_say_that_they_were_traced_into_it():
@@ -200,6 +200,7 @@ def test_transformers_output_hooks_give_eagers_hidden_states_and_a_truthful_stat
     assert ("partial" in states(applied)) == (backend.calls > 3)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_scripted_block_gives_its_result_and_a_reason_if_it_is_not_compiled():
     model, backend = Stack(torch.jit.script(Block()) for _ in range(2)), CountingBackend()
     expected = model(rows())
