@@ -33,7 +33,7 @@ def run_case(case: str) -> dict[str, dict[str, Any]]:
             continue  # Generating without a cache is another job.
         with tempfile.TemporaryDirectory() as cache:
             results[contender] = figures = trial(case, contender, cache)
-            if contender == OURS and "error" not in figures:
+            if (case, contender) == (page.TARGET_CASE, OURS) and "error" not in figures:
                 figures["warm_first_call_s"] = trial(case, contender, cache)["first_call_s"]
         print(case, page.row(contender, figures), flush=True)
     return results

@@ -29,7 +29,7 @@ from compile_explorer.trials.events import Sample
 from compile_explorer.trials.statistics import FEWEST_PAIRS, paired_speedup
 from compile_explorer.trials.toolchain import compile_a_block
 
-SAMPLING_S = 4
+SAMPLING_S = 3
 MOST_PAIRS = 200
 TOLERANCE = 1e-3
 
