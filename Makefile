@@ -25,7 +25,7 @@ notebooks: $(READY)
 
 screenshot: $(READY)
 	scripts/install_browser.sh $(BIN)/python
-	$(BIN)/python -m scripts.screenshot
+	$(BIN)/python scripts/screenshot.py
 
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep $(ARGS)

@@ -60,6 +60,7 @@ if __name__ == "__main__":
     print("| Call | Backend | `Module.compile` | We add |\n|---|---|--:|--:|")
     for name in ("inductor", "eager"):
         compare("With gradients", Tiny, name)
+        compare("With gradients and a KV cache", WithCache, name, cache=transformers.DynamicCache())
         with torch.no_grad():
-            compare("Without", Tiny, name)
-            compare("Without, and with a KV cache", WithCache, name, cache=transformers.DynamicCache())
+            compare("Without gradients", Tiny, name)
+            compare("Without gradients, with a KV cache", WithCache, name, cache=transformers.DynamicCache())

@@ -66,6 +66,7 @@ def targets(results: Results) -> str:
 
 
 def write(results: Results) -> None:
+    cases = {name: case for name, case in CASES.items() if name in results}
     device = (
         torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores, no GPU"
     )
@@ -74,8 +75,8 @@ def write(results: Results) -> None:
         f"Measured on {device}, with {versions}.",
         "![First call against step speed](images/performance.png)",
     ]
-    parts += ["## Targets", targets({case: results[case] for case in CASES}), "## Every contender"]
-    for name, case in CASES.items():
+    parts += ["## Targets", targets({name: results[name] for name in cases}), "## Every contender"]
+    for name, case in cases.items():
         parts += [
             f"### {name}: {case.title}",
             "\n".join([_HEADER, *(row(*item) for item in results[name].items())]),
@@ -92,7 +93,7 @@ def _figure(results: Results) -> Figure:
     for axes, (name, case) in zip(figure.subplots(2, 4).flat, CASES.items(), strict=True):
         axes.axhline(1, color="0.6", linewidth=1, linestyle="--", label="eager")
         for number, (contender, marker) in enumerate(markers.items()):
-            if "speedup" in (figures := results[name].get(contender, {})):
+            if "speedup" in (figures := results.get(name, {}).get(contender, {})):
                 point, label = (figures["first_call_s"], figures["speedup"]), CONTENDERS[contender][0]
                 size = 190 if contender == OURS else 45
                 axes.scatter(

@@ -116,14 +116,19 @@ class CacheViewer:
         self, function: Callable[..., Any], forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """`function(forward, args, kwargs)`, with views."""
-        viewers = self._viewers
-        caches = {id(value): value for value in (*args, *kwargs.values()) if type(value) in viewers}
-        index = self._indexed[0][INDEX_ATTRIBUTE]
-        if not caches or any(module[INDEX_ATTRIBUTE] != index for module in self._indexed):
-            return function(forward, args, kwargs)
-        views = {key: viewers[type(whole)](whole, index) for key, whole in caches.items()}
-        args = tuple([views.get(id(value), value) for value in args])
-        kwargs = {name: views.get(id(value), value) for name, value in kwargs.items()}
+        # It runs in every call of a block, where comprehensions and generators cost microseconds each.
+        viewers, index = self._viewers, self._indexed[0][INDEX_ATTRIBUTE]
+        for module in self._indexed:
+            if module[INDEX_ATTRIBUTE] != index:
+                return function(forward, args, kwargs)
+        views: dict[int, Any] = {}
+        for position, value in enumerate(args):
+            if type(value) in viewers:
+                view = views.setdefault(id(value), viewers[type(value)](value, index))
+                args = (*args[:position], view, *args[position + 1 :])
+        for name, value in kwargs.items():
+            if type(value) in viewers:
+                kwargs = {**kwargs, name: views.setdefault(id(value), viewers[type(value)](value, index))}
         try:
             result = function(forward, args, kwargs)
         finally:
@@ -139,7 +144,7 @@ class CacheViewer:
         halves = (pair.self_attention_cache, pair.cross_attention_cache)
         if any(self._viewers.get(type(half)) is not _view for half in halves):
             return pair
-        view = object.__new__(_view_class(pair.__class__, has_layers=False))
+        view = object.__new__(_view_class(pair.__class__))
         vars(view).update(
             _view_whole=pair,
             self_attention_cache=_view(halves[0], index),
@@ -162,20 +167,21 @@ def _view(whole: Any, index: int) -> Any:
     layers = whole.layers
     if whole.offloading:
         return whole
-    if whole.layer_class_to_replicate is not None:
+    if index >= len(layers) and whole.layer_class_to_replicate is not None:
         # As the block's `update` is about to do.
         layers.extend(whole.layer_class_to_replicate() for _ in range(len(layers), index + 1))
     if not 0 <= index < len(layers):
         return whole
     alone = object.__new__(type(whole))
-    vars(alone).update(vars(whole), layers=[layers[index]], layer_class_to_replicate=None)
-    view = object.__new__(_view_class(whole.__class__, has_layers=True))
+    alone.__dict__ = {**vars(whole), "layers": [layers[index]], "layer_class_to_replicate": None}
+    view = object.__new__(_view_class(whole.__class__))
     vars(view).update(_view_whole=whole, _view_alone=alone, _view_index=index, layers=_Layers(layers, index))
     return view
 
 
 @cache
-def _view_class(cls: type, has_layers: bool) -> Any:
+def _view_class(cls: type) -> Any:
+    has_layers = cls is not sys.modules["transformers.cache_utils"].EncoderDecoderCache
     names = [name for name in _ONE_LAYER_METHODS if has_layers and hasattr(cls, name)]
     return type(f"{cls.__name__}View", (_View, cls), {name: _routed(getattr(cls, name)) for name in names})
 

@@ -40,10 +40,7 @@ class Entry:
         self.cuda_graphs = uses_cuda_graphs(settings, backend)
         self.breaks: dict[GraphBreak, None] = {}
         self.shortcuts: dict[Graph, Shortcut] = {}
-        # Only Inductor's graphs never change torch's modes, which Dynamo would restore after an error.
-        # CUDA graphs tell steps apart by Dynamo's count of calls.
-        self._takes_shortcuts = settings.backend in ("auto", "inductor") and backend == "inductor"
-        self._takes_shortcuts &= not self.cuda_graphs
+        self._is_functional = isinstance(settings.backend, str) and backend in ("inductor", "aot_eager")
         self._globals = {"__name__": __name__, "__builtins__": __builtins__}
         self._compiler = compiler_for(settings, backend)
         self._copies_outputs = self.cuda_graphs and is_on_cuda
@@ -139,7 +136,7 @@ class Entry:
         self._note_breaks(breaks, call)
         for graph in self._new_graphs:
             graph.is_whole = not breaks and (is_entry or frame.code in history.forward_code)
-            if is_entry and has_code and graph.is_whole and self._takes_shortcuts:
+            if is_entry and has_code and graph.is_whole and self._needs_no_dynamo(graph):
                 self.shortcuts[graph] = frame.shortcut(self._globals)
         if is_entry and (breaks or not has_code) and frames.is_library_code(history.forward_code[-1]):
             # Code that breaks at its first call matches every region. Those that do not break would be
@@ -148,6 +145,10 @@ class Entry:
             frame.compile_only_callees()
         else:
             frame.keep()
+
+    def _needs_no_dynamo(self, graph: Graph) -> bool:
+        """Dynamo restores torch's modes after an error, and CUDA graphs tell steps apart by its count of calls."""
+        return not self.cuda_graphs and (self._is_functional or not graph.may_change_modes)
 
     def _note_breaks(self, breaks: Iterable[GraphBreak], call: Call) -> None:
         """Each enclosing frame reports the same line again, with a vaguer cause."""

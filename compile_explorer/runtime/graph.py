@@ -25,6 +25,7 @@ class Graph:
         self.is_whole = False
         """Whether it covers a region's `forward` from start to end."""
         self._changes_inputs = compilers.changes_its_inputs(traced)
+        self.may_change_modes = compilers.may_change_modes(traced)
         compilers.materialize(traced)
         self._fx_code = traced.code.strip()
         # Backends rewrite the graph that they are given, and may replace its `forward`.

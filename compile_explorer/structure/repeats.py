@@ -11,6 +11,7 @@ from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
 from compile_explorer.structure.wrappers import declared_class, holds_adapters
 
 # A tree never changes, and the explorer asks about the same one at each keystroke and click.
+_NUMBER = re.compile(r"\d+")
 _GROUPS: WeakKeyDictionary[ModuleTree, dict[Node, list[dict[str, Node]]]] = WeakKeyDictionary()
 
 
@@ -101,12 +102,9 @@ def _sibling_groups(parent: Node) -> list[dict[str, Node]]:
     is_container = isinstance(parent.module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     candidates: dict[tuple[type, str], dict[str, Node]] = defaultdict(dict)
     for name, child in parent.children.items():
-        built_in = _as_built(child)
-        if is_container:
-            stem = ""
-        elif not _parts(built_in) or (stem := re.sub(r"\d+", "#", name)) == name:
-            continue
-        candidates[declared_class(built_in.module), stem][name] = child
+        stem = "" if is_container else _NUMBER.sub("#", name)
+        if is_container or (stem != name and _parts(_as_built(child))):
+            candidates[declared_class(_as_built(child).module), stem][name] = child
     return [members for members in candidates.values() if len(members) > 1]
 
 

@@ -66,6 +66,7 @@ class ModuleTree:
     def __init__(self, model: nn.Module) -> None:
         self._by_id: dict[int, Node] = {}
         self._sizes: dict[Node, dict[int, int]] = {}
+        self._variants: dict[tuple[object, ...], str] = {}
         self.root = self._read(require_module(model), "", set())
         self._sizes.clear()
         self.nodes: Mapping[str, Node] = {node.path: node for node in self.root.walk()}
@@ -83,11 +84,12 @@ class ModuleTree:
         """For each module that shares a parameter with others, the paths of those others."""
         owners: dict[int, list[str]] = defaultdict(list)
         for path, node in self.nodes.items():
-            for parameter in node.module.parameters(recurse=False):
-                owners[id(parameter)].append(path)
+            for _, tensor in private.own_tensors(node.module):
+                if isinstance(tensor, nn.Parameter):
+                    owners[id(tensor)].append(path)
         tied: dict[str, dict[str, None]] = defaultdict(dict)
         for paths in owners.values():
-            for path in paths:
+            for path in paths if len(paths) > 1 else ():
                 tied[path].update((other, None) for other in paths if other != path)
         return {path: tuple(others) for path, others in tied.items() if others}
 
@@ -115,14 +117,18 @@ class ModuleTree:
 
         cls = declared_class(module)
         layout = [(name, child.inner.variant) for name, child in children.items()]
-        description = repr((cls.__module__, cls.__qualname__, shapes, layout))
+        description = (cls.__module__, cls.__qualname__, *shapes, *layout)
+        if description not in self._variants:
+            self._variants[description] = hashlib.blake2s(
+                repr(description).encode(), digest_size=8
+            ).hexdigest()
         inside = wrapped_model(module)
         node = Node(
             path=path,
             module=module,
             class_name=cls.__name__,
             parameters=sum(sizes.values()),
-            variant=hashlib.blake2s(description.encode(), digest_size=8).hexdigest(),
+            variant=self._variants[description],
             children=children,
             compiled_by_user=private.is_compiled(held),
             holds_compiled=any(child.compiled_by_user or child.holds_compiled for child in children.values()),

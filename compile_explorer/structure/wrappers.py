@@ -7,11 +7,14 @@ from torch import nn
 
 from compile_explorer.torch_private import modules as private
 
+_DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_SUBCLASS_PREFIXES = ("FSDP", "DDP", "Parametrized")
+
 
 def wrapped_model(module: nn.Module) -> nn.Module | None:
     """The model inside a PEFT, data-parallel, checkpoint or trainer wrapper; None for any other module."""
     cls = type(module)
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, _DATA_PARALLEL):
         return cast(nn.Module, module.module)
     if hasattr(cls, "get_base_model") and hasattr(cls, "peft_config"):
         return cast(nn.Module, cast(Any, module).get_base_model())
@@ -33,8 +36,11 @@ def sole_model(module: nn.Module) -> nn.Module | None:
 def declared_class(module: nn.Module) -> type:
     """The class that the module was built as; FSDP2, `replicate` and parametrizations swap in a subclass."""
     cls = type(module)
-    while cls.__name__ in (prefix + cls.__bases__[-1].__name__ for prefix in ("FSDP", "DDP", "Parametrized")):
-        cls = cls.__bases__[-1]
+    while cls.__name__.startswith(_SUBCLASS_PREFIXES):
+        base = cls.__bases__[-1]
+        if cls.__name__ not in [prefix + base.__name__ for prefix in _SUBCLASS_PREFIXES]:
+            break
+        cls = base
     return cls
 
 

@@ -119,5 +119,11 @@ def changes_its_inputs(graph: fx.GraphModule) -> bool:
     return False
 
 
+def may_change_modes(graph: fx.GraphModule) -> bool:
+    """Dynamo records autocast, inference mode, vmap and their like as calls of torch's private functions."""
+    calls = (node.target for node in graph.graph.nodes if node.op == "call_function")
+    return any(getattr(target, "__name__", "_").startswith("_") for target in calls)
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)

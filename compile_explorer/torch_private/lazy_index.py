@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from torch._dynamo import symbolic_convert
 from torch._dynamo.comptime import comptime
 from torch._dynamo.source import FSDPNNModuleSource
 from torch._dynamo.variables import ConstantVariable, LazyVariableTracker
+from torch.compiler import is_dynamo_compiling
 
 INDEX_ATTRIBUTE = "layer_idx"
 
@@ -25,7 +25,7 @@ def is_unguarded_own_index(*, index: object, own: int) -> bool:
     Always False outside tracing. It takes keywords, since torch 2.11 guards on a first positional argument.
     """
     answer = False
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         comptime(_answer_own_index)
     return answer
 

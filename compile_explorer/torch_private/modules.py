@@ -11,15 +11,15 @@ from torch import Tensor, nn
 _MARK = "_dynamo_static_input_type"
 
 
-def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Like `named_children()`, but a child held under two names appears under both."""
-    return ((name, child) for name, child in module._modules.items() if child is not None)
+    return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
-def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     """The module's own parameters and buffers, several times faster than the public iterators."""
-    slots = chain(module._parameters.items(), module._buffers.items())
-    return ((name, tensor) for name, tensor in slots if tensor is not None)
+    slots = (*module._parameters.items(), *module._buffers.items())
+    return [(name, tensor) for name, tensor in slots if tensor is not None]
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
@@ -42,8 +42,10 @@ def is_compiled(module: nn.Module) -> bool:
 def inside_torch_wrapper(module: nn.Module) -> nn.Module | None:
     """The module inside a checkpoint or FSDP1 wrapper."""
     # A scripted module's `_modules` has no `get`.
-    names = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-    return next((module._modules[name] for name in names if name in module._modules), None)
+    for name in ("_checkpoint_wrapped_module", "_fsdp_wrapped_module"):
+        if name in module._modules:
+            return module._modules[name]
+    return None
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from compile_explorer.errors import ModelError
+from compile_explorer.torch_private.modules import own_tensors
 from compile_explorer.trials.inputs import (
     describe_inputs,
     is_hugging_face,
@@ -53,10 +54,10 @@ def device_of(workload: Workload) -> torch.device:
     """The accelerator that holds the weights or the inputs, or else the CPU."""
     if isinstance(workload.model, str):
         return workload.device or default_device()
-    parameters = list(workload.model.parameters())
-    if any(map(nn.parameter.is_lazy, parameters)):
+    tensors = [tensor for module in workload.model.modules() for _, tensor in own_tensors(module)]
+    if any(map(nn.parameter.is_lazy, tensors)):
         raise ModelError(f"{workload.name} has lazy layers without weights yet. Call it once first.")
-    weights = [tensor.device for tensor in chain(parameters, workload.model.buffers())]
+    weights = list(dict.fromkeys(tensor.device for tensor in tensors))
     if weights and all(device.type == "meta" for device in weights):
         raise ModelError(f"{workload.name} is on the meta device, so it cannot run. Load its weights first.")
     devices = chain(weights, (tensor.device for _, tensor in tensors_in(workload.batches)))

@@ -46,6 +46,7 @@ def backend_name(settings: Settings) -> str:
 
 def switches(outline: Outline, regions: Mapping[str, Region]) -> list[Switch]:
     own = {region.node: backend_name(region.settings) for region in regions.values()}
+    off = Switch("off")
 
     @cache
     def backends_in(node: Node) -> frozenset[str | None]:
@@ -60,6 +61,9 @@ def switches(outline: Outline, regions: Mapping[str, Region]) -> list[Switch]:
         if row.parent in covered:
             result.append(covered.setdefault(index, covered[row.parent]))
             continue
+        if not own and row.nodes[0].has_forward and not row.nodes[0].wraps:  # The usual start, made quick.
+            result.append(off)
+            continue
         if not row.is_group and row.nodes[0] in own:
             covered[index] = Switch("inside", own[row.nodes[0]])
         found = frozenset().union(*map(backends_in, row.nodes))
@@ -67,7 +71,7 @@ def switches(outline: Outline, regions: Mapping[str, Region]) -> list[Switch]:
         if names:
             result.append(Switch("mixed" if None in found else "on", names[0] if len(names) == 1 else ""))
         else:
-            result.append(Switch("off" if found else "none"))
+            result.append(off if found else Switch("none"))
     return result
 
 

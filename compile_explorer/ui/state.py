@@ -63,6 +63,14 @@ class State:
     def is_live(self) -> bool:
         return self.activity is not None and self.activity.running and self.activity.kind == "live"
 
+    @property
+    def awaits_sample(self) -> bool:
+        """In live mode: the plan has changed, nothing is compiling, and its first timing has not come yet."""
+        activity = self.activity
+        if activity is None or not self.is_live or not activity.samples or activity.compiling:
+            return False
+        return activity.plan != self.plan or not activity.current_samples
+
     def what_ran(self) -> dict[Node, str]:
         """The regions of this plan that the last job ran with the same settings, with their paths."""
         if self.activity is None:

@@ -113,7 +113,6 @@ def _pause_s(state: State) -> float:
     """Quick while a click waits for its first sample; slow while steps are timed, which drawing would disturb."""
     activity = state.activity
     assert activity is not None
-    is_timing = bool(activity.samples) and not activity.compiling
-    if state.is_live and is_timing and (activity.plan != state.plan or not activity.current_samples):
+    if state.awaits_sample:
         return 0.03
-    return 0.5 if is_timing else 0.2
+    return 0.5 if activity.samples and not activity.compiling else 0.2

@@ -31,7 +31,8 @@ class ResultsPanel:
             return
         if self.kit.changed("results", activity, state.plan) or activity.running:
             self.text.value = _text(activity, self.kit.outline, activity.plan == state.plan or state.is_live)
-        if activity.has_plots:
+        # A drawing would hold up the sample that a click is waiting for.
+        if activity.has_plots and (self.kit.must_plot or not state.awaits_sample):
             self._plot(activity)
 
     def _plot(self, activity: Activity) -> None:

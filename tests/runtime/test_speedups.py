@@ -1,4 +1,4 @@
-"""What makes Inductor quicker here changes no result: kernels built together, and the shortcut past Dynamo."""
+"""What makes compiling and calls quicker changes no result: kernels built together, and the shortcut past Dynamo."""
 
 import copy
 import gc
@@ -106,3 +106,15 @@ def test_shortcuts_keep_neither_the_model_nor_its_graphs_alive():
     for _ in range(3):
         gc.collect()
     assert [reference() for reference in references] == [None] * 3
+
+
+def test_a_graph_that_enters_a_mode_takes_no_shortcut_and_a_plain_one_does(taken):
+    class Maps(Block):
+        def forward(self, x):
+            return torch.vmap(torch.sin)(self.linear(x))
+
+    for block, expected in ((Maps, []), (Scales, [True])):
+        model, x = stack(block, 1), rows().detach()
+        applied = ce.apply(model, ce.Plan().compile("layers", backend="eager"))
+        assert_close(model(x), model(x))
+        assert (states(applied), taken) == ({"compiled": 1}, expected)
