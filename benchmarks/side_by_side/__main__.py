@@ -12,7 +12,7 @@ from benchmarks.side_by_side import page
 from benchmarks.side_by_side.cases import CASES
 from benchmarks.side_by_side.contenders import CONTENDERS, NESTED, OURS
 
-RESULTS = page.ROOT / "build" / "side_by_side.json"
+RESULTS = page.ROOT / "docs" / "performance.json"
 
 
 def trial(case: str, contender: str, cache: str) -> dict[str, Any]:
@@ -50,11 +50,9 @@ def main() -> int:
     for case in [page.TARGET_CASE] if options.quick else options.cases or CASES:
         results[case] = run_case(case)
         if not options.quick:
-            RESULTS.parent.mkdir(exist_ok=True)
-            RESULTS.write_text(json.dumps(results, indent=1))
+            RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+            page.write(results)
     print(page.targets(results))
-    if not options.quick and set(results) == set(CASES):
-        page.write(results)
     return 0 if all(figures[OURS].get("is_equal") for figures in results.values()) else 1
 
 

@@ -1,5 +1,6 @@
 """The tables and the figure of docs/performance.md."""
 
+import math
 import os
 import re
 from pathlib import Path
@@ -81,6 +82,8 @@ def write(results: Results) -> None:
             f"### {name}: {case.title}",
             "\n".join([_HEADER, *(row(*item) for item in results[name].items())]),
         ]
+    if missing := [name for name in CASES if name not in cases]:
+        parts.append(f"Not measured: {', '.join(missing)}.")
     page = ROOT / "docs" / "performance.md"
     text = _GENERATED.sub(lambda _: "\n\n".join(parts) + "\n", page.read_text(encoding="utf-8"))
     page.write_text(text, encoding="utf-8")
@@ -88,12 +91,15 @@ def write(results: Results) -> None:
 
 
 def _figure(results: Results) -> Figure:
-    figure = Figure(figsize=(11, 5.8), layout="constrained")
+    cases = {name: case for name, case in CASES.items() if name in results}
+    rows = math.ceil(len(cases) / 4)
+    figure = Figure(figsize=(11 if rows > 1 else 8, 1.4 + 2.4 * rows), layout="constrained")
     markers = dict(zip(list(CONTENDERS)[1:], "*osD^v", strict=True))
-    for axes, (name, case) in zip(figure.subplots(2, 4).flat, CASES.items(), strict=True):
+    for position, (name, case) in enumerate(cases.items(), start=1):
+        axes = figure.add_subplot(rows, min(len(cases), 4), position)
         axes.axhline(1, color="0.6", linewidth=1, linestyle="--", label="eager")
         for number, (contender, marker) in enumerate(markers.items()):
-            if "speedup" in (figures := results.get(name, {}).get(contender, {})):
+            if "speedup" in (figures := results[name].get(contender, {})):
                 point, label = (figures["first_call_s"], figures["speedup"]), CONTENDERS[contender][0]
                 size = 190 if contender == OURS else 45
                 axes.scatter(
@@ -106,6 +112,6 @@ def _figure(results: Results) -> Figure:
     figure.supxlabel("Cold first call, in seconds (left is better)", fontsize=10)
     figure.supylabel("Step speed over eager (up is better)", fontsize=10)
     figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
+        *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
     return figure

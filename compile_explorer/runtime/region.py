@@ -127,7 +127,7 @@ class RegionRunner:
         is_training = torch.is_grad_enabled()
         if is_training:
             frames.try_newest_graph_first(False)
-        enter = self.entry.run if is_training or self._shortcut is None else self._enter_by_shortcut
+        enter = self.entry.run if self._shortcut is None else self._enter_by_shortcut
         try:
             if self._viewer is None:
                 result = enter(self._forward, self._self + args, kwargs)

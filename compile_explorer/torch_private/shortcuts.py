@@ -18,9 +18,13 @@ class Shortcut:
         self._check = self._guards.root.check
 
     def holds(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        # Dynamo drops an entry on a reset, and when an object that a guard knows by its address dies.
+        entries = cache_entries(self._frame_code)
+        if torch.is_grad_enabled():
+            # A checkpoint's recomputation must get the graph that Dynamo would pick: the first that matches.
+            entries = entries[:1]
         return (
-            # Dynamo drops an entry on a reset, and when an object that a guard knows by its address dies.
-            self._guards in [entry.guard_manager for entry in cache_entries(self._frame_code)]
+            self._guards in [entry.guard_manager for entry in entries]
             and eval_frame._stance.stance == "default"
             and not torch._C._is_tracing()
             and self._check({"forward": forward, "args": args, "kwargs": kwargs})

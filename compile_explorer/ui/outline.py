@@ -42,7 +42,7 @@ class Row:
 
     @property
     def parameters(self) -> int:
-        return sum(node.parameters for node in set(self.nodes))
+        return sum(node.parameters for node in set(self.nodes)) if self.is_group else self.nodes[0].parameters
 
 
 class Outline:
@@ -117,7 +117,7 @@ class Outline:
             )
         if not row.is_group and node.compiled_by_user:
             tags.append(("already compiled", "torch.compile was applied to it before exploring"))
-        elif any(member.holds_compiled or member.compiled_by_user for member in row.nodes):
+        elif self.tree.root.holds_compiled and any(n.holds_compiled or n.compiled_by_user for n in row.nodes):
             tags.append(("holds compiled", "torch.compile was applied to a module in it before exploring"))
         if not row.is_group and (others := self.tree.tied_weights.get(node.path)):
             tags.append(("tied", f"Shares weights with {', '.join(others[:5])}"))
@@ -135,6 +135,8 @@ class Outline:
             self._add_group(node, groups[0], name, parent, depth)
             return
         self.rows.append(Row(parent, depth, name, path, (node,), is_member=is_member))
+        if not node.children:
+            return
         group_of = {member: group for group in groups for member in group.paths}
         for child_name, child in node.children.items():
             child_path = join(path, child_name)

@@ -118,3 +118,14 @@ def test_a_graph_that_enters_a_mode_takes_no_shortcut_and_a_plain_one_does(taken
         applied = ce.apply(model, ce.Plan().compile("layers", backend="eager"))
         assert_close(model(x), model(x))
         assert (states(applied), taken) == ({"compiled": 1}, expected)
+
+
+@torch.enable_grad()
+def test_with_gradients_only_the_oldest_graph_has_a_shortcut_and_gradients_equal_eagers(taken):
+    model, reference = stack(depth=1), stack(depth=1)
+    ce.apply(model, ce.Plan().compile("layers", backend="aot_eager"))
+    for each in (model, reference):
+        for count in (4, 4, 6, 6):
+            each(rows(count)).sum().backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
+    assert taken == [True, False, False]
