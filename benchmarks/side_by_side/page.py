@@ -10,7 +10,7 @@ import accelerate
 import torch
 import transformers
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, ScalarFormatter
+from matplotlib.ticker import LogLocator
 
 from benchmarks.side_by_side.cases import CASES
 from benchmarks.side_by_side.contenders import ACCELERATE, CONTENDERS, OURS, WHOLE
@@ -93,7 +93,7 @@ def write(results: Results) -> None:
 def _figure(results: Results) -> Figure:
     cases = {name: case for name, case in CASES.items() if name in results}
     rows = math.ceil(len(cases) / 4)
-    figure = Figure(figsize=(11 if rows > 1 else 8, 1.4 + 2.4 * rows), layout="constrained")
+    figure = Figure(figsize=(10, 1.8 + 2.4 * rows), layout="constrained")
     markers = dict(zip(list(CONTENDERS)[1:], "*osD^v", strict=True))
     for position, (name, case) in enumerate(cases.items(), start=1):
         axes = figure.add_subplot(rows, min(len(cases), 4), position)
@@ -106,11 +106,11 @@ def _figure(results: Results) -> Figure:
                     *point, size, f"C{number}", marker=marker, label=label.replace("`", ""), zorder=3
                 )
         axes.set_xscale("log")
-        axes.set(xlim=(1, 500), ylim=(0.5, 2.3))
-        axes.xaxis.set(major_formatter=ScalarFormatter(), minor_formatter=NullFormatter())
+        axes.margins(0.2)
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
         axes.set_title(case.title.replace(", ", "\n", 1), fontsize=9)
     figure.supxlabel("Cold first call, in seconds (left is better)", fontsize=10)
-    figure.supylabel("Step speed over eager (up is better)", fontsize=10)
+    figure.supylabel("Step speed over eager", fontsize=10)
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
