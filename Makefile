@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: lab test lint notebooks screenshot sweep bench bench-quick gpu-check test-versions
 
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks/01_quickstart.ipynb $(ARGS)
+	$(BIN)/jupyter lab --allow-root notebooks/01_quickstart.ipynb $(ARGS)
 
 test: $(READY)
 	scripts/install_browser.sh $(BIN)/python
