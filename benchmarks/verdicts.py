@@ -16,10 +16,10 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import compile_explorer as ce
+from compile_explorer.runtime.backends import default_device
 from compile_explorer.trials.clocks import synchronize
 from compile_explorer.trials.context import Context
 from compile_explorer.trials.pairing import Pairing
-from compile_explorer.trials.pretrained import default_device
 from compile_explorer.trials.session import Session
 from compile_explorer.trials.statistics import paired_speedup
 from compile_explorer.trials.steps import prepared_steps

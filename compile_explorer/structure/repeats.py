@@ -10,8 +10,8 @@ from torch import nn
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
 from compile_explorer.structure.wrappers import declared_class, holds_adapters
 
-# A tree never changes, and the explorer asks about the same one at each keystroke and click.
 _NUMBER = re.compile(r"\d+")
+# A tree never changes, and the explorer asks about the same one at each keystroke and click.
 _GROUPS: WeakKeyDictionary[ModuleTree, dict[Node, list[dict[str, Node]]]] = WeakKeyDictionary()
 
 

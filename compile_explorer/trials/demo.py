@@ -2,7 +2,7 @@
 
 import torch
 
-from compile_explorer.trials.pretrained import default_device
+from compile_explorer.runtime.backends import default_device
 from compile_explorer.trials.workload import Workload
 
 

@@ -26,10 +26,6 @@ def load_pretrained(name: str, dtype: torch.dtype | None, device: torch.device) 
     return cast(nn.Module, model.to(device).eval())
 
 
-def default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
 def _config_and_class(name: str) -> tuple[Any, Any]:
     import transformers
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy
 import torch
 
-from compile_explorer.trials.pretrained import default_device
+from compile_explorer.runtime.backends import default_device
 
 
 @contextmanager

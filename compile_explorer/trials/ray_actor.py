@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from compile_explorer.errors import ExplorerError
+from compile_explorer.runtime.backends import default_device
 from compile_explorer.torch_private.trials import compiler_configs
 from compile_explorer.trials.context import Outcome
 from compile_explorer.trials.events import Event, Finished, Notice, Progress
-from compile_explorer.trials.pretrained import default_device
 from compile_explorer.trials.result import Result
 from compile_explorer.trials.run import Run
 from compile_explorer.trials.session import Session

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from compile_explorer.errors import ModelError
+from compile_explorer.runtime.backends import default_device
 from compile_explorer.torch_private.modules import own_tensors
 from compile_explorer.trials.inputs import (
     describe_inputs,
@@ -16,7 +17,7 @@ from compile_explorer.trials.inputs import (
     map_tensors,
     tensors_in,
 )
-from compile_explorer.trials.pretrained import default_device, load_pretrained
+from compile_explorer.trials.pretrained import load_pretrained
 from compile_explorer.trials.workload import Workload
 
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import ModelError, WorkloadError, did_you_mean
+from compile_explorer.runtime.backends import default_device
 from compile_explorer.structure.tree import require_module
 from compile_explorer.torch_private.modules import is_compiled
 from compile_explorer.trials.inputs import Call, as_call, fresh_copy, innermost, is_hugging_face
-from compile_explorer.trials.pretrained import default_device, load_skeleton
+from compile_explorer.trials.pretrained import load_skeleton
 from compile_explorer.trials.randomness import own_randomness
 
 Kind = Literal["forward", "train", "generate"]
