@@ -27,7 +27,7 @@ from compile_explorer.trials.ray_lanes import import_ray
 from compile_explorer.trials.result_file import result_to_data
 from compile_explorer.trials.session import TIME_LIMIT_S, Session
 from compile_explorer.trials.text import one_line, text_table
-from compile_explorer.trials.tune import BUDGET_S, STEPS, as_bytes
+from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, as_bytes
 
 app = typer.Typer(
     help="Which parts of a model should be compiled, with what, and is it worth it?",
@@ -140,8 +140,10 @@ def _size(text: str | None) -> str | None:
 @answering
 def tune(
     model: o.Model,
-    steps: Annotated[int, typer.Option(min=1, max=MOST_STEPS, help="The length of the job.")] = STEPS,
-    budget_s: Annotated[float, typer.Option(min=0, help="The longest that the search may take.")] = BUDGET_S,
+    steps: Annotated[int, typer.Option(min=1, max=MOST_STEPS, help="The length of the job.")] = TUNE_STEPS,
+    budget_s: Annotated[
+        float, typer.Option(min=0, help="The longest that the search may take.")
+    ] = TUNE_BUDGET_S,
     max_memory: Annotated[
         str | None, typer.Option(help="The most for a step, such as 24GiB.", callback=_size)
     ] = None,

@@ -52,6 +52,11 @@ class Settings(pydantic.BaseModel):
                 f"Invalid setting{given}: {problem['msg'].removeprefix('Value error, ')}."
             ) from None
 
+    @property
+    def backend_name(self) -> str:
+        backend = self.backend
+        return backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
+
     def changed(self) -> dict[str, Any]:
         """The keywords that rebuild these settings: those that differ from the defaults."""
         fields = type(self).model_fields

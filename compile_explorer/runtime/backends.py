@@ -42,10 +42,8 @@ def default_device() -> torch.device:
 def choose_backend(settings: Settings, device: Device) -> tuple[str, tuple[str, ...]]:
     """The name of the backend that these settings get, and notes on what it does differently."""
     notes = []
-    if not isinstance(settings.backend, str):
-        name = getattr(settings.backend, "__name__", type(settings.backend).__name__)
-    elif settings.backend != "auto":
-        name = settings.backend
+    if settings.backend != "auto":
+        name = settings.backend_name
     elif problem := _why_unavailable("inductor", device):
         name = "aot_eager"
         notes.append(f"'auto' is aot_eager here, which traces but generates no kernels. {problem}")

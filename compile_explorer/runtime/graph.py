@@ -83,5 +83,8 @@ class Graph:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Torch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+    # Only CUDA and XPU raise an error of its own kind.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError)
+        and any(phrase in str(error) for phrase in ("DefaultCPUAllocator", "out of memory"))
+    )

@@ -67,12 +67,8 @@ def given_candidates(candidates: Iterable[Mapping[str, Any]]) -> list[Settings]:
 def by_name(candidates: Iterable[Settings]) -> dict[str, Settings]:
     named: dict[str, Settings] = {}
     for settings in candidates:
-        backend, others = settings.backend, settings.changed()
-        words = [
-            backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
-        ]
-        words += [settings.mode] if settings.mode else []
-        others = {k: v for k, v in others.items() if k not in ("backend", "mode", "options")}
+        words = [settings.backend_name, settings.mode] if settings.mode else [settings.backend_name]
+        others = {k: v for k, v in settings.changed().items() if k not in ("backend", "mode", "options")}
         words += [k if v is True else f"{k}={v}" for k, v in ((settings.options or {}) | others).items()]
         names = (" ".join(words) + (f" #{number}" if number > 1 else "") for number in count(1))
         named[next(name for name in names if name not in named)] = settings

@@ -14,7 +14,7 @@ from compile_explorer.torch_private.trials import (
     reset_compiler,
 )
 from compile_explorer.trials.context import Context, Job, Outcome
-from compile_explorer.trials.failures import explained, is_out_of_memory
+from compile_explorer.trials.failures import explained, ran_out_of_memory
 from compile_explorer.trials.namespaces import forget_namespaces
 from compile_explorer.trials.randomness import own_randomness
 from compile_explorer.trials.subject import load_subject
@@ -53,7 +53,7 @@ def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome
     except BaseException as error:  # noqa: BLE001  Even a step that calls sys.exit() must give an outcome.
         failure = explained(error)
         if _responds(device):
-            return Outcome(error=failure, spent=is_out_of_memory(error))
+            return Outcome(error=failure, spent=ran_out_of_memory(error))
         remedy = "Restart the kernel." if context.host.in_process else "The next trial starts a new worker."
         dead = TrialError(f"{failure}\nThis left {device} unusable in the measuring process. {remedy}")
         dead.__notes__ = getattr(failure, "__notes__", [])

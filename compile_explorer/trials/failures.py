@@ -4,9 +4,8 @@ import errno
 import traceback
 from collections.abc import Iterator
 
-import torch
-
 from compile_explorer.errors import ExplorerError, TrialError
+from compile_explorer.runtime.graph import is_out_of_memory
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -15,7 +14,7 @@ def explained(error: BaseException) -> ExplorerError:
     """The result holds no frames, so it can be pickled and keeps no tensor alive."""
     if isinstance(error, ExplorerError):
         result = type(error)(*error.args)
-    elif is_out_of_memory(error):
+    elif ran_out_of_memory(error):
         result = TrialError(
             f"The trial ran out of memory: {summary(error)}\nUse a smaller batch or dtype, or free the memory "
             "that other programs hold. The next trial starts afresh."
@@ -35,14 +34,8 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip():.600}"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # Only CUDA and XPU raise an error of its own kind.
-    phrases = ("DefaultCPUAllocator", "out of memory")
-    return any(
-        isinstance(cause, torch.OutOfMemoryError | MemoryError)
-        or (isinstance(cause, RuntimeError) and any(phrase in str(cause) for phrase in phrases))
-        for cause in _chain(error)
-    )
+def ran_out_of_memory(error: BaseException) -> bool:
+    return any(map(is_out_of_memory, _chain(error)))
 
 
 def is_full_disk(error: BaseException) -> bool:

@@ -16,7 +16,7 @@ from compile_explorer.runtime.user_compiles import without_user_compiles
 from compile_explorer.trials.clocks import Stopwatch, synchronize
 from compile_explorer.trials.context import Context
 from compile_explorer.trials.environment import lacks_bf16, main_dtype
-from compile_explorer.trials.failures import is_full_disk, is_out_of_memory, summary
+from compile_explorer.trials.failures import is_full_disk, ran_out_of_memory, summary
 from compile_explorer.trials.generation import FixedTokens, TokenTimer, generate, keep_generate_eager
 from compile_explorer.trials.inputs import as_call, describe_inputs, fresh_copy, innermost, tensors_in
 from compile_explorer.trials.randomness import own_randomness, seed_step
@@ -164,7 +164,7 @@ def _rejections_explained(steps: Steps, index: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, ExplorerError) or is_out_of_memory(error) or is_full_disk(error):
+        if isinstance(error, ExplorerError) or ran_out_of_memory(error) or is_full_disk(error):
             raise
         model = innermost(steps.model)
         which = f"batch {index}" if len(steps.batches) > 1 else "its inputs"

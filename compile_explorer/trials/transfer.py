@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from compile_explorer.errors import TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.torch_private import trials as private
-from compile_explorer.trials.failures import full_disk, is_full_disk, is_out_of_memory
+from compile_explorer.trials.failures import full_disk, is_full_disk, ran_out_of_memory
 from compile_explorer.trials.namespaces import Namespace
 from compile_explorer.trials.patched_classes import forward_digests
 from compile_explorer.trials.workload import Workload
@@ -209,7 +209,7 @@ def _refusing(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error):
+        if ran_out_of_memory(error):
             raise
         if is_full_disk(error):
             raise full_disk(error) from error

@@ -24,14 +24,14 @@ from compile_explorer.trials.session import (
 from compile_explorer.trials.tuning import Tuning
 from compile_explorer.trials.workload import Workload
 
-STEPS, BUDGET_S = 10_000, 300.0
+TUNE_STEPS, TUNE_BUDGET_S = 10_000, 300
 Candidates = Iterable[Mapping[str, Any]]
 
 
 def tune(
     workload: Workload,
-    steps: int = STEPS,
-    budget_s: float = BUDGET_S,
+    steps: int = TUNE_STEPS,
+    budget_s: float = TUNE_BUDGET_S,
     max_memory: int | str | None = None,
     *,
     candidates: Candidates | None = None,
@@ -63,8 +63,8 @@ def tune(
 def start_tune(
     session: Session,
     on_event: Listener | None = None,
-    steps: int = STEPS,
-    budget_s: float = BUDGET_S,
+    steps: int = TUNE_STEPS,
+    budget_s: float = TUNE_BUDGET_S,
     max_memory: int | str | None = None,
     candidates: Candidates | None = None,
 ) -> Run[Tuning]:

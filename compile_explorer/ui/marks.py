@@ -38,10 +38,7 @@ class Chip(NamedTuple):
 
 
 def backend_name(settings: Settings) -> str:
-    backend = settings.backend
-    return (
-        backend if isinstance(backend, str) else f"{getattr(backend, '__name__', type(backend).__name__)}()"
-    )
+    return settings.backend_name + ("" if isinstance(settings.backend, str) else "()")
 
 
 def switches(outline: Outline, regions: Mapping[str, Region]) -> list[Switch]:

@@ -16,12 +16,11 @@ from compile_explorer.trials.profile import Profile, ProfileJob
 from compile_explorer.trials.result import Result
 from compile_explorer.trials.run import Run
 from compile_explorer.trials.session import Session, require_seconds
-from compile_explorer.trials.tune import start_tune
+from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, start_tune
 from compile_explorer.trials.tuning import Tuning
 from compile_explorer.trials.workload import Workload
 from compile_explorer.ui.activity import Activity, Kind
 from compile_explorer.ui.editor import Editor, action
-from compile_explorer.ui.state import TUNE_BUDGET_S, TUNE_STEPS
 
 _SETTLED_STEPS = 10
 _GLANCE_S = 0.02

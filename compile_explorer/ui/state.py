@@ -13,7 +13,6 @@ from compile_explorer.ui.activity import Activity
 from compile_explorer.ui.marks import Switch
 
 TABS = ("results", "module", "history", "export", "import")
-TUNE_STEPS, TUNE_BUDGET_S = 10_000, 300
 
 
 @dataclass(frozen=True)

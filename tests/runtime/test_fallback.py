@@ -116,12 +116,20 @@ def test_bad_data_inside_a_running_graph_is_the_users_error():
 
 
 @pytest.mark.parametrize("when", ["compiling", "running"])
-def test_out_of_memory_is_raised_as_it_is(when):
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (torch.OutOfMemoryError, "CUDA out of memory"),
+        (RuntimeError, "MPS backend out of memory"),
+        (RuntimeError, "DefaultCPUAllocator: can't allocate memory"),
+    ],
+)
+def test_out_of_memory_is_raised_as_it_is(when, kind, message):
     full = [True]
 
     def allocate(now):
         if now == when and full:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise kind(message)
 
     def backend(graph, inputs):
         allocate("compiling")
@@ -129,7 +137,7 @@ def test_out_of_memory_is_raised_as_it_is(when):
 
     model = stack()
     applied = ce.apply(model, ce.Plan.regional(backend=backend))
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(kind, match=message):
         model(rows())
     full.clear()
     model(rows())

@@ -7,10 +7,11 @@ import ipywidgets
 import traitlets
 
 from compile_explorer.trials.result import Result
+from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
 from compile_explorer.ui import summary, wording
 from compile_explorer.ui.break_even import break_even_png
 from compile_explorer.ui.panels.kit import Kit, front_end, set_visible, tag
-from compile_explorer.ui.state import TUNE_BUDGET_S, TUNE_STEPS, State
+from compile_explorer.ui.state import State
 
 
 class TrialTable(anywidget.AnyWidget):

@@ -62,7 +62,7 @@ def _text(activity: Activity, outline: Outline, is_current: bool) -> str:
         )
     elif activity.profile:
         parts.append(table(*hot_spots.table(outline, activity.profile)))
-        parts.append(tag("p", "Times include the modules below, and the profiler's own cost.", "ce-soft"))
+        parts.append(tag("p", "Each time includes the modules below it.", "ce-soft"))
     elif activity.has_plots:
         parts.append(f'<div class="ce-tiles">{"".join(map(_tile, summary.tiles(activity)))}</div>')
     parts.append(tag("p", " · ".join(summary.facts(activity)), "ce-soft ce-facts"))
