@@ -48,11 +48,23 @@ KEYSTROKE = f"""(input, text) => {{ {_UNTIL}
     input.dispatchEvent(new Event("input"));
     return until(() => input.dataset.answered === text);
 }}"""
-CLICK = f"""(toggle, plan) => {{ {_UNTIL}
+# It waits for changes: asking in every frame would take a core from the steps that it waits for.
+CLICK = """(toggle, plan) => {
+    const drawn = (element, isDone) => new Promise((resolve) => {
+        const observer = new MutationObserver(() => {
+            if (!isDone()) return;
+            observer.disconnect();
+            requestAnimationFrame(() => resolve(performance.now() - start));
+        });
+        observer.observe(element, { attributes: true, childList: true, subtree: true });
+    });
+    const [results, plot] = [".ce-results", ".ce-figure-latency"].map((name) => document.querySelector(name));
+    const isTimed = () => new RegExp(`Step, plan ${plan}[0-9.,]+ ms`).test(results.textContent);
+    const both = Promise.all([drawn(results, isTimed), drawn(plot, isTimed)]);
+    const start = performance.now();
     toggle.click();
-    const timed = new RegExp(`Step, plan ${{plan}}[0-9.,]+ ms`);
-    return until(() => timed.test(document.querySelector(".ce-tiles").textContent));
-}}"""
+    return both;
+}"""
 
 
 def size(jupyter: Jupyter, sizes: list[int], repeats: int) -> None:
@@ -105,10 +117,11 @@ def live(jupyter: Jupyter, layers: int, backend: str, rounds: int, seconds: floa
         ratios["median"].append(median(steps["results"]) / median(steps["import"]))
         ratios["mean"].append(fmean(steps["results"]) / fmean(steps["import"]))
     print(f"| {layers}-layer Llama, {backend} | Median of {rounds} | Range | Target |\n|---|---|---|---|")
-    print(
-        f"| Click to first new sample on the page | {median(clicks):.0f} ms "
-        f"| {min(clicks):.0f} to {max(clicks):.0f} ms | 300 ms |"
-    )
+    for place, times in zip(("in the Step tile", "in the plot"), zip(*clicks, strict=True), strict=True):
+        print(
+            f"| Click to first new sample {place} | {median(times):.0f} ms "
+            f"| {min(times):.0f} to {max(times):.0f} ms | 300 ms |"
+        )
     for name, found in ratios.items():
         print(
             f"| {name.capitalize()} step, plots on over off | {median(found):.3f}× "
@@ -117,10 +130,10 @@ def live(jupyter: Jupyter, layers: int, backend: str, rounds: int, seconds: floa
     jupyter.python("ex.close()")
 
 
-def _switch_off_and_on(jupyter: Jupyter, toggle: Locator, plan_number: int) -> float:
+def _switch_off_and_on(jupyter: Jupyter, toggle: Locator, plan_number: int) -> list[float]:
     for number in (plan_number, plan_number + 1):
+        jupyter.page.wait_for_timeout(random.uniform(1000, 3000))  # A look at the last change.
         taken_ms = toggle.evaluate(CLICK, number)
-        jupyter.python("ex.wait()")
     return taken_ms
 
 

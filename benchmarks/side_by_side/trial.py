@@ -29,7 +29,7 @@ from compile_explorer.trials.events import Sample
 from compile_explorer.trials.statistics import FEWEST_PAIRS, paired_speedup
 from compile_explorer.trials.toolchain import compile_a_block
 
-SAMPLING_S = 3
+SAMPLING_S = 8
 MOST_PAIRS = 200
 TOLERANCE = 1e-3
 
@@ -43,9 +43,10 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
         # A nested region may not write to the KV cache. Its eager twin goes without one too.
         twin.config.use_cache = False
     model = copy.deepcopy(twin)
-    layers = [model.get_submodule(path) for path in ce.select(model, "@layers")]
+    layers = [model.get_submodule(path) for path in ce.select(model, "@repeated")]
     layer_code = inspect.unwrap(type(layers[0]).forward).__code__
     expected = case.step(twin, inputs)
+    calls = len(_eager_calls(lambda: case.step(twin, inputs), layer_code))
     if contender != "eager":
         compile_a_block(ce.Plan.full(), device)
 
@@ -61,7 +62,7 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
         actual = case.step(model, inputs)
         first_call_s = stopwatch.read_ms() / 1000
         is_equal = all(map(_is_close, actual, expected))
-        ran_eager = _eager_layers(lambda: case.step(model, inputs), layer_code)
+        eager_calls = _eager_calls(lambda: case.step(model, inputs), layer_code)
         samples: list[Sample] = []
         deadline, order = time.monotonic() + SAMPLING_S, random.Random(0)
         while len(samples) < FEWEST_PAIRS or (time.monotonic() < deadline and len(samples) < MOST_PAIRS):
@@ -74,7 +75,9 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
         "speedup": speedup.estimate,
         "interval": [speedup.low, speedup.high],
         "layers": len(layers),
-        "layers_compiled": len(layers) - ran_eager,
+        "layers_compiled": len(layers) - len(set(eager_calls)),
+        "calls": calls,
+        "calls_compiled": calls - len(eager_calls),
         "is_equal": is_equal,
     }
 
@@ -85,13 +88,13 @@ def _cache_in(folder: str) -> Any:
     )
 
 
-def _eager_layers(step: Callable[[], Any], code: CodeType) -> int:
-    """The layers whose own Python code runs in a step. Compiled code is another code object."""
-    seen = set()
+def _eager_calls(step: Callable[[], Any], code: CodeType) -> list[int]:
+    """A layer's id for each time that its own Python code runs in a step. Compiled code is another object."""
+    seen = []
 
     def watch(frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and frame.f_code is code:
-            seen.add(id(frame.f_locals["self"]))
+            seen.append(id(frame.f_locals["self"]))
 
     # Dynamo would otherwise try to trace the watcher.
     frames.never_compile(watch)
@@ -100,7 +103,7 @@ def _eager_layers(step: Callable[[], Any], code: CodeType) -> int:
         step()
     finally:
         sys.setprofile(None)
-    return len(seen)
+    return seen
 
 
 def _is_close(actual: Tensor, expected: Tensor) -> bool:

@@ -134,7 +134,7 @@ class Applied:
             message = (
                 "The plan reaches modules that torch.compile already holds; it replaces that until undo()."
             )
-            warnings.warn(message, ExplorerWarning, stacklevel=3)
+            warnings.warn(message, ExplorerWarning, stacklevel=4)
         self._cleanup.enter_context(without_lasting_marks(modules))
         for module, runner in zip(modules, self._runners.values(), strict=True):
             self._attach(module, runner)
@@ -151,7 +151,11 @@ class Applied:
 
 def apply(model: nn.Module, plan: Plan) -> Applied:
     """Compiles the plan's regions in place, each at its first call. It replaces any earlier plan on them."""
-    tree = ModuleTree(model)
+    return apply_with_tree(model, ModuleTree(model), plan)
+
+
+def apply_with_tree(model: nn.Module, tree: ModuleTree, plan: Plan) -> Applied:
+    """For a caller that tries many plans on a model whose modules stay as they are."""
     regions = resolve(tree, plan)
     _check(model, regions)
     modules = set(model.modules())

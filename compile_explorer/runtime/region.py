@@ -4,6 +4,7 @@ import inspect
 import logging
 import weakref
 from collections.abc import Callable
+from functools import cache
 from types import CodeType, MethodType
 from typing import Any
 
@@ -33,6 +34,7 @@ class Observers:
         self.watchers: list[Watcher] = []
         self.compilations = 0
         self.logged: set[str] = set()
+        self.choose_backend = cache(choose_backend)
 
 
 class RegionRunner:
@@ -51,7 +53,7 @@ class RegionRunner:
         self.path = path
         self.settings = settings
         self._observers = observers
-        self._backend, self._notes = choose_backend(settings, device)
+        self._backend, self._notes = observers.choose_backend(settings, device)
         self.entry = entry_for(owner, variant, settings, self._backend, device.type == "cuda")
         module = target if isinstance(target, nn.Module) else None
         self._eager = target if module is None else module.forward

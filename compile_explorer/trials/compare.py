@@ -7,7 +7,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.trials.measure import MeasureJob
 from compile_explorer.trials.pool import Advance, Pool
 from compile_explorer.trials.result import Result
-from compile_explorer.trials.session import check_plan
+from compile_explorer.trials.session import plan_checker
 from compile_explorer.trials.text import headline, one_line
 from compile_explorer.trials.workload import Workload
 
@@ -22,9 +22,10 @@ def jobs_for(
         raise PlanError(
             f'Expected one or more plans by name, as in {{"full": ce.Plan.full()}}, but got {plans!r:.80}.'
         )
+    check = plan_checker(workload)
     for name, plan in plans.items():
         try:
-            check_plan(workload, plan)
+            check(plan)
         except ExplorerError as error:
             raise type(error)(f"In the plan {name!r}: {error}") from error
     return {name: MeasureJob(plan, sampling_s, warm_compile) for name, plan in plans.items()}

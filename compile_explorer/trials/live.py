@@ -1,7 +1,7 @@
 """Live mode: steps run on while the plan changes under them."""
 
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -14,6 +14,10 @@ from compile_explorer.trials.steps import prepared_steps
 from compile_explorer.trials.toolchain import start_toolchains
 
 _REPORT_EVERY_S = 0.02
+
+
+class _Superseded(Exception):
+    """A new plan is waiting, so the pair under way is dropped."""
 
 
 @dataclass(frozen=True)
@@ -41,26 +45,32 @@ class LiveJob:
                 with context.exclusive():
                     while not context.mailbox.plans.empty():
                         plan = context.mailbox.plans.get()
-                    if plan is not None:
-                        _switch(pairing, plan, index)
-                    context.emit(_next_sample(pairing, index))
-                plan, index = None, index + 1
+                    first = None if plan is None else _switch(pairing, plan, index)
+                    plan = None
+                    with suppress(_Superseded):
+                        context.emit(first or _next_sample(pairing, index))
+                        index += 1
 
 
-def _switch(pairing: Pairing, plan: Plan, index: int) -> None:
+def _switch(pairing: Pairing, plan: Plan, index: int) -> Sample | None:
     context = pairing.steps.context
-    start_toolchains(context, settings_in(context, plan))
+    start_toolchains(context, settings_in(pairing.steps, plan))
     context.progress("Applying the plan")
-    pairing.use(plan)
-    compile_s = pairing.warm_up()
+    compile_s, first = pairing.switch(plan, index)
     context.emit(PlanChange(plan, index, compile_s, pairing.applied.status()))
     context.progress("Live")
+    return first
 
 
 def _next_sample(pairing: Pairing, index: int) -> Sample:
     """Very quick steps would flood the kernel, so only some of them are reported."""
+
+    def give_way() -> None:
+        if not pairing.steps.context.mailbox.plans.empty():
+            raise _Superseded
+
     due = time.monotonic() + _REPORT_EVERY_S
     while True:
-        sample = pairing.pair(index).sample
+        sample = pairing.pair(index, give_way).sample
         if sample.recompiled or time.monotonic() >= due:
             return sample

@@ -70,7 +70,7 @@ class MeasureJob:
         earlier_notes = list(context.notes)
         try:
             with context.exclusive(), prepared_steps(context) as steps:
-                toolchain_s = start_toolchains(context, settings_in(context, self.plan))
+                toolchain_s = start_toolchains(context, settings_in(steps, self.plan))
                 with empty_compile_caches():
                     forget_compiled(context)
                     result = self._measure(steps)
@@ -127,7 +127,7 @@ class MeasureJob:
         agreement = compare_with_eager(pairing)
         memory = peak_memory_bytes(steps)
 
-        nvtx = any(settings.nvtx for settings in settings_in(context, self.plan))
+        nvtx = any(settings.nvtx for settings in settings_in(steps, self.plan))
         reason = _why_no_verdict(self.plan, statuses, nvtx)
         notes = [note for status in statuses for note in status.notes]
         notes += _shortfall(statuses) if not reason else []

@@ -24,7 +24,7 @@ from compile_explorer.trials.context import Context, Host, Mailbox
 from compile_explorer.trials.events import Event
 from compile_explorer.trials.execution import LoadJob, execute
 from compile_explorer.trials.pairing import Pairing
-from compile_explorer.trials.session import check_plan, require_workload
+from compile_explorer.trials.session import plan_checker, require_workload
 from compile_explorer.trials.steps import prepared_steps
 from compile_explorer.trials.subject import device_of
 from compile_explorer.trials.torch_settings import TorchSettings
@@ -43,7 +43,7 @@ def nsys_command(workload: Workload, plan: Plan, folder: FilePath = "nsys-run") 
     The workload, with its weights unless the model is given by name, is written into `folder`. The report
     goes there too.
     """
-    check_plan(require_workload(workload), plan)
+    plan_checker(require_workload(workload))(plan)
     job = ReplayJob(_with_nvtx(plan))
     message = Courier(in_worker=False).dumps((job, TorchSettings.current()), job.plan)
     try:

@@ -11,7 +11,7 @@ from compile_explorer.errors import TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
-from compile_explorer.runtime.apply import apply, forget_graphs
+from compile_explorer.runtime.apply import apply_with_tree, forget_graphs
 from compile_explorer.runtime.functions import compile_function
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private import trials as private
@@ -40,10 +40,11 @@ class Pairing:
 
     def __init__(self, steps: Steps, report: bool = True) -> None:
         self.steps, self._report = steps, report
-        self.applied = apply(steps.model, Plan())
+        self.applied = apply_with_tree(steps.model, steps.tree, Plan())
         self._losses: dict[Settings, Any] = {}
         self._loss: Any = None
         self._order = random.Random()
+        self._is_switching = False
 
     def __enter__(self) -> "Pairing":
         return self
@@ -56,9 +57,9 @@ class Pairing:
     def use(self, plan: Plan) -> None:
         """Graphs that were built for an earlier plan are kept."""
         steps = self.steps
-        earlier, self.applied = self.applied, apply(steps.model, plan)
+        earlier, self.applied = self.applied, apply_with_tree(steps.model, steps.tree, plan)
         if self._report and self.applied is not earlier:
-            self.applied.watch(lambda status, compiling: steps.context.emit(RegionUpdate(status, compiling)))
+            self.applied.watch(self._tell)
         self._loss = None
         if plan.function_settings and steps.workload.loss is None:
             steps.context.notice(
@@ -93,18 +94,24 @@ class Pairing:
     def warm_up(self) -> float:
         """Run until steps are steady. Gives the seconds that compiling added to them."""
         before = self.compilations()
-        times_ms = [self.steps.timed_pass().step_ms]
-        has_compiled = self.compilations() != before
-        if has_compiled or self.steps.subject.device.type == "cuda":
-            times_ms += [self.steps.timed_pass().step_ms for _ in range(_WARM_UP_PASSES - 1)]
-        if self.compilations() == before:
-            return 0.0
-        return (sum(times_ms) - len(times_ms) * min(times_ms)) * len(self.steps.batches) / 1000
+        first = self.steps.timed_pass()
+        return 0.0 if self._is_steady(before) else self._settle(first, before)
 
-    def pair(self, index: int) -> Pair:
+    def switch(self, plan: Plan, index: int) -> tuple[float, Sample | None]:
+        """`use` and `warm_up`. Where the plan's graphs exist, its first steps already give a sample."""
+        self.use(plan)
+        before, self._is_switching = self.compilations(), True
+        try:
+            first = self.pair(index)
+        finally:
+            self._is_switching = False
+        return (0.0, first.sample) if self._is_steady(before) else (self._settle(first.planned, before), None)
+
+    def pair(self, index: int, before_each: Callable[[], None] = lambda: None) -> Pair:
         before = self.compilations()
         timings = {}
         for is_eager in self._order.sample([True, False], 2):
+            before_each()
             with self.eager() if is_eager else nullcontext():
                 timings[is_eager] = self.steps.timed_pass()
         eager, planned = timings[True], timings[False]
@@ -138,6 +145,20 @@ class Pairing:
     def compilations(self) -> int:
         return self.applied.compilations + (int(self._loss.compilations) if self._loss else 0)
 
+    def _is_steady(self, compilations_before: int) -> bool:
+        return self.compilations() == compilations_before and self.steps.subject.device.type != "cuda"
+
+    def _settle(self, first: Timing, compilations_before: int) -> float:
+        times_ms = [first.step_ms, *(self.steps.timed_pass().step_ms for _ in range(_WARM_UP_PASSES - 1))]
+        if self.compilations() == compilations_before:
+            return 0.0
+        return (sum(times_ms) - len(times_ms) * min(times_ms)) * len(self.steps.batches) / 1000
+
+    def _tell(self, status: RegionStatus, compiling: bool) -> None:
+        # A message from each region that only reuses a graph would slow the step that is being timed.
+        if compiling or status.compile_s or not self._is_switching:
+            self.steps.context.emit(RegionUpdate(status, compiling))
+
 
 def _as_new_function(own: Callable[..., Any]) -> Callable[..., Any]:
     """The loss may be a module, and graphs that an earlier trial built for it would make this one warm."""
@@ -149,10 +170,10 @@ def _as_new_function(own: Callable[..., Any]) -> Callable[..., Any]:
     return loss
 
 
-def settings_in(context: Context, plan: Plan) -> set[Settings]:
+def settings_in(steps: Steps, plan: Plan) -> set[Settings]:
     """The settings that `plan` compiles anything of this workload with."""
-    found = {region.settings for region in resolve(context.subject.model, plan).values()}
-    if plan.function_settings and context.subject.workload.loss is not None:
+    found = {region.settings for region in resolve(steps.tree, plan).values()}
+    if plan.function_settings and steps.workload.loss is not None:
         found.add(plan.function_settings)
     return found
 

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any, Self, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from compile_explorer.errors import ExplorerError, TrialError, WorkloadError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
 from compile_explorer.runtime.backends import check_settings
+from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.trials.context import Job, Outcome
 from compile_explorer.trials.dispatch import Dispatcher, Request
@@ -63,11 +65,12 @@ class Session:
         `on_event` is called from a background thread. What it raises cancels the job, and `wait()` raises it.
         """
         workload = require_workload(self.workload)
+        check = plan_checker(workload)
         for plan in job.plans:
-            check_plan(workload, plan)
+            check(plan)
         if torch.cuda.is_initialized():
             allow_cuda_graphs_in_this_thread()  # Or a trial in this process might take them for its thread.
-        run: Run[T] = Run(job, on_event, lambda plan: check_plan(workload, plan))
+        run: Run[T] = Run(job, on_event, check)
         if not self._queue(run, TorchSettings.current()):
             raise TrialError("This session is closed. Open a new one.")
         return run
@@ -136,12 +139,17 @@ class Session:
             run.finish(outcome)
 
 
-def check_plan(workload: Workload, plan: Plan) -> None:
-    """Raise what applying `plan` would raise: a wrong selector, backend, mode or option."""
-    regions = resolve(workload.skeleton, plan)
-    for settings in {region.settings for region in regions.values()} | {plan.function_settings}:
-        if settings is not None:
-            check_settings(settings, device_of(workload))
+def plan_checker(workload: Workload) -> Callable[[Plan], None]:
+    """Raises what applying a plan would: a wrong selector, backend, mode or option. It reads the model once."""
+    tree, device = cache(lambda: ModuleTree(workload.skeleton)), cache(lambda: device_of(workload))
+
+    def check(plan: Plan) -> None:
+        regions = resolve(tree(), plan)
+        for settings in {region.settings for region in regions.values()} | {plan.function_settings}:
+            if settings is not None:
+                check_settings(settings, device())
+
+    return check
 
 
 def require_workload(workload: object) -> Workload:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from compile_explorer.errors import ExplorerError, WorkloadError
 from compile_explorer.runtime.apply import plans_set_aside
 from compile_explorer.runtime.user_compiles import without_user_compiles
+from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials.clocks import Stopwatch, synchronize
 from compile_explorer.trials.context import Context
 from compile_explorer.trials.environment import lacks_bf16, main_dtype
@@ -49,6 +51,11 @@ class Steps:
         self._loss_takes_target = self.loss is not None and takes_target(
             self.loss, bool(self.subject.targets)
         )
+
+    @cached_property
+    def tree(self) -> ModuleTree:
+        """Read once a step has run, since a model may build modules in its first."""
+        return ModuleTree(self.model)
 
     def run(self, index: int) -> None:
         """One whole step on the batch of that number."""

@@ -17,7 +17,7 @@ from compile_explorer.trials.search import Goal, Search
 from compile_explorer.trials.session import (
     TIME_LIMIT_S,
     Session,
-    check_plan,
+    plan_checker,
     require_seconds,
     require_workload,
 )
@@ -80,10 +80,10 @@ def _goal(
     max_memory: int | str | None,
     candidates: Candidates | None,
 ) -> Goal:
-    require_workload(workload)
+    check = plan_checker(require_workload(workload))
     given = None if candidates is None else given_candidates(candidates)
     for settings in given or ():
-        check_plan(workload, plan_for("full", settings))
+        check(plan_for("full", settings))
     limit = None if max_memory is None else as_bytes(max_memory)
     return Goal(require_steps(steps), require_seconds("budget_s", budget_s), limit, given)
 

@@ -4,6 +4,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Literal
 
 from compile_explorer.plans.plan import Plan
@@ -54,6 +55,11 @@ class Activity:
         """Those taken under `plan`."""
         since = self.changes[-1].index if self.changes else 0
         return self.samples[bisect_left(self.samples, since, key=lambda sample: sample.index) :]
+
+    @property
+    def quickest_pair_s(self) -> float:
+        """The least that one of the latest samples took."""
+        return min((sample.eager_ms + sample.plan_ms for sample in self.samples[-10:]), default=inf) / 1000
 
     def status(self, path: str) -> RegionStatus:
         return self.statuses.get(path) or RegionStatus(path)

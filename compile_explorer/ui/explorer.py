@@ -130,6 +130,7 @@ class Explorer(Runner):
 
     def _redraw(self, urgency: Urgency = "now") -> None:
         if view := self._view:
+            self._linger_for_sample()
             view.draw(urgency)
 
     def _position(self, index: int) -> int:

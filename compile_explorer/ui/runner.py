@@ -24,6 +24,7 @@ from compile_explorer.ui.editor import Editor, action
 
 _SETTLED_STEPS = 10
 _GLANCE_S = 0.02
+_LONGEST_LINGER_S = 0.25
 
 
 class Runner(Editor):
@@ -34,6 +35,7 @@ class Runner(Editor):
         self._unraised: Exception | None = None
         self._outcome: Any = None
         self._closed = False
+        self._linger_until = 0.0
         if plan is not None:
             self._adopt(plan)
         self._session: Session | None = None
@@ -99,6 +101,11 @@ class Runner(Editor):
             raise error
         return self._outcome
 
+    def _linger_for_sample(self) -> None:
+        """Put off drawing a live switch until its first sample, whose steps the browser's work would slow."""
+        while self._state.awaits_sample and time.monotonic() < self._linger_until:
+            time.sleep(_GLANCE_S / 4)
+
     def _failed(self, error: Exception) -> None:
         """Keep an error that had no caller to reach, for the widget to show and `wait()` to raise."""
         self._unraised = error
@@ -112,6 +119,8 @@ class Runner(Editor):
     def _plan_changes(self, plan: Plan) -> None:
         if self._run and self._state.is_live and plan != self.plan and not self._run.done:
             self._run.switch(plan)
+            if (activity := self._state.activity) and activity.quickest_pair_s < _LONGEST_LINGER_S / 2:
+                self._linger_until = time.monotonic() + _LONGEST_LINGER_S
         self._forgive()
 
     def _start(self, kind: Kind, start: Callable[[Session], Run[Any]]) -> None:

@@ -63,6 +63,30 @@ def test_the_first_sample_after_a_change_is_of_the_new_plan(live):
     assert not sample.recompiled
 
 
+def test_a_switch_that_compiles_nothing_reports_its_regions_in_one_message(live):
+    regional = ce.Plan.regional(backend="eager")
+    live.switch(regional)
+    live.switch(ce.Plan())
+    start = len(live.events)
+    change, _, _ = live.switch(regional)
+    assert [status.calls for status in change.regions.values()] == [1, 1, 1]
+    assert not [event for event in live.events[start:] if isinstance(event, RegionUpdate)]
+
+
+def test_a_burst_of_switches_ends_on_the_last_plan_and_skips_no_sample_number(live):
+    plans = [ce.Plan().compile(str(number % 3), backend="eager") for number in range(20)]
+    for plan in plans:
+        live.run.switch(plan)
+    last = ce.Plan.regional(backend="eager")
+    live.run.switch(last)
+    change = wait_until(
+        lambda: next((e for e in live.events if isinstance(e, PlanChange) and e.plan == last), None)
+    )
+    assert live.next(Sample, live.events.index(change)).index == change.index
+    numbers = [event.index for event in live.events if isinstance(event, Sample)]
+    assert numbers == list(range(len(numbers)))
+
+
 def test_a_refused_plan_leaves_the_job_running(live):
     with pytest.raises(SelectorError):
         live.run.switch(ce.Plan().compile("7"))

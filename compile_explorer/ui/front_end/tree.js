@@ -16,9 +16,11 @@ function add(parent, tag, className, attributes = {}) {
 
 function setAttributes(element, attributes) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name === "text") element.textContent = value;
-    else if (value === null) element.removeAttribute(name);
-    else element.setAttribute(name, value);
+    // Writing an unchanged value would still cost a layout.
+    if (name === "text") {
+      if (element.textContent !== value) element.textContent = value;
+    } else if (value === null) element.removeAttribute(name);
+    else if (element.getAttribute(name) !== String(value)) element.setAttribute(name, value);
   }
 }
 
@@ -26,6 +28,16 @@ function addBar(parent, kind, fraction, text) {
   const cell = add(parent, "span", `ce-bar ce-bar-${kind}`);
   cell.style.setProperty("--fraction", fraction);
   add(cell, "span", "", { text });
+}
+
+const fillings = new WeakMap();
+
+function fillIfChanged(parent, items, addItem) {
+  const filling = JSON.stringify(items);
+  if (fillings.get(parent) === filling) return;
+  fillings.set(parent, filling);
+  parent.replaceChildren();
+  items.forEach(addItem);
 }
 
 function render({ model, el }) {
@@ -147,14 +159,13 @@ function render({ model, el }) {
       "aria-checked": CHECKED[position], disabled: position === "none" ? "" : null,
       title: { inside: "Compiled as part of a region above", mixed: "Partly compiled" }[position] ?? null,
     });
-    hidden.textContent = inside ? `${inside} ${inside === 1 ? "match" : "matches"}` : "";
-    const text = backendName || (CHECKED[position] === "false" ? "not compiled" : "several");
-    if (current.textContent !== text) current.textContent = text;
+    setAttributes(hidden, { text: inside ? `${inside} ${inside === 1 ? "match" : "matches"}` : "" });
+    setAttributes(current, { text: backendName || (CHECKED[position] === "false" ? "not compiled" : "several") });
     backend.disabled = position === "none";
     backend.tabIndex = row === cursor ? 0 : -1;
     setAttributes(state, { text: stateText, "data-state": stateName });
-    bars.replaceChildren();
-    for (const { kind, rows } of model.get("bars")) addBar(bars, kind, ...(rows[row] ?? [0, ""]));
+    const cells = model.get("bars").map(({ kind, rows }) => [kind, ...(rows[row] ?? [0, ""])]);
+    fillIfChanged(bars, cells, (cell) => addBar(bars, ...cell));
   }
 
   function draw() {
@@ -173,8 +184,8 @@ function render({ model, el }) {
       parts.element.style.top = `${(first + offset) * ROW_HEIGHT}px`;
       update(row, parts);
     });
-    barTitles.replaceChildren();
-    for (const { title } of model.get("bars")) add(barTitles, "span", "ce-bar", { text: title });
+    const titles = model.get("bars").map(({ title }) => title);
+    fillIfChanged(barTitles, titles, (text) => add(barTitles, "span", "ce-bar", { text }));
     head.style.marginRight = `${viewport.offsetWidth - viewport.clientWidth}px`;
     setAttributes(viewport, { "aria-activedescendant": drawn.has(cursor) ? `${id}-${cursor}` : null });
   }

@@ -8,6 +8,7 @@ from compile_explorer.ui.outline import Outline
 from compile_explorer.ui.panels.kit import Kit, note, set_visible, table, tag
 from compile_explorer.ui.state import State
 
+_HEAD_START_OF_TEXT_S = 0.05
 _LEAST_PAUSE_S = 0.4
 _PAUSE_PER_DRAWING_S = 12
 
@@ -39,8 +40,9 @@ class ResultsPanel:
         kit, started = self.kit, time.thread_time()
         # Drawing takes processor time from the job, so it rests far longer than it works, except for news.
         news = (activity.started, bool(activity.current_samples) and len(activity.changes) + 1, kit.theme)
-        is_due = kit.changed("news", *news) or time.monotonic() >= self._next_plot
-        if activity.running and not (is_due or kit.must_plot):
+        if kit.changed("news", *news):
+            self._next_plot = time.monotonic() + _HEAD_START_OF_TEXT_S
+        if activity.running and not kit.must_plot and time.monotonic() < self._next_plot:
             return
         bars, latencies = summary.compile_bars(activity), summary.latencies(activity)
         if kit.changed("latency plot", latencies, kit.theme):
