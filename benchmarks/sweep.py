@@ -15,6 +15,7 @@ from torch import nn
 
 import compile_explorer as ce
 from benchmarks.architectures import ARCHITECTURES
+from benchmarks.outputs import is_close
 from compile_explorer.torch_private.trees import leaves
 from tests.models import CountingBackend
 
@@ -97,7 +98,8 @@ def _run(model: nn.Module, step: Callable[[], Any], backend_name: str) -> Findin
     return Finding(
         states=Counter(status.state for status in statuses.values()),
         graphs=len(backend.graphs),
-        is_equal=len(actual) == len(expected) > 0 and all(map(_is_close, actual, expected)),
+        is_equal=len(actual) == len(expected) > 0
+        and all(map(partial(is_close, tolerance=TOLERANCE), actual, expected)),
         silently_eager=[
             path for path in ran_eager if statuses[path].ran_compiled or not statuses[path].reason
         ],
@@ -118,11 +120,6 @@ def _cause(status: Any) -> str:
 
 def _tensors(output: Any) -> list[torch.Tensor]:
     return [value for value in leaves(output) if isinstance(value, torch.Tensor)]
-
-
-def _is_close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    allowed = TOLERANCE * expected.abs().max().item() if expected.is_floating_point() else 0
-    return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=0, atol=allowed)
 
 
 def _row(name: str, findings: list[Finding]) -> str:

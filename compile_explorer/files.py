@@ -18,6 +18,7 @@ MAX_BYTES = 16 * 2**20
 MAX_NESTING = 64
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_VERSION = re.compile(r"\s*([1-9]\d{0,17})(?:\.0+)?\s*")
 
 # Strings are matched too, so that a `//` inside one is not taken for a comment.
 _STRING_OR_COMMENT = re.compile(r'(?P<string>"(?:[^"\\\n]++|\\.)*+"?)|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)')
@@ -83,6 +84,18 @@ def read_json(path: FilePath, *, max_bytes: int = MAX_BYTES) -> Any:
     if _nesting(data) > MAX_NESTING:
         raise too_deep(path)
     return data
+
+
+def header_problem(data: Any, file_format: str, newest: int, hint: str) -> str | None:
+    """Why this release cannot read `data` as that format. Ask first: a later version may have other fields."""
+    if not isinstance(data, dict) or str(data.get("format")).strip().lower() != file_format:
+        return f'It is no {file_format.rpartition(".")[2]}: "format": "{file_format}" is missing. {hint}'
+    version = data.get("version")
+    if not (whole := _VERSION.fullmatch(str(version))):
+        return f'Its "version" is {version!r:.40}; it must be a whole number such as {newest}.'
+    if (number := int(whole[1])) > newest:
+        return f"It has format version {number}; this release reads up to {newest}. Upgrade compile-explorer."
+    return None
 
 
 def unquoted_boolean(value: Any) -> Any:

@@ -36,10 +36,25 @@ def test_side_by_side_counts_the_layers_that_ran_compiled(contender, compiled, t
     subprocess.run(command, cwd=ROOT, check=True)
     figures = json.loads(output.read_text())
     assert (figures["layers_compiled"], figures["layers"], figures["is_equal"]) == (compiled, 8, True)
+    assert (figures["calls_compiled"], figures["calls"]) == (compiled, 8)
     assert f"| {compiled} of 8 | equal |" in page.row(contender, figures)
 
 
+def level_figures():
+    figures = {"first_call_s": 10, "warm_first_call_s": 1, "speedup": 1, "interval": [0.99, 1.01]}
+    return dict.fromkeys(CONTENDERS, figures)
+
+
 def test_a_missed_target_is_shown_as_missed():
-    figures = {name: {"first_call_s": 10, "warm_first_call_s": 1, "speedup": 1} for name in CONTENDERS}
-    table = page.targets({page.TARGET_CASE: figures})
+    table = page.targets({page.TARGET_CASE: level_figures()})
     assert (table.count("**missed**"), table.count("| met |")) == (3, 2)
+
+
+def test_a_step_target_inside_the_interval_is_neither_met_nor_missed():
+    assert "1.00× (0.98 to 1.02) | 1× | too close to tell |" in page.targets({"bert": level_figures()})
+
+
+@pytest.mark.parametrize("contender", ["ours", "accelerate"])
+def test_a_contender_that_failed_gives_no_ratio(contender):
+    table = page.targets({"bert": level_figures() | {contender: {"error": "boom"}}, "vit": level_figures()})
+    assert (table.count("bert:"), table.count("vit:")) == (0, 2)

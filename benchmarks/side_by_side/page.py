@@ -21,22 +21,30 @@ _GENERATED = re.compile(r"(?<=<!-- make bench: start -->\n).*(?=<!-- make bench:
 _HEADER = """\
 | Contender | First call | Step | Speed-up over eager | Layers compiled | Outputs |
 |---|--:|--:|--:|--:|---|"""
+_RIVALS = {ACCELERATE: "accelerate", WHOLE: "whole-model"}
+# How many times sooner the first call ends, and how many times faster a step is.
+_MAIN_TARGETS = {ACCELERATE: (2, 1.5), WHOLE: (7, 0.85)}
+_OTHER_TARGETS = {ACCELERATE: (1, 1)}
+_OUTCOMES = {True: "met", False: "**missed**"}
 
-Results = dict[str, dict[str, dict[str, Any]]]
+Figures = dict[str, Any]
+Results = dict[str, dict[str, Figures]]
 
 
-def row(contender: str, figures: dict[str, Any]) -> str:
+def row(contender: str, figures: Figures) -> str:
     if "error" in figures:
         cells = ["", "", "", "", f"failed: `{figures['error'].replace('|', '/').replace('`', '')}`"]
     else:
         warm = (
             f" (disk cache: {figures['warm_first_call_s']:.1f} s)" if "warm_first_call_s" in figures else ""
         )
+        calls = f" ({figures['calls_compiled']} of {figures['calls']} calls)"
+        is_called_again = figures["calls"] > figures["layers"]
         cells = [
             f"{figures['first_call_s']:.1f} s{warm}",
             f"{figures['step_ms']:.1f} ms",
             "{:.2f}× ({:.2f} to {:.2f})".format(figures["speedup"], *figures["interval"]),
-            f"{figures['layers_compiled']} of {figures['layers']}",
+            f"{figures['layers_compiled']} of {figures['layers']}{calls * is_called_again}",
             "equal" if figures["is_equal"] else "**differ**",
         ]
     return f"| {' | '.join([CONTENDERS[contender][0], *cells])} |"
@@ -45,24 +53,48 @@ def row(contender: str, figures: dict[str, Any]) -> str:
 def targets(results: Results) -> str:
     lines = ["| `Plan.regional()` | Ratio | Target | |", "|---|--:|--:|---|"]
 
-    def add(title: str, ratio: float, target: float, at_most: bool = False) -> None:
-        is_met = ratio <= target if at_most else ratio >= target
-        wanted = f"{'at most ' * at_most}{target:g}×"
-        lines.append(f"| {title} | {ratio:.2f}× | {wanted} | {'met' if is_met else '**missed**'} |")
+    def add(title: str, ratio: str, target: str, outcome: str) -> None:
+        lines.append(f"| {title} | {ratio} | {target} | {outcome} |")
 
-    for case in sorted(results, key=lambda case: case != TARGET_CASE):
-        ours, theirs, whole = (results[case][name] for name in (OURS, ACCELERATE, WHOLE))
-        sooner, faster = theirs["first_call_s"] / ours["first_call_s"], ours["speedup"] / theirs["speedup"]
-        is_target = case == TARGET_CASE
-        add(f"{case}: first call, against accelerate", sooner, 2 if is_target else 1)
-        add(f"{case}: step speed, against accelerate", faster, 1.5 if is_target else 1)
-        if is_target:
-            add(f"{case}: first call, against whole-model", whole["first_call_s"] / ours["first_call_s"], 7)
-            add(f"{case}: step speed, against whole-model", ours["speedup"] / whole["speedup"], 0.85)
-            add(f"{case}: warm disk cache, against cold", ours["first_call_s"] / ours["warm_first_call_s"], 4)
-    if {"llama-8", "llama-80"} <= set(results):
-        deep, shallow = (results[case][OURS]["first_call_s"] for case in ("llama-80", "llama-8"))
-        add("First call at 80 layers, over that at 8", deep / shallow, 1.2, at_most=True)
+    def add_sooner(title: str, ours_s: float, other_s: float, target: float) -> None:
+        add(title, f"{other_s / ours_s:.2f}×", f"{target:g}×", _OUTCOMES[other_s / ours_s >= target])
+
+    def add_faster(title: str, ours: Figures, other: Figures, target: float) -> None:
+        low, high = ours["interval"][0] / other["interval"][1], ours["interval"][1] / other["interval"][0]
+        ratio = f"{ours['speedup'] / other['speedup']:.2f}× ({low:.2f} to {high:.2f})"
+        add(
+            title,
+            ratio,
+            f"{target:g}×",
+            "too close to tell" if low < target <= high else _OUTCOMES[low >= target],
+        )
+
+    # A contender that failed has no ratio; its own row gives the error.
+    ran = {
+        case: {name: f for name, f in found.items() if "error" not in f} for case, found in results.items()
+    }
+    ran = {case: found for case, found in ran.items() if OURS in found}
+    for case in sorted(ran, key=lambda case: case != TARGET_CASE):
+        ours = ran[case][OURS]
+        for name, (sooner, faster) in (_MAIN_TARGETS if case == TARGET_CASE else _OTHER_TARGETS).items():
+            if other := ran[case].get(name):
+                against = f"against {_RIVALS[name]}"
+                add_sooner(
+                    f"{case}: first call, {against}", ours["first_call_s"], other["first_call_s"], sooner
+                )
+                add_faster(f"{case}: step speed, {against}", ours, other, faster)
+        if case == TARGET_CASE:
+            add_sooner(
+                f"{case}: warm disk cache, against cold", ours["warm_first_call_s"], ours["first_call_s"], 4
+            )
+    if {"llama-8", "llama-80"} <= set(ran):
+        growth = ran["llama-80"][OURS]["first_call_s"] / ran["llama-8"][OURS]["first_call_s"]
+        add(
+            "First call at 80 layers, over that at 8",
+            f"{growth:.2f}×",
+            "at most 1.2×",
+            _OUTCOMES[growth <= 1.2],
+        )
     return "\n".join(lines)
 
 

@@ -8,6 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from types import CodeType, FrameType
@@ -16,10 +17,11 @@ from unittest.mock import patch
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 from torch._inductor.utils import fresh_cache
 
 import compile_explorer as ce
+from benchmarks.outputs import is_close
 from benchmarks.side_by_side.cases import CASES
 from benchmarks.side_by_side.contenders import CONTENDERS, NESTED
 from compile_explorer.runtime.backends import default_device
@@ -61,7 +63,7 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
         model = CONTENDERS[contender][1](model, layers)
         actual = case.step(model, inputs)
         first_call_s = stopwatch.read_ms() / 1000
-        is_equal = all(map(_is_close, actual, expected))
+        is_equal = all(map(partial(is_close, tolerance=TOLERANCE), actual, expected))
         eager_calls = _eager_calls(lambda: case.step(model, inputs), layer_code)
         samples: list[Sample] = []
         deadline, order = time.monotonic() + SAMPLING_S, random.Random(0)
@@ -104,11 +106,6 @@ def _eager_calls(step: Callable[[], Any], code: CodeType) -> list[int]:
     finally:
         sys.setprofile(None)
     return seen
-
-
-def _is_close(actual: Tensor, expected: Tensor) -> bool:
-    allowed = TOLERANCE * expected.abs().max().item() if expected.is_floating_point() else 0
-    return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=0, atol=allowed)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 import pydantic
 
 from compile_explorer.errors import FileError, PlanError, SelectorError, did_you_mean
-from compile_explorer.files import FilePath, read_json, unquoted_boolean, write_atomically
+from compile_explorer.files import FilePath, header_problem, read_json, unquoted_boolean, write_atomically
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.settings import Settings
@@ -25,7 +25,7 @@ _MOST_PYTHON_CHARACTERS = 100_000
 _KEYWORD = re.compile(r"(?:^|,)\s*+!?\s*+@\w+")
 _QUOTABLE: dict[str, pydantic.TypeAdapter[Any]] = {
     **dict.fromkeys(("fullgraph", "dynamic", "nvtx", "eager"), pydantic.TypeAdapter(bool)),
-    **dict.fromkeys(("recompile_limit", "version"), pydantic.TypeAdapter(int)),
+    "recompile_limit": pydantic.TypeAdapter(int),
 }
 
 
@@ -58,18 +58,9 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
 
 def plan_from_data(data: Any) -> Plan:
     """The plan that `plan_to_data` gave `data` for, or a `PlanError`."""
-    if not isinstance(data, dict) or str(data.get("format")).strip().lower() != FORMAT:
-        raise PlanError(
-            f'It is no plan: "format": "{FORMAT}" is missing. ce.Result.load reads results, '
-            "and ce.recipes.load reads other systems' configurations."
-        )
-    version = _unquoted("version", data.get("version"))
-    if type(version) not in (int, float) or not version >= 1 or version % 1:
-        raise PlanError(f'Its "version" is {version!r:.40}; it must be a whole number such as {VERSION}.')
-    if version > VERSION:
-        raise PlanError(
-            f"It has format version {version}; this release reads up to {VERSION}. Upgrade compile-explorer."
-        )
+    hint = "ce.Result.load reads results, and ce.recipes.load reads other systems' configurations."
+    if problem := header_problem(data, FORMAT, VERSION, hint):
+        raise PlanError(problem)
     _check_keys(data, ("format", "version", "rules", "functions"))
     if not isinstance(data.get("rules"), list):
         raise PlanError('"rules" must be a list; an empty one means eager.')

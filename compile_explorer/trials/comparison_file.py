@@ -11,7 +11,7 @@ from typing import Any
 import pydantic
 
 from compile_explorer.errors import FileError, PlanError
-from compile_explorer.files import FilePath, read_json, write_atomically
+from compile_explorer.files import FilePath, header_problem, read_json, write_atomically
 from compile_explorer.trials.result import Result
 from compile_explorer.trials.result_file import MAX_BYTES, result_from_data, result_to_data
 
@@ -48,20 +48,13 @@ def save_comparison(results: Mapping[str, Result], failures: Mapping[str, str], 
 
 def load_comparison(path: FilePath) -> tuple[dict[str, Result], dict[str, str]]:
     data, refusal = read_json(path, max_bytes=MAX_BYTES), f"Cannot load a comparison from {path}."
-    if not isinstance(data, dict) or str(data.get("format")).strip().lower() != FORMAT:
-        raise FileError(f'{refusal} "format": "{FORMAT}" is missing. ce.Result.load reads a single result.')
+    if why := header_problem(data, FORMAT, VERSION, "ce.Result.load reads a single result."):
+        raise FileError(f"{refusal} {why}")
     try:
-        # A later version may have other fields, so this comes before they are checked.
-        version = pydantic.TypeAdapter(pydantic.PositiveInt).validate_python(data.get("version"))
-        if version > VERSION:
-            raise FileError(
-                f"{refusal} It has format version {version}; this release reads up to {VERSION}. "
-                "Upgrade compile-explorer."
-            )
         content = _Content.model_validate(data)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"])) or "version"
+        place = ".".join(map(str, problem["loc"]))
         raise FileError(f"{refusal} {place}: {problem['msg']}. Correct it, or save it again.") from None
     results = {}
     for name, saved in content.results.items():

@@ -8,7 +8,7 @@ from typing import Any, cast
 import pydantic
 
 from compile_explorer.errors import FileError, PlanError
-from compile_explorer.files import FilePath, read_json, write_atomically
+from compile_explorer.files import FilePath, header_problem, read_json, write_atomically
 from compile_explorer.plans.file_format import plan_from_data, plan_to_data
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.plan import Plan
@@ -52,13 +52,8 @@ def result_to_data(result: Result) -> dict[str, Any]:
 
 
 def result_from_data(data: Any) -> Result:
-    if not isinstance(data, dict) or str(data.get("format")).strip().lower() != FORMAT:
-        raise FileError(f'It is no result: "format": "{FORMAT}" is missing. ce.Plan.load reads plans.')
-    version = _checked("version", pydantic.TypeAdapter(pydantic.PositiveInt), data.get("version"))
-    if version > VERSION:
-        raise FileError(
-            f"It has format version {version}; this release reads up to {VERSION}. Upgrade compile-explorer."
-        )
+    if problem := header_problem(data, FORMAT, VERSION, "ce.Plan.load reads plans."):
+        raise FileError(problem)
     # Every field must be there, or a misspelt one would quietly take its default.
     if missing := [name for name in ("plan", *_PLAIN_FIELDS) if name not in data]:
         raise FileError(f"It lacks {', '.join(map(repr, missing))}. Save the result again.")

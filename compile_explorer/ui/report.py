@@ -9,6 +9,7 @@ from compile_explorer.trials.text import memory
 from compile_explorer.ui import comparison_table, wording
 from compile_explorer.ui.break_even import break_even_figure
 from compile_explorer.ui.figures import png
+from compile_explorer.ui.markup import tag
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #30363d; max-width: 66rem; margin: 2rem auto; padding: 0 1rem }
@@ -26,7 +27,7 @@ _METHOD = (
 
 def overview(results: Mapping[str, Result], failures: Mapping[str, str]) -> str:
     conclusion = comparison_table.conclusion(results)
-    parts = [_tag("p", conclusion)]
+    parts = [tag("p", conclusion)]
     if results:
         picture = b64encode(png(break_even_figure(results), transparent=False)).decode()
         alt = escape(f"Total time against number of steps. {conclusion}")
@@ -34,7 +35,7 @@ def overview(results: Mapping[str, Result], failures: Mapping[str, str]) -> str:
             _table(comparison_table.rows(results)),
             f'<img src="data:image/png;base64,{picture}" alt="{alt}" width="720" style="max-width: 100%">',
         ]
-    parts += [_tag("p", remark) for remark in comparison_table.remarks(results, failures)]
+    parts += [tag("p", remark) for remark in comparison_table.remarks(results, failures)]
     # The classes keep a notebook from typesetting a name such as $a$.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
@@ -42,17 +43,17 @@ def overview(results: Mapping[str, Result], failures: Mapping[str, str]) -> str:
 def page(results: Mapping[str, Result], failures: Mapping[str, str]) -> str:
     workload = next((result.workload for result in results.values()), "")
     body = [
-        _tag("h1", "Is it worth compiling?"),
-        _tag("p", workload),
+        tag("h1", "Is it worth compiling?"),
+        tag("p", workload),
         overview(results, failures),
-        _tag("p", _METHOD),
+        tag("p", _METHOD),
     ]
-    body += [_tag("h2", name) + _details(result) for name, result in results.items()]
-    body += [_tag("h2", name) + _tag("pre", failure) for name, failure in failures.items()]
+    body += [tag("h2", name) + _details(result) for name, result in results.items()]
+    body += [tag("h2", name) + tag("pre", failure) for name, failure in failures.items()]
     head = [
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        _tag("title", f"compile-explorer: {workload}"),
+        tag("title", f"compile-explorer: {workload}"),
         f"<style>{_STYLE}</style>",
     ]
     return "\n".join(
@@ -83,7 +84,7 @@ def _details(result: Result) -> str:
         (name, str(value)) for name, value in vars(result.environment).items() if value is not None
     ]
     return (
-        _tag("pre", f"plan = {result.plan!r}")
+        tag("pre", f"plan = {result.plan!r}")
         + _table(figures)
         + _folded(
             wording.count(len(regions), "region"),
@@ -94,7 +95,7 @@ def _details(result: Result) -> str:
 
 
 def _folded(title: str, rows: Sequence[Sequence[str]]) -> str:
-    return f"<details>{_tag('summary', title)}{_table(rows)}</details>"
+    return f"<details>{tag('summary', title)}{_table(rows)}</details>"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
@@ -106,7 +107,3 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
         )
 
     return f"<table><thead>{row(rows[0], 'th')}</thead><tbody>{''.join(row(r, 'td') for r in rows[1:])}</tbody></table>"
-
-
-def _tag(name: str, text: str) -> str:
-    return f"<{name}>{escape(text)}</{name}>"

@@ -4,8 +4,9 @@ from collections import defaultdict
 
 from compile_explorer.ui import advice, editing, marks, summary, wording
 from compile_explorer.ui.activity import Activity
+from compile_explorer.ui.markup import folded, note, tag
 from compile_explorer.ui.outline import Outline
-from compile_explorer.ui.panels.kit import Kit, folded, note, set_visible, tag
+from compile_explorer.ui.panels.kit import Kit, set_visible
 from compile_explorer.ui.panels.settings import SettingsForm
 from compile_explorer.ui.state import State
 

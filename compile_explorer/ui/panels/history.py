@@ -10,7 +10,8 @@ from compile_explorer.trials.result import Result
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
 from compile_explorer.ui import summary, wording
 from compile_explorer.ui.break_even import break_even_png
-from compile_explorer.ui.panels.kit import Kit, front_end, set_visible, tag
+from compile_explorer.ui.markup import tag
+from compile_explorer.ui.panels.kit import Kit, front_end, set_visible
 from compile_explorer.ui.state import State
 
 

@@ -1,7 +1,6 @@
 """What every panel builds with: widgets that are closed together, and handlers whose errors are seen."""
 
 from collections.abc import Callable
-from html import escape
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -98,23 +97,3 @@ def set_class(widget: Any, name: str, present: bool) -> None:
 
 def set_visible(widget: Any, visible: bool) -> None:
     set_class(widget, "ce-hidden", not visible)
-
-
-def tag(name: str, text: object, css_class: str = "") -> str:
-    """Markup around text. Whatever comes from a model or a user enters the page through here."""
-    attribute = f' class="{css_class}"' if css_class else ""
-    return f"<{name}{attribute}>{escape(str(text))}</{name}>"
-
-
-def note(text: str, tone: str = "plain") -> str:
-    return tag("div", text, f"ce-note ce-note-{tone}")
-
-
-def table(titles: list[str], rows: list[list[str]]) -> str:
-    head = "".join(tag("th", title) for title in titles)
-    body = "".join(f"<tr>{''.join(tag('td', cell) for cell in row)}</tr>" for row in rows)
-    return f'<div class="ce-scroll"><table><tr>{head}</tr>{body}</table></div>'
-
-
-def folded(title: str, text: str) -> str:
-    return f"<details>{tag('summary', title)}{tag('pre', text, 'ce-source')}</details>"

@@ -4,8 +4,9 @@ import time
 
 from compile_explorer.ui import figures, hot_spots, summary
 from compile_explorer.ui.activity import Activity
+from compile_explorer.ui.markup import note, table, tag
 from compile_explorer.ui.outline import Outline
-from compile_explorer.ui.panels.kit import Kit, note, set_visible, table, tag
+from compile_explorer.ui.panels.kit import Kit, set_visible
 from compile_explorer.ui.state import State
 
 _HEAD_START_OF_TEXT_S = 0.05

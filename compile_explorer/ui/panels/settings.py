@@ -9,7 +9,8 @@ from compile_explorer.errors import PlanError
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui import editing, marks
-from compile_explorer.ui.panels.kit import Kit, tag
+from compile_explorer.ui.markup import tag
+from compile_explorer.ui.panels.kit import Kit
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 

@@ -11,7 +11,8 @@ from compile_explorer.errors import ExplorerError
 from compile_explorer.structure.repeats import repeated_nodes
 from compile_explorer.ui import editing, summary, wording
 from compile_explorer.ui.activity import Activity
-from compile_explorer.ui.panels.kit import Kit, folded, note, set_class, set_visible, tag
+from compile_explorer.ui.markup import folded, note, tag
+from compile_explorer.ui.panels.kit import Kit, set_class, set_visible
 from compile_explorer.ui.state import State
 
 _PRESETS = {
