@@ -137,7 +137,7 @@ class Entry:
         for graph in self._new_graphs:
             graph.is_whole = not breaks and (is_entry or frame.code in history.forward_code)
             if is_entry and has_code and graph.is_whole and self._needs_no_dynamo(graph):
-                self.shortcuts[graph] = frame.shortcut(self._globals)
+                self.shortcuts[graph] = frame.shortcut(self._globals, graph.run)
         if is_entry and (breaks or not has_code) and frames.is_library_code(history.forward_code[-1]):
             # Code that breaks at its first call matches every region. Those that do not break would be
             # compiled from their `forward` instead, which Dynamo does not do for stock layers.

@@ -65,6 +65,8 @@ class Frame:
             "suppress_errors": False,
             # Or a hook added later never fires.
             "skip_nnmodule_hook_guards": False,
+            # Or a weight that is frozen, unfrozen or given other `.data` may pass for what it was.
+            "skip_tensor_guards_with_matching_dict_tags": False,
             # Two profiler marks in every call would cost about a twentieth of a small block's time.
             "record_runtime_overhead": False,
             # Or one call without tensor work would switch the entry off for every region that shares it.
@@ -87,8 +89,8 @@ class Frame:
         """Use what `compile` gave, now and in later calls."""
         self.answer = self._converted
 
-    def shortcut(self, frame_globals: dict[str, Any]) -> Shortcut:
-        return Shortcut(self.code, self._converted.guarded_code, frame_globals)
+    def shortcut(self, frame_globals: dict[str, Any], graph: Callable[..., Any]) -> Shortcut:
+        return Shortcut(self.code, self._converted.guarded_code, frame_globals, graph)
 
     def compile_only_callees(self) -> None:
         self.answer = _eager_once(FrameAction.DEFAULT)

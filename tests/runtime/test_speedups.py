@@ -129,3 +129,27 @@ def test_with_gradients_only_the_oldest_graph_has_a_shortcut_and_gradients_equal
             each(rows(count)).sum().backward()
     assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
     assert taken == [True, False, False]
+
+
+@torch.enable_grad()
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_weight_that_is_unfrozen_between_steps_gets_its_gradient(depth):
+    model, reference = stack(depth=depth), stack(depth=depth)
+    ce.apply(model, ce.Plan().compile("layers", backend="aot_eager"))
+    for each in (model, reference):
+        for is_trained in (False, False, False, True):
+            each.layers[0].linear.weight.requires_grad_(is_trained)
+            each(rows()).sum().backward()
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
+
+
+def test_a_weight_whose_data_is_swapped_for_another_layout_is_read_as_it_is():
+    model, x = stack(depth=1), rows().detach()
+    reference = copy.deepcopy(model)
+    applied = ce.apply(model, ce.Plan().compile("layers", backend="inductor"))
+    model(x), model(x), model(x)
+    for each in (model, reference):
+        weight = each.layers[0].linear.weight
+        weight.data = weight.data.t()
+    assert_close(model(x), reference(x))
+    assert states(applied) == {"compiled": 1}
