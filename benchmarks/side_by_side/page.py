@@ -100,9 +100,8 @@ def targets(results: Results) -> str:
 
 def write(results: Results) -> None:
     cases = {name: case for name, case in CASES.items() if name in results}
-    device = (
-        torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores, no GPU"
-    )
+    processor = f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}"
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{processor}, no GPU"
     versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, accelerate))
     parts = [
         f"Measured on {device}, with {versions}.",

@@ -39,7 +39,8 @@ TOLERANCE = 1e-3
 def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
     case, device = CASES[case_name], default_device()
     torch.manual_seed(0)
-    twin = case.model().to(device)
+    # Both sides are copies: weights that are mapped from a checkpoint's file run at another pace.
+    twin = copy.deepcopy(case.model()).to(device)
     inputs = {name: tensor.to(device) for name, tensor in case.inputs().items()}
     if contender == NESTED and hasattr(twin.config, "use_cache"):
         # A nested region may not write to the KV cache. Its eager twin goes without one too.
