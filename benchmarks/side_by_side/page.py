@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -100,11 +101,9 @@ def targets(results: Results) -> str:
 
 def write(results: Results) -> None:
     cases = {name: case for name, case in CASES.items() if name in results}
-    processor = f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}"
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{processor}, no GPU"
     versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, accelerate))
     parts = [
-        f"Measured on {device}, with {versions}.",
+        f"Measured on {_device()}, with {versions}.",
         "![First call against step speed](images/performance.png)",
     ]
     parts += ["## Targets", targets({name: results[name] for name in cases}), "## Every contender"]
@@ -121,27 +120,35 @@ def write(results: Results) -> None:
     _figure(results).savefig(ROOT / "docs" / "images" / "performance.png", dpi=110)
 
 
+def _device() -> str:
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    return f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}, no GPU"
+
+
 def _figure(results: Results) -> Figure:
     cases = {name: case for name, case in CASES.items() if name in results}
     rows = math.ceil(len(cases) / 4)
     figure = Figure(figsize=(10, 1.8 + 2.4 * rows), layout="constrained")
     markers = dict(zip(list(CONTENDERS)[1:], "*osD^v", strict=True))
     for position, (name, case) in enumerate(cases.items(), start=1):
-        axes = figure.add_subplot(rows, min(len(cases), 4), position)
+        first = figure.axes[0] if figure.axes else None
+        axes = figure.add_subplot(rows, min(len(cases), 4), position, sharex=first, sharey=first)
         axes.axhline(1, color="0.6", linewidth=1, linestyle="--", label="eager")
         for number, (contender, marker) in enumerate(markers.items()):
-            if "speedup" in (figures := results[name].get(contender, {})):
+            if (figures := results[name].get(contender, {})).get("is_equal"):
                 point, label = (figures["first_call_s"], figures["speedup"]), CONTENDERS[contender][0]
                 size = 190 if contender == OURS else 45
+                axes.vlines(point[0], *figures["interval"], color=f"C{number}", linewidth=1)
                 axes.scatter(
                     *point, size, f"C{number}", marker=marker, label=label.replace("`", ""), zorder=3
                 )
         axes.set_xscale("log")
-        axes.margins(0.2)
-        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}", minor_formatter="")
-        axes.set_title(case.title.replace(", ", "\n", 1), fontsize=9)
+        axes.margins(0.08)
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter="")
+        axes.set_title(textwrap.fill(case.title, 32), fontsize=9)
     figure.supxlabel("Cold first call, in seconds (left is better)", fontsize=10)
-    figure.supylabel("Step speed over eager", fontsize=10)
+    figure.supylabel("Step speed over eager, with its interval", fontsize=10)
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
