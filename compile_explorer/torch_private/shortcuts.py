@@ -30,17 +30,22 @@ class Shortcut:
 
     def holds(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         return (
-            # Dynamo drops an entry on a reset, and when an object that a guard knows by its address dies.
-            self._guards.cache_entry is not None
-            # A checkpoint's recomputation must get the graph that Dynamo would pick: the first that matches.
-            and (not torch.is_grad_enabled() or self._is_first())
+            self._is_on_offer()
             and eval_frame._stance.stance == "default"
             and not torch._C._is_tracing()
             and self._check({"forward": forward, "args": args, "kwargs": kwargs})
         )
 
-    def _is_first(self) -> bool:
-        return any(entry.guard_manager is self._guards for entry in cache_entries(self._frame_code)[:1])
+    def _is_on_offer(self) -> bool:
+        """Dynamo drops an entry on a reset, and when an object that a guard knows by its address dies."""
+        if torch.is_grad_enabled():
+            # A checkpoint's recomputation must get the graph that Dynamo would pick: the first that matches.
+            entries = cache_entries(self._frame_code)[:1]
+        elif getattr(self._guards, "cache_entry", None) is not None:
+            return True  # Quicker than listing the entries, but torch 2.16 has no such link.
+        else:
+            entries = cache_entries(self._frame_code)
+        return any(entry.guard_manager is self._guards for entry in entries)
 
 
 def _is_disabling_wrapper(value: Any, graph: Callable[..., Any]) -> bool:

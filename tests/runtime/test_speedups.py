@@ -96,6 +96,16 @@ def test_the_shortcut_yields_to_a_stance_a_dispatch_mode_and_a_reset(taken):
     assert (applied.status()["layers.0"].eager_calls, applied.compilations) == (2, 2)
 
 
+def test_the_shortcut_holds_where_guards_have_no_link_to_their_cache_entry(monkeypatch, taken):
+    model, x = stack(Scales, 1), rows().detach()
+    applied = ce.apply(model, ce.Plan().compile("layers", backend="aot_eager"))
+    expected = model(x)
+    [shortcut] = applied._runners["layers.0"].entry.shortcuts.values()
+    monkeypatch.delattr(shortcut._guards, "cache_entry", raising=False)
+    assert_close(model(x), expected)
+    assert taken == [True]
+
+
 def test_shortcuts_keep_neither_the_model_nor_its_graphs_alive():
     model, x = stack(Scales, 2), rows().detach()
     applied = ce.apply(model, ce.Plan.regional(backend="inductor"))
