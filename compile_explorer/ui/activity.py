@@ -51,6 +51,10 @@ class Activity:
         return self.kind in ("trial", "live") and bool(has_figures)
 
     @property
+    def is_stepping(self) -> bool:
+        return bool(self.samples) and not self.compiling
+
+    @property
     def current_samples(self) -> tuple[Sample, ...]:
         """Those taken under `plan`."""
         since = self.changes[-1].index if self.changes else 0

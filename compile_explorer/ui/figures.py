@@ -3,19 +3,21 @@
 import io
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import median
 
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FixedLocator, MaxNLocator
 
 from compile_explorer.ui import wording
 from compile_explorer.ui.marks import state_text
 
 BLUE, GREY = "#3b7af0", "#8492a6"
+DPI = 160
 _STATE_COLOURS = {"fell_back": "#ef4444", "partial": "#e08600", "no_graph": "#e08600"}
 _MOST_BARS = 6
 _MOST_DOTS, _LINE_POINTS = 300, 40
@@ -48,19 +50,7 @@ class Latencies:
     """The first step of each plan in live mode, with a label."""
 
 
-def compile_png(bars: Sequence[CompileBar], theme: Theme) -> bytes:
-    figure = Figure(figsize=(5.2, 2.3))
-    draw_compile_times(figure.add_axes((0.02, 0.19, 0.93, 0.68)), bars, theme)
-    return png(figure)
-
-
-def latency_png(latencies: Latencies, theme: Theme) -> bytes:
-    figure = Figure(figsize=(5.2, 2.3))
-    draw_latencies(figure.add_axes((0.09, 0.19, 0.89, 0.68)), latencies, theme)
-    return png(figure)
-
-
-def png(figure: Figure, dpi: int = 160, transparent: bool = True) -> bytes:
+def png(figure: Figure, dpi: int = DPI, transparent: bool = True) -> bytes:
     file = io.BytesIO()
     figure.savefig(file, format="png", dpi=dpi, transparent=transparent, pil_kwargs={"compress_level": 3})
     return file.getvalue()
@@ -82,8 +72,8 @@ def draw_compile_times(axes: Axes, bars: Sequence[CompileBar], theme: Theme) -> 
         parts = (bar.path, bar.state and state_text(bar.state), bar.seconds and wording.seconds(bar.seconds))
         label = "   ".join(part for part in parts if part)
         axes.text(0, place - 0.24, label, size=8, color=theme.text, parse_math=False)
-    axes.set(yticks=[], ylim=(max(len(rows), 3.5) - 0.6, -0.8))
-    axes.set_xlim(0, 1.05 * max(bar.seconds for bar in rows) or 1)
+    axes.set_ylim(max(len(rows), 3.5) - 0.6, -0.8)
+    _scale(axes.xaxis, axes.set_xlim, 0, max(bar.seconds for bar in rows) or 1)
 
 
 def _folded(bars: Sequence[CompileBar]) -> list[CompileBar]:
@@ -113,6 +103,8 @@ def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
     spans = [
         slice(i, min(i + width, end)) for start, end in pairwise(bounds) for i in range(start, end, width)
     ]
+    place = axes.get_xaxis_transform()
+    axes.vlines([step - 0.5 for step, _ in changes], 0, 1, transform=place, color=theme.text, lw=0.8, ls=":")
     highest = 0.0
     for name, values, colour, dashes in (
         ("eager", latencies.eager_ms, GREY, "--"),
@@ -124,12 +116,11 @@ def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
         axes.plot([median(steps[span]) for span in spans], medians, dashes, color=colour, lw=1.6, label=label)
         highest = max(highest, *medians)
     for step, label in changes:
-        axes.axvline(step - 0.5, color=theme.text, lw=0.8, ls=":")
-        place = axes.get_xaxis_transform()
         axes.text(
             step - 0.5, 0.99, f" {label}", transform=place, size=7, color=theme.text, va="top", clip_on=True
         )
-    axes.set_ylim(0, 1.35 * highest)
+    _scale(axes.xaxis, axes.set_xlim, steps[0] - 1, steps[-1] + 1, integer=True)
+    _scale(axes.yaxis, axes.set_ylim, 0, 1.25 * highest)
     axes.legend(
         loc="lower right",
         bbox_to_anchor=(1, 1),
@@ -140,14 +131,24 @@ def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
         borderaxespad=0.1,
         columnspacing=1,
     )
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+
+
+def _scale(
+    axis: Axis, set_limits: Callable[[float, float], object], low: float, high: float, integer: bool = False
+) -> None:
+    """The limits are ticks, so that the scale holds still while a live plot fills."""
+    ticks = MaxNLocator(6, integer=integer, steps=(1, 2, 5, 10)).tick_values(low, high)
+    axis.set_major_locator(FixedLocator(ticks))
+    set_limits(ticks[0], ticks[-1])
 
 
 def _style(axes: Axes, theme: Theme, title: str, unit: str, grid: str) -> None:
-    axes.set_title(title, loc="left", size=9.5, weight="bold", color=theme.text)
+    # A title with no height of its own makes matplotlib measure every label.
+    axes.set_title(title, loc="left", y=1, size=9.5, weight="bold", color=theme.text)
     axes.set_xlabel(unit, size=8, color=theme.text, labelpad=2)
     axes.tick_params(labelsize=8, length=0, labelcolor=theme.text)
-    axes.locator_params(nbins=5)
+    axes.xaxis.set_visible(True)
+    axes.yaxis.set_visible(grid == "y")
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(theme.lines)
     axes.set_facecolor("none")
@@ -157,7 +158,8 @@ def _style(axes: Axes, theme: Theme, title: str, unit: str, grid: str) -> None:
 
 
 def _say(axes: Axes, theme: Theme, text: str) -> None:
-    axes.set(xticks=[], yticks=[], xlabel="")
+    axes.xaxis.set_visible(False)
+    axes.yaxis.set_visible(False)
     axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", size=9, color=theme.text, alpha=0.7)
 
 

@@ -66,7 +66,7 @@ class State:
     def awaits_sample(self) -> bool:
         """In live mode: the plan has changed, nothing is compiling, and its first timing has not come yet."""
         activity = self.activity
-        if activity is None or not self.is_live or not activity.samples or activity.compiling:
+        if activity is None or not self.is_live or not activity.is_stepping:
             return False
         return activity.plan != self.plan or not activity.current_samples
 

@@ -110,9 +110,9 @@ def _picture(explorer: "Explorer") -> dict[str, str]:
 
 
 def _pause_s(state: State) -> float:
-    """Quick until a click has its first sample and plot; slow while steps are timed, which it disturbs."""
+    """Quick until a click has its first sample; slow while steps are timed, which it disturbs."""
     activity = state.activity
     assert activity is not None
-    if state.awaits_sample or (state.is_live and len(activity.current_samples) == 1):
+    if state.awaits_sample:
         return 0.1
-    return 0.5 if activity.samples and not activity.compiling else 0.2
+    return 0.5 if activity.is_stepping else 0.2

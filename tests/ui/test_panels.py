@@ -7,8 +7,6 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.runtime import thunder
-from compile_explorer.ui import figures
-from compile_explorer.ui.figures import CompileBar
 from compile_explorer.ui.outline import class_hue
 from tests.ui.widgets import (
     HOSTILE,
@@ -154,7 +152,6 @@ def test_a_modules_name_stays_text(explore, name):
         assert name in text(ex)
         assert "<img" not in markup(ex)
     assert list(ce.apply(model, eval(repr(ex.plan))).status()) == [name]
-    assert figures.compile_png([CompileBar(name, "compiled", 1.0)], figures.DARK).startswith(b"\x89PNG")
 
 
 def test_the_number_of_widgets_does_not_grow_with_the_model(explore):
@@ -174,19 +171,3 @@ def test_the_number_of_widgets_does_not_grow_with_the_model(explore):
 
 def test_a_class_has_the_same_colour_in_every_session():
     assert class_hue("Linear") == 221
-
-
-def test_the_compile_plot_keeps_every_second_and_every_state():
-    bars = [CompileBar(f"slow.{n}", "compiled", n + 1.0) for n in range(10)]
-    bars += [
-        *(CompileBar(f"fast.{n}", "reused", 0) for n in range(30)),
-        CompileBar("head", "never_called", 0),
-    ]
-    folded = figures._folded(bars)
-    assert [bar.path for bar in folded] == [
-        *(f"slow.{n}" for n in (7, 8, 9)),
-        "7 others together",
-        "head",
-        "30 regions",
-    ]
-    assert sum(bar.seconds for bar in folded) == 55

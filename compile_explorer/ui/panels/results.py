@@ -4,14 +4,15 @@ import time
 
 from compile_explorer.ui import figures, hot_spots, summary
 from compile_explorer.ui.activity import Activity
+from compile_explorer.ui.live_plot import LivePlot
 from compile_explorer.ui.markup import note, table, tag
 from compile_explorer.ui.outline import Outline
 from compile_explorer.ui.panels.kit import Kit, set_visible
 from compile_explorer.ui.state import State
 
-_HEAD_START_OF_TEXT_S = 0.05
 _LEAST_PAUSE_S = 0.4
 _PAUSE_PER_DRAWING_S = 12
+_PAUSE_PER_DRAWING_BESIDE_STEPS_S = 30
 
 
 class ResultsPanel:
@@ -21,6 +22,8 @@ class ResultsPanel:
         self.compile_plot, self.latency_plot = kit.image("compile"), kit.image("latency")
         self.plots = kit.line(self.compile_plot, self.latency_plot)
         self.widget = kit.stack(self.text, self.plots)
+        self._compile_times = LivePlot(figures.draw_compile_times, left=0.02, width=0.93)
+        self._latencies = LivePlot(figures.draw_latencies, left=0.09, width=0.87)
         self._next_plot = 0.0
 
     def draw(self, state: State) -> None:
@@ -41,17 +44,16 @@ class ResultsPanel:
         kit, started = self.kit, time.thread_time()
         # Drawing takes processor time from the job, so it rests far longer than it works, except for news.
         news = (activity.started, bool(activity.current_samples) and len(activity.changes) + 1, kit.theme)
-        if kit.changed("news", *news):
-            self._next_plot = time.monotonic() + _HEAD_START_OF_TEXT_S
-        if activity.running and not kit.must_plot and time.monotonic() < self._next_plot:
+        is_due = kit.changed("news", *news) or time.monotonic() >= self._next_plot
+        if activity.running and not kit.must_plot and not is_due:
             return
         bars, latencies = summary.compile_bars(activity), summary.latencies(activity)
         if kit.changed("latency plot", latencies, kit.theme):
-            self.latency_plot.value = figures.latency_png(latencies, kit.theme)
+            self.latency_plot.value = self._latencies.png(latencies, kit.theme)
         if kit.changed("compile plot", bars, kit.theme):
-            self.compile_plot.value = figures.compile_png(bars, kit.theme)
-        spent_s = time.thread_time() - started
-        self._next_plot = time.monotonic() + max(_LEAST_PAUSE_S, _PAUSE_PER_DRAWING_S * spent_s)
+            self.compile_plot.value = self._compile_times.png(bars, kit.theme)
+        rest = _PAUSE_PER_DRAWING_BESIDE_STEPS_S if activity.is_stepping else _PAUSE_PER_DRAWING_S
+        self._next_plot = time.monotonic() + max(_LEAST_PAUSE_S, rest * (time.thread_time() - started))
 
 
 def _text(activity: Activity, outline: Outline, is_current: bool) -> str:

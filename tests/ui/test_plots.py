@@ -1,0 +1,92 @@
+"""The two live plots."""
+
+import io
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+
+from compile_explorer.ui import figures
+from compile_explorer.ui.figures import DARK, LIGHT, CompileBar, Latencies
+from compile_explorer.ui.live_plot import LivePlot
+from tests.ui.widgets import HOSTILE
+
+
+def steps(count, ms, first=1, changes=()):
+    numbers = tuple(range(first, first + count))
+    return Latencies(numbers, tuple(ms * (2 + n % 3 / 10) for n in numbers), (ms,) * count, changes)
+
+
+def bars(*seconds, state="compiled"):
+    return [CompileBar(f"layers.{n}", state, spent) for n, spent in enumerate(seconds)]
+
+
+LATENCIES = [
+    (Latencies(), LIGHT),
+    (steps(1, 5.0), LIGHT),
+    (steps(41, 5.0), LIGHT),
+    (steps(43, 5.1, changes=((1, "1"), (30, "plan 2"))), LIGHT),
+    (steps(44, 5.0), LIGHT),
+    (steps(44, 5.0), DARK),
+    (steps(44, 0.004), DARK),
+    (steps(900, 0.004, first=5000), DARK),
+    (Latencies(), DARK),
+    (steps(900, 0.004, first=5000), DARK),
+]
+COMPILE_TIMES = [
+    (bars(0, state="compiling"), LIGHT),
+    (bars(), LIGHT),
+    (bars(0.95, state="compiling"), LIGHT),
+    (bars(0.9, 0.2), LIGHT),
+    (bars(0.9, state="fell_back"), LIGHT),
+    (bars(0.9, state="fell_back"), DARK),
+    (bars(*range(1, 12)), DARK),
+    (bars(0, 0, 0, state="reused"), DARK),
+]
+
+
+@pytest.mark.parametrize(
+    ("draw", "states"), [(figures.draw_latencies, LATENCIES), (figures.draw_compile_times, COMPILE_TIMES)]
+)
+def test_a_live_plot_keeps_nothing_of_its_earlier_drawings(draw, states):
+    plot = LivePlot(draw, left=0.09, width=0.87)
+    for shown, theme in states:
+        figure = Figure(figsize=(5.2, 2.3), facecolor="none")
+        draw(figure.add_axes((0.09, 0.19, 0.87, 0.68)), shown, theme)
+        live, plain = (imread(io.BytesIO(png)) for png in (plot.png(shown, theme), figures.png(figure)))
+        # The baseline lies below the marks in a live plot, and above them in a plain one.
+        differing_rows = np.flatnonzero((live != plain).any(axis=(1, 2)))
+        assert all(abs(row - 0.81 * len(live)) < 3 for row in differing_rows)
+
+
+@pytest.mark.parametrize("latencies", [shown for shown, _ in LATENCIES if shown.steps])
+def test_the_latency_scale_holds_every_step(latencies):
+    axes = Figure().add_subplot()
+    figures.draw_latencies(axes, latencies, LIGHT)
+    (first, last), (bottom, top) = axes.get_xlim(), axes.get_ylim()
+    assert 0 <= first < latencies.steps[0] <= latencies.steps[-1] < last
+    assert bottom == 0
+    assert max(latencies.eager_ms) < top < 2 * max(latencies.eager_ms)
+
+
+@pytest.mark.parametrize("name", [HOSTILE, r"$\frac$"])
+def test_a_regions_name_stays_text_in_the_plot(name):
+    plot = LivePlot(figures.draw_compile_times, left=0.02, width=0.93)
+    assert plot.png([CompileBar(name, "compiled", 1.0)], DARK).startswith(b"\x89PNG")
+
+
+def test_the_compile_plot_keeps_every_second_and_every_state():
+    bars = [CompileBar(f"slow.{n}", "compiled", n + 1.0) for n in range(10)]
+    bars += [
+        *(CompileBar(f"fast.{n}", "reused", 0) for n in range(30)),
+        CompileBar("head", "never_called", 0),
+    ]
+    folded = figures._folded(bars)
+    assert [bar.path for bar in folded] == [
+        *(f"slow.{n}" for n in (7, 8, 9)),
+        "7 others together",
+        "head",
+        "30 regions",
+    ]
+    assert sum(bar.seconds for bar in folded) == 55
