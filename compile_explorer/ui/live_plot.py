@@ -34,9 +34,11 @@ class LivePlot(Generic[Shown]):
     def png(self, shown: Shown, theme: Theme) -> bytes:
         axes = self._axes
         canvas: Any = axes.figure.canvas
+        for mark in _marks(axes):  # Cleared first, since the last drawing may have been interrupted.
+            mark.remove()
+        axes.containers.clear()
         self._draw(axes, shown, theme)
-        marks: list[Artist] = [*axes.patches, *axes.collections, *axes.lines, *axes.texts]
-        marks += filter(None, [axes.get_legend()])
+        marks = _marks(axes)
         scale = (axes.get_xlim(), axes.get_ylim(), axes.xaxis.get_visible(), theme)
         if scale != self._scale:
             for mark in marks:
@@ -46,8 +48,10 @@ class LivePlot(Generic[Shown]):
         canvas.restore_region(self._backdrop)
         for mark in marks:
             axes.draw_artist(mark)
-            mark.remove()
-        axes.containers.clear()
         file = io.BytesIO()
         imsave(file, canvas.buffer_rgba(), format="png", origin="upper", pil_kwargs={"compress_level": 1})
         return file.getvalue()
+
+
+def _marks(axes: Axes) -> list[Artist]:
+    return [*axes.patches, *axes.collections, *axes.lines, *axes.texts, *filter(None, [axes.get_legend()])]

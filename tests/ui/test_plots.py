@@ -60,6 +60,21 @@ def test_a_live_plot_keeps_nothing_of_its_earlier_drawings(draw, states):
         assert all(abs(row - 0.81 * len(live)) < 3 for row in differing_rows)
 
 
+def test_an_interrupted_drawing_leaves_no_mark_in_the_next():
+    interrupted, wanted = bars(0.9, 0.5), bars(0.85)
+
+    def draw(axes, shown, theme):
+        figures.draw_compile_times(axes, shown, theme)
+        if shown is interrupted:
+            raise KeyboardInterrupt
+
+    plot = LivePlot(draw, left=0.02, width=0.93)
+    before = plot.png(wanted, LIGHT)
+    with pytest.raises(KeyboardInterrupt):
+        plot.png(interrupted, LIGHT)
+    assert plot.png(wanted, LIGHT) == before
+
+
 @pytest.mark.parametrize("latencies", [shown for shown, _ in LATENCIES if shown.steps])
 def test_the_latency_scale_holds_every_step(latencies):
     axes = Figure().add_subplot()
@@ -70,7 +85,7 @@ def test_the_latency_scale_holds_every_step(latencies):
     assert max(latencies.eager_ms) < top < 2 * max(latencies.eager_ms)
 
 
-@pytest.mark.parametrize("name", [HOSTILE, r"$\frac$"])
+@pytest.mark.parametrize("name", [HOSTILE, "a'\"b", r"$\frac$"])
 def test_a_regions_name_stays_text_in_the_plot(name):
     plot = LivePlot(figures.draw_compile_times, left=0.02, width=0.93)
     assert plot.png([CompileBar(name, "compiled", 1.0)], DARK).startswith(b"\x89PNG")
