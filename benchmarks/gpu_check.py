@@ -18,7 +18,7 @@ import transformers
 
 import compile_explorer as ce
 from compile_explorer.files import write_atomically
-from compile_explorer.trials.result_file import result_to_data
+from compile_explorer.results.result_file import result_to_data
 
 ROOT = Path(__file__).parents[1]
 PART_LIMIT_S = 560

@@ -12,16 +12,16 @@ import torch
 
 import compile_explorer as ce
 from compile_explorer.plans.settings import Settings
-from compile_explorer.trials import ranking
-from compile_explorer.trials.blocks import SurveyJob
-from compile_explorer.trials.candidates import by_name, default_candidates, given_candidates, plan_for
-from compile_explorer.trials.context import Context
-from compile_explorer.trials.measure import MeasureJob
-from compile_explorer.trials.search import MODEL_SAMPLING_S
-from compile_explorer.trials.session import Session
-from compile_explorer.trials.toolchain import start_toolchains
+from compile_explorer.protocol.context import Context
+from compile_explorer.results import ranking
+from compile_explorer.results.tuning import EAGER
+from compile_explorer.sessions.session import Session
 from compile_explorer.trials.tune import start_tune
-from compile_explorer.trials.tuning import EAGER
+from compile_explorer.trials.tuner.candidates import by_name, default_candidates, given_candidates, plan_for
+from compile_explorer.trials.tuner.search import MODEL_SAMPLING_S
+from compile_explorer.worker.jobs.block_jobs import SurveyJob
+from compile_explorer.worker.jobs.measure_job import MeasureJob
+from compile_explorer.worker.stepping.toolchain import start_toolchains
 from tests.models import build, tokens
 
 

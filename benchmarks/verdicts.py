@@ -16,13 +16,13 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import compile_explorer as ce
+from compile_explorer.protocol.context import Context
+from compile_explorer.results.statistics import paired_speedup
 from compile_explorer.runtime.backends import default_device
-from compile_explorer.trials.clocks import synchronize
-from compile_explorer.trials.context import Context
-from compile_explorer.trials.pairing import Pairing
-from compile_explorer.trials.session import Session
-from compile_explorer.trials.statistics import paired_speedup
-from compile_explorer.trials.steps import prepared_steps
+from compile_explorer.sessions.session import Session
+from compile_explorer.worker.stepping.pairing import Pairing
+from compile_explorer.worker.stepping.steps import prepared_steps
+from compile_explorer.workloads.clocks import synchronize
 
 MOST_FALSE, FEWEST_FOUND = 0.05, 0.90
 

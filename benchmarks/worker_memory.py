@@ -13,8 +13,8 @@ from torch import nn
 import compile_explorer as ce
 from compile_explorer.errors import Cancelled
 from compile_explorer.runtime.backends import default_device
-from compile_explorer.trials.measure import MeasureJob
-from compile_explorer.trials.session import Session
+from compile_explorer.sessions.session import Session
+from compile_explorer.worker.jobs.measure_job import MeasureJob
 
 MOST_GROWTH, LONGEST_CANCEL_S = 1.05, 2.0
 

@@ -24,12 +24,12 @@ import compile_explorer as ce
 from benchmarks.outputs import is_close
 from benchmarks.side_by_side.cases import CASES
 from benchmarks.side_by_side.contenders import CONTENDERS, NESTED
+from compile_explorer.results.events import Sample
+from compile_explorer.results.statistics import FEWEST_PAIRS, paired_speedup
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.torch_private import frames
-from compile_explorer.trials.clocks import Stopwatch
-from compile_explorer.trials.events import Sample
-from compile_explorer.trials.statistics import FEWEST_PAIRS, paired_speedup
-from compile_explorer.trials.toolchain import compile_a_block
+from compile_explorer.worker.stepping.toolchain import compile_a_block
+from compile_explorer.workloads.clocks import Stopwatch
 
 SAMPLING_S = 8
 MOST_PAIRS = 200

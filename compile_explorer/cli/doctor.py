@@ -15,7 +15,7 @@ import torch
 
 from compile_explorer.runtime import thunder
 from compile_explorer.runtime.backends import backends
-from compile_explorer.trials.environment import lacks_bf16
+from compile_explorer.workloads.environment import lacks_bf16
 
 _COMPILER_REMEDIES = {
     "debian": "sudo apt install g++ python3-dev",

@@ -15,19 +15,19 @@ from compile_explorer.cli.doctor import run_checks
 from compile_explorer.cli.models import is_plan_file, load_plan, load_structure, load_workload
 from compile_explorer.errors import SelectorError, TrialError
 from compile_explorer.plans.file_format import plan_to_data
+from compile_explorer.results.comparison_file import comparison_to_data
+from compile_explorer.results.ranking import MOST_STEPS
+from compile_explorer.results.result_file import result_to_data
+from compile_explorer.results.text import one_line, text_table
+from compile_explorer.sessions.pool import Executor
+from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.ray_lanes import import_ray
+from compile_explorer.sessions.session import TIME_LIMIT_S, Session
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials import nsys
 from compile_explorer.trials.compare import CANCELLED
-from compile_explorer.trials.comparison_file import comparison_to_data
-from compile_explorer.trials.measure import SAMPLING_S, MeasureJob
-from compile_explorer.trials.pool import Executor
-from compile_explorer.trials.progress import shown_progress
-from compile_explorer.trials.ranking import MOST_STEPS
-from compile_explorer.trials.ray_lanes import import_ray
-from compile_explorer.trials.result_file import result_to_data
-from compile_explorer.trials.session import TIME_LIMIT_S, Session
-from compile_explorer.trials.text import one_line, text_table
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, as_bytes
+from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 
 app = typer.Typer(
     help="Which parts of a model should be compiled, with what, and is it worth it?",

@@ -11,8 +11,8 @@ from torch import nn
 
 from compile_explorer.errors import ExplorerError, ModelError, PlanError, WorkloadError
 from compile_explorer.plans.plan import Plan
-from compile_explorer.trials.demo import demo_workload
-from compile_explorer.trials.workload import Workload
+from compile_explorer.workloads.demo import demo_workload
+from compile_explorer.workloads.workload import Workload
 
 DEMO = "demo"
 _PRESETS = {"regional": "@repeated", "full": "@root"}

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from compile_explorer.results.text import text_table
 from compile_explorer.structure.repeats import find_repeats, repeated_nodes
 from compile_explorer.structure.tree import ModuleTree, Node, join
-from compile_explorer.trials.text import text_table
 from compile_explorer.ui import wording
 
 

@@ -1,1 +1,1 @@
-"""Measuring plans: workloads, the worker process, paired timings and their verdicts."""
+"""Runs in the kernel: the public calls that measure. Each sends jobs to a session, and returns a result."""

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from compile_explorer.errors import Cancelled, ExplorerError, PlanError
 from compile_explorer.plans.plan import Plan
-from compile_explorer.trials.measure import MeasureJob
-from compile_explorer.trials.pool import Advance, Pool
-from compile_explorer.trials.result import Result
-from compile_explorer.trials.session import plan_checker
-from compile_explorer.trials.text import headline, one_line
-from compile_explorer.trials.workload import Workload
+from compile_explorer.results.result import Result
+from compile_explorer.results.text import headline, one_line
+from compile_explorer.sessions.pool import Advance, Pool
+from compile_explorer.sessions.session import plan_checker
+from compile_explorer.worker.jobs.measure_job import MeasureJob
+from compile_explorer.workloads.workload import Workload
 
 CANCELLED = "The comparison was cancelled before this trial ended."
 

@@ -17,20 +17,20 @@ from compile_explorer.errors import FileError
 from compile_explorer.files import FilePath, read_bytes
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
+from compile_explorer.protocol.context import Context, Host, Mailbox
+from compile_explorer.protocol.torch_settings import TorchSettings
+from compile_explorer.protocol.transfer import Courier, write_workload
+from compile_explorer.results.events import Event
 from compile_explorer.runtime import nvtx_ranges
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.trials.clocks import synchronize
-from compile_explorer.trials.context import Context, Host, Mailbox
-from compile_explorer.trials.events import Event
-from compile_explorer.trials.execution import LoadJob, execute
-from compile_explorer.trials.pairing import Pairing
-from compile_explorer.trials.session import plan_checker, require_workload
-from compile_explorer.trials.steps import prepared_steps
-from compile_explorer.trials.subject import device_of
-from compile_explorer.trials.torch_settings import TorchSettings
-from compile_explorer.trials.transfer import Courier, write_workload
-from compile_explorer.trials.worker_process import search_path
-from compile_explorer.trials.workload import Workload
+from compile_explorer.sessions.session import plan_checker, require_workload
+from compile_explorer.sessions.worker_process import search_path
+from compile_explorer.worker.execution import LoadJob, execute
+from compile_explorer.worker.stepping.pairing import Pairing
+from compile_explorer.worker.stepping.steps import prepared_steps
+from compile_explorer.workloads.clocks import synchronize
+from compile_explorer.workloads.subject import device_of
+from compile_explorer.workloads.workload import Workload
 
 REPEATS = 5
 _WORKLOAD, _JOB = "replay-workload.pt", "replay-job.pickle"

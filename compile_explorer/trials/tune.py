@@ -8,21 +8,21 @@ from typing import Any
 import pydantic
 
 from compile_explorer.errors import ExplorerWarning, TrialError
-from compile_explorer.trials.candidates import given_candidates, plan_for
-from compile_explorer.trials.pool import Executor, Listener, open_lanes, start_on, wait_or_interrupt
-from compile_explorer.trials.progress import shown_progress
-from compile_explorer.trials.ranking import require_steps
-from compile_explorer.trials.run import Run
-from compile_explorer.trials.search import Goal, Search
-from compile_explorer.trials.session import (
+from compile_explorer.results.ranking import require_steps
+from compile_explorer.results.tuning import Tuning
+from compile_explorer.sessions.pool import Executor, Listener, open_lanes, start_on, wait_or_interrupt
+from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.run import Run
+from compile_explorer.sessions.session import (
     TIME_LIMIT_S,
     Session,
     plan_checker,
     require_seconds,
     require_workload,
 )
-from compile_explorer.trials.tuning import Tuning
-from compile_explorer.trials.workload import Workload
+from compile_explorer.trials.tuner.candidates import given_candidates, plan_for
+from compile_explorer.trials.tuner.search import Goal, Search
+from compile_explorer.workloads.workload import Workload
 
 TUNE_STEPS, TUNE_BUDGET_S = 10_000, 300
 Candidates = Iterable[Mapping[str, Any]]

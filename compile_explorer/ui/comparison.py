@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 from compile_explorer.errors import ExplorerWarning, TrialError
 from compile_explorer.files import FilePath, write_atomically
 from compile_explorer.plans.plan import Plan
-from compile_explorer.trials import comparison_file, ranking
+from compile_explorer.results import comparison_file, ranking
+from compile_explorer.results.result import Result
+from compile_explorer.results.text import printable, text_table
+from compile_explorer.sessions.pool import Executor, open_lanes, start_on, wait_or_interrupt
+from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.session import TIME_LIMIT_S, require_workload
 from compile_explorer.trials.compare import jobs_for, measure_each
-from compile_explorer.trials.measure import SAMPLING_S
-from compile_explorer.trials.pool import Executor, open_lanes, start_on, wait_or_interrupt
-from compile_explorer.trials.progress import shown_progress
-from compile_explorer.trials.result import Result
-from compile_explorer.trials.session import TIME_LIMIT_S, require_workload
-from compile_explorer.trials.text import printable, text_table
-from compile_explorer.trials.workload import Workload
 from compile_explorer.ui import comparison_table
+from compile_explorer.worker.jobs.measure_job import SAMPLING_S
+from compile_explorer.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

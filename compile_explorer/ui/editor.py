@@ -17,11 +17,11 @@ from compile_explorer.runtime.backends import check_settings, default_device
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import ModuleTree, Node
-from compile_explorer.trials.subject import device_of
-from compile_explorer.trials.workload import Workload
 from compile_explorer.ui import editing, marks
 from compile_explorer.ui.outline import Outline
 from compile_explorer.ui.state import TABS, Selection, State
+from compile_explorer.workloads.subject import device_of
+from compile_explorer.workloads.workload import Workload
 
 P = ParamSpec("P")
 T = TypeVar("T")

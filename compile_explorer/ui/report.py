@@ -4,8 +4,8 @@ from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from html import escape
 
-from compile_explorer.trials.result import Result
-from compile_explorer.trials.text import memory
+from compile_explorer.results.result import Result
+from compile_explorer.results.text import memory
 from compile_explorer.ui import comparison_table, wording
 from compile_explorer.ui.break_even import break_even_figure
 from compile_explorer.ui.figures import png

@@ -7,20 +7,20 @@ from typing import Any
 
 from compile_explorer.errors import Cancelled, ExplorerError, ModelError, StillRunning, TrialError
 from compile_explorer.plans.plan import Plan
+from compile_explorer.results.events import Event, Finished
+from compile_explorer.results.result import Result
+from compile_explorer.results.tuning import Tuning
 from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.sessions.run import Run
+from compile_explorer.sessions.session import Session, require_seconds
 from compile_explorer.structure.tree import ModuleTree
-from compile_explorer.trials.events import Event, Finished
-from compile_explorer.trials.live import LiveJob
-from compile_explorer.trials.measure import SAMPLING_S, MeasureJob
-from compile_explorer.trials.profile import Profile, ProfileJob
-from compile_explorer.trials.result import Result
-from compile_explorer.trials.run import Run
-from compile_explorer.trials.session import Session, require_seconds
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, start_tune
-from compile_explorer.trials.tuning import Tuning
-from compile_explorer.trials.workload import Workload
 from compile_explorer.ui.activity import Activity, Kind
 from compile_explorer.ui.editor import Editor, action
+from compile_explorer.worker.jobs.live_job import LiveJob
+from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
+from compile_explorer.worker.jobs.profile_job import Profile, ProfileJob
+from compile_explorer.workloads.workload import Workload
 
 _SETTLED_STEPS = 10
 _GLANCE_S = 0.02

@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from compile_explorer.plans.plan import Plan
-from compile_explorer.trials.result import Result
+from compile_explorer.results.result import Result
 from compile_explorer.ui import wording
 from compile_explorer.ui.activity import Activity
 from compile_explorer.ui.figures import CompileBar, Latencies

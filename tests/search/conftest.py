@@ -1,6 +1,6 @@
 import pytest
 
-from compile_explorer.trials import search
+from compile_explorer.trials.tuner import search
 
 
 @pytest.fixture(autouse=True)

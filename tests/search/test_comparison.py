@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import compile_explorer as ce
 from compile_explorer.errors import FileError, TrialError
-from compile_explorer.trials import ranking
+from compile_explorer.results import ranking
 from tests.search.planted import HOSTILE, SAMPLE, result
 
 

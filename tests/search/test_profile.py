@@ -7,7 +7,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import FileError, TrialError
-from compile_explorer.trials import trace
+from compile_explorer.results import trace
 from tests.models import CountingBackend, build, tokens
 from tests.search.planted import HOSTILE, Waiting, refusing, waiting_workload
 

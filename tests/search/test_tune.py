@@ -6,12 +6,12 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import BackendError, PlanError, TrialError
-from compile_explorer.trials.blocks import BlocksJob, Survey, SurveyJob
-from compile_explorer.trials.candidates import by_name, default_candidates, given_candidates
-from compile_explorer.trials.events import Finished, Progress
-from compile_explorer.trials.pool import Advance
-from compile_explorer.trials.session import Session
+from compile_explorer.results.events import Finished, Progress
+from compile_explorer.sessions.pool import Advance
+from compile_explorer.sessions.session import Session
 from compile_explorer.trials.tune import start_tune
+from compile_explorer.trials.tuner.candidates import by_name, default_candidates, given_candidates
+from compile_explorer.worker.jobs.block_jobs import BlocksJob, Survey, SurveyJob
 from tests.models import CountingBackend, build, tokens
 from tests.search.planted import Waiting, backend, refusing, waiting_stack, waiting_workload
 

@@ -1,7 +1,7 @@
 import pytest
 
-from compile_explorer.trials.measure import MeasureJob
-from compile_explorer.trials.session import Session
+from compile_explorer.sessions.session import Session
+from compile_explorer.worker.jobs.measure_job import MeasureJob
 from tests.trials.toys import stack_workload
 
 

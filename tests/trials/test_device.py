@@ -10,11 +10,12 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import TrialError
+from compile_explorer.sessions.session import Session
 from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
-from compile_explorer.trials import execution, steps
-from compile_explorer.trials.clocks import Stopwatch
-from compile_explorer.trials.environment import lacks_bf16
-from compile_explorer.trials.session import Session
+from compile_explorer.worker import execution
+from compile_explorer.worker.stepping import steps
+from compile_explorer.workloads.clocks import Stopwatch
+from compile_explorer.workloads.environment import lacks_bf16
 from tests.models import build, tokens
 from tests.trials.toys import TRACED, CallJob, changing_outputs, rows, stack, states
 

@@ -2,10 +2,10 @@ import pytest
 
 import compile_explorer as ce
 from compile_explorer.errors import Cancelled, SelectorError, TrialError
-from compile_explorer.trials.events import PlanChange, RegionUpdate, Sample
-from compile_explorer.trials.live import LiveJob
-from compile_explorer.trials.measure import MeasureJob
-from compile_explorer.trials.session import Session
+from compile_explorer.results.events import PlanChange, RegionUpdate, Sample
+from compile_explorer.sessions.session import Session
+from compile_explorer.worker.jobs.live_job import LiveJob
+from compile_explorer.worker.jobs.measure_job import MeasureJob
 from tests.trials.toys import sleeping, stack_workload, wait_until
 
 

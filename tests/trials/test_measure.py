@@ -8,8 +8,8 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import BackendError, PlanError, SelectorError, TrialError, WorkloadError
-from compile_explorer.trials.demo import demo_workload
-from compile_explorer.trials.events import Finished, Progress, RegionUpdate, Sample
+from compile_explorer.results.events import Finished, Progress, RegionUpdate, Sample
+from compile_explorer.workloads.demo import demo_workload
 from tests.trials.toys import TRACED, CallJob, rows, sleeping, stack, stack_workload, states
 
 
@@ -197,7 +197,7 @@ def test_sampling_stops_once_the_interval_is_tight(measured):
     ],
 )
 def test_a_bad_plan_is_refused_before_a_worker_starts(plan, error, message, monkeypatch):
-    monkeypatch.setattr("compile_explorer.trials.dispatch.WorkerProcess", None)
+    monkeypatch.setattr("compile_explorer.sessions.dispatch.WorkerProcess", None)
     with pytest.raises(error, match=message):
         ce.measure(stack_workload(), plan)
 

@@ -7,7 +7,7 @@ import pytest
 
 import compile_explorer as ce
 from compile_explorer.errors import FileError
-from compile_explorer.trials.result_file import MAX_BYTES
+from compile_explorer.results.result_file import MAX_BYTES
 from tests.trials.toys import TRACED, sleeping, stack_workload
 
 VERSION_1 = Path(__file__).with_name("result_v1.json")

@@ -3,8 +3,8 @@
 import numpy
 import pytest
 
-from compile_explorer.trials.events import Sample
-from compile_explorer.trials.statistics import Speedup, break_even_steps, paired_speedup
+from compile_explorer.results.events import Sample
+from compile_explorer.results.statistics import Speedup, break_even_steps, paired_speedup
 
 
 def wandering(seed, pairs, slowdown=1.0):

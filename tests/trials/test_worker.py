@@ -16,9 +16,9 @@ import torch
 
 import compile_explorer as ce
 from compile_explorer.errors import Cancelled, StillRunning, TrialError
-from compile_explorer.trials.events import Finished, Progress, Sample
-from compile_explorer.trials.measure import MeasureJob
-from compile_explorer.trials.session import Session
+from compile_explorer.results.events import Finished, Progress, Sample
+from compile_explorer.sessions.session import Session
+from compile_explorer.worker.jobs.measure_job import MeasureJob
 from tests.trials.toys import (
     TRACED,
     CallJob,

@@ -6,7 +6,7 @@ import anywidget
 import ipywidgets
 import traitlets
 
-from compile_explorer.trials.result import Result
+from compile_explorer.results.result import Result
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
 from compile_explorer.ui import summary, wording
 from compile_explorer.ui.break_even import break_even_png

@@ -1,0 +1,122 @@
+"""What a job is, and what it is given to work with."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from compile_explorer.errors import Cancelled, ExplorerError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.protocol.device_lock import device_lock
+from compile_explorer.results.events import Event, Notice, Progress
+from compile_explorer.workloads.subject import Subject
+
+T_co = TypeVar("T_co", covariant=True)
+_WAITING = "Waiting for another trial on this device"
+
+
+class Job(Protocol[T_co]):
+    """Any picklable object with these two members. It runs in the worker, and its result is pickled back."""
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        """The plans to check, and whose backends to send along, before the worker is asked."""
+
+    def run(self, context: "Context") -> T_co: ...
+
+
+@dataclass(frozen=True)
+class Mailbox:
+    """What the caller tells a running job."""
+
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    plans: "queue.SimpleQueue[Plan]" = field(default_factory=queue.SimpleQueue)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    value: Any = None
+    error: ExplorerError | None = None
+    spent: bool = False
+    """The worker is gone, or is not fit for another job."""
+
+
+@dataclass(frozen=True)
+class Heartbeat(Event):
+    """Shows that a job is not hung. Callers never see it."""
+
+
+@dataclass
+class Host:
+    """What a process keeps from one job to the next."""
+
+    in_process: bool
+    subject: Subject | None = None
+    toolchain_s: dict[str, float] = field(default_factory=dict)
+    """For each toolchain that has been started, how long that took."""
+    trials: int = 0
+    """How many have run on this subject."""
+    first_size: int = 0
+    """The bytes that the process held after the first of them."""
+
+
+@dataclass
+class Context:
+    host: Host
+    mailbox: Mailbox
+    emit: Callable[[Event], None]
+    notes: list[str] = field(default_factory=list)
+    """The notices so far."""
+    _holds_device: bool = False
+    _stage: str = ""
+    _next_heartbeat: float = 0.0
+
+    @property
+    def subject(self) -> Subject:
+        """The loaded workload."""
+        assert self.host.subject is not None, "a session loads the workload before any job"
+        return self.host.subject
+
+    def progress(self, stage: str) -> None:
+        self.check_cancelled()
+        self._stage = stage
+        self.emit(Progress(stage))
+
+    def notice(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+            self.emit(Notice(text))
+
+    def check_cancelled(self) -> None:
+        """Call this between steps: a job that stops by itself keeps its worker."""
+        if self.mailbox.cancelled.is_set():
+            raise Cancelled("The trial was cancelled.")
+        if time.monotonic() > self._next_heartbeat:
+            self._next_heartbeat = time.monotonic() + 0.25
+            self.emit(Heartbeat())
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keeps this user's other trials, in any process, off the device. It may be nested."""
+        if self._holds_device:
+            yield
+            return
+
+        stage = self._stage
+
+        def while_waiting() -> None:
+            self.check_cancelled()
+            if self._stage != _WAITING:
+                self.progress(_WAITING)
+
+        with device_lock(self.subject.device, while_waiting):
+            if stage and self._stage != stage:
+                self.progress(stage)
+            self._holds_device = True
+            try:
+                yield
+            finally:
+                self._holds_device = False

@@ -1,0 +1,216 @@
+"""Getting workloads and jobs into the worker, whatever notebook they were defined in."""
+
+import hashlib
+import io
+import linecache
+import marshal
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, cast
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+
+from compile_explorer.errors import TrialError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.protocol.failures import full_disk, is_full_disk, ran_out_of_memory
+from compile_explorer.protocol.namespaces import Namespace
+from compile_explorer.protocol.patched_classes import forward_digests
+from compile_explorer.torch_private import trials as private
+from compile_explorer.workloads.workload import Workload
+
+
+class NotTransferable(TrialError):
+    """Something cannot be pickled, shared or unpickled. The trial then runs in the caller's process."""
+
+
+def fingerprint(workload: Workload) -> bytes:
+    """Changes when the workload or its model does. It reads no weights, so it misses writes to `.data`."""
+
+    class Describing(_Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return None
+            address = value.data_ptr() if _is_plain(value) else id(value)
+            return f"{address} {private.write_count(value)} {value.dtype} {value.shape} {value.requires_grad}"
+
+    description = io.BytesIO()
+    with _refusing("The workload cannot be pickled"):
+        Describing(description).dump((workload, _forward_digests(workload)))
+    return hashlib.blake2s(description.getvalue()).digest()
+
+
+def write_workload(workload: Workload, path: Path, share: bool = True) -> list[Tensor]:
+    """With `share`, CUDA tensors are written as handles to their memory, which one process may open.
+
+    It gives those tensors. Keep them for as long as that process may use them.
+    """
+    shared: list[Tensor] = []
+    cells: dict[str, Any] = {}
+
+    class Sharing(_Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, FunctionType):
+                self.globals_ref.setdefault(id(value.__globals__), Namespace(value.__globals__))
+            if isinstance(value, CodeType):
+                # To quote a graph break, the worker needs a cell's text, and its name, which cloudpickle drops.
+                if _is_in_no_file(lines := linecache.cache.get(value.co_filename, ())):
+                    cells[value.co_filename] = lines
+                return marshal.loads, (marshal.dumps(value),)
+            if not (share and _is_plain(value) and value.is_cuda):
+                return super().reducer_override(value)
+            shared.append(value.detach())
+            arguments = (*private.lend_cuda_memory(shared[-1]), type(value), value.requires_grad)
+            return _open_shared, arguments, vars(value) or None, None, None, _fill
+
+    pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=Sharing)
+    with _refusing("The workload cannot be shared with another process"), path.open("wb") as file:
+        content = (workload, _forward_digests(workload), cells)  # Pickling the workload fills `cells`.
+        torch.save(content, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    return shared
+
+
+def read_workload(path: Path, device: torch.device | None = None) -> Workload:
+    """With `device`, tensors that were written from an accelerator by value go there."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.to(device=device) if device and location != "cpu" else None
+
+    with _refusing("The worker cannot rebuild the workload"):
+        workload, digests, cells = torch.load(path, map_location=place, mmap=True, weights_only=False)
+    linecache.cache.update(cells)
+    if patched := [name for name, own in _forward_digests(workload).items() if digests.get(name, own) != own]:
+        raise NotTransferable(
+            f"The forward of {patched[0]} was patched or edited after its import, so a new process has another."
+        )
+    if not isinstance(workload.model, str):
+        private.register_recordable_outputs(workload.model)
+    return cast(Workload, workload)
+
+
+def _forward_digests(workload: Workload) -> dict[str, str]:
+    return {} if isinstance(workload.model, str) else forward_digests(workload.model)
+
+
+class Courier:
+    """Pickles the messages of one job. A callable backend stays one object on either side.
+
+    Graphs are kept by backend, so without that each switch of a live job would compile everything again.
+    """
+
+    def __init__(self, in_worker: bool) -> None:
+        self._in_worker = in_worker
+        self._backends: dict[int, Callable[..., Any]] = {}
+
+    def dumps(self, value: Any, *plans: Plan) -> bytes:
+        backends = [
+            settings.backend
+            for plan in plans
+            for settings in (*(rule.settings for rule in plan.rules), plan.function_settings)
+            if settings is not None
+        ]
+        named = {
+            b: own for b in backends if isinstance(b, str) and (own := private.backend_registered_by_user(b))
+        }
+        self._backends |= {id(b): b for b in (*backends, *named.values()) if callable(b)}
+        tokens, in_worker = {id(b): token for token, b in self._backends.items()}, self._in_worker
+
+        class Sending(_Pickler):
+            def persistent_id(self, value: Any) -> Any:
+                token = tokens.get(id(value))
+                return token and (token, None if in_worker else cloudpickle.dumps(value))
+
+        message = io.BytesIO()
+        with _refusing("The job's result cannot be pickled" if in_worker else "The plan cannot be pickled"):
+            Sending(message).dump((value, named))
+        return message.getvalue()
+
+    def loads(self, message: bytes) -> Any:
+        backends = self._backends
+
+        class Receiving(pickle.Unpickler):
+            def persistent_load(self, reference: Any) -> Any:
+                token, pickled = reference
+                if token not in backends:
+                    backends[token] = pickle.loads(pickled)
+                return backends[token]
+
+        with _refusing("The job cannot be unpickled"):
+            value, named = Receiving(io.BytesIO(message)).load()
+        for name, backend in named.items():
+            private.register_backend_again(name, backend)
+        return value
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._global_names: dict[int, str] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, FunctionType):
+            self._global_names |= _context_variables_used_by(value)
+        elif id(value) in self._global_names:
+            return resolve_name, (self._global_names[id(value)],)
+        elif isinstance(value, ModuleType) and type(value) is not ModuleType and _is_imported(value):
+            return import_module, (
+                value.__name__,
+            )  # Such as torch.backends.cudnn, which cloudpickle refuses.
+        elif type(value).__name__ == "ConvertOutputsToFp32":
+            # Accelerate forbids pickling this, to keep mixed precision out of checkpoints. We want it kept.
+            return type(value), (value.model_forward,)
+        return super().reducer_override(value)
+
+
+def _context_variables_used_by(function: FunctionType) -> dict[int, str]:
+    """A hook is pickled with copies of its globals, but has to see the variable that its library sets."""
+    module = function.__globals__.get("__name__")
+    if module == "__main__" or module not in sys.modules or "<locals>" not in function.__code__.co_qualname:
+        return {}
+    used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
+    return {
+        id(value): f"{module}:{name}"
+        for name, value in used.items()
+        if any(isinstance(held, ContextVar) for held in (value, *getattr(value, "__dict__", {}).values()))
+    }
+
+
+def _is_in_no_file(cached_lines: tuple[Any, ...]) -> bool:
+    return len(cached_lines) == 4 and cached_lines[1] is None  # It has no modification time.
+
+
+def _is_imported(module: ModuleType) -> bool:
+    return sys.modules.get(module.__name__) is module
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
+def _open_shared(rebuild: Callable[..., Tensor], handle: tuple[Any, ...], cls: type, grad: bool) -> Tensor:
+    tensor = rebuild(*handle)
+    return nn.Parameter(tensor, grad) if cls is nn.Parameter else tensor.requires_grad_(grad)
+
+
+def _fill(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+@contextmanager
+def _refusing(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if ran_out_of_memory(error):
+            raise
+        if is_full_disk(error):
+            raise full_disk(error) from error
+        raise NotTransferable(f"{problem} ({type(error).__name__}: {error}).") from error

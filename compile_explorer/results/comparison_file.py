@@ -1,0 +1,96 @@
+"""Named results as versioned JSON, and as CSV."""
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+from compile_explorer.errors import FileError, PlanError
+from compile_explorer.files import FilePath, header_problem, read_json, write_atomically
+from compile_explorer.results.result import Result
+from compile_explorer.results.result_file import MAX_BYTES, result_from_data, result_to_data
+
+FORMAT = "compile_explorer.comparison"
+VERSION = 1
+
+_FIGURES = (
+    *("verdict", "speedup", "speedup_low", "speedup_high", "step_ms", "step_p95_ms", "eager_step_ms"),
+    *("eager_step_p95_ms", "compile_s", "warm_compile_s", "break_even_steps", "matches_eager"),
+    *("largest_difference", "peak_memory_bytes", "eager_peak_memory_bytes", "first_token_ms", "tokens_per_s"),
+)
+_COLUMNS = ("name", *_FIGURES, "plan", "workload", "device", "card", "dtype", "torch", "notes", "failure")
+# A spreadsheet that splits at semicolons or tabs starts cells there too.
+_FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+
+
+class _Content(pydantic.BaseModel, extra="forbid"):
+    format: str
+    version: pydantic.PositiveInt
+    results: dict[str, Any]
+    failures: dict[str, str]
+
+
+def comparison_to_data(results: Mapping[str, Result], failures: Mapping[str, str]) -> dict[str, Any]:
+    saved = {name: result_to_data(result) for name, result in results.items()}
+    return _Content(format=FORMAT, version=VERSION, results=saved, failures=dict(failures)).model_dump()
+
+
+def save_comparison(results: Mapping[str, Result], failures: Mapping[str, str], path: FilePath) -> None:
+    write_atomically(
+        path, json.dumps(comparison_to_data(results, failures), indent=1, allow_nan=False) + "\n"
+    )
+
+
+def load_comparison(path: FilePath) -> tuple[dict[str, Result], dict[str, str]]:
+    data, refusal = read_json(path, max_bytes=MAX_BYTES), f"Cannot load a comparison from {path}."
+    if why := header_problem(data, FORMAT, VERSION, "ce.Result.load reads a single result."):
+        raise FileError(f"{refusal} {why}")
+    try:
+        content = _Content.model_validate(data)
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise FileError(f"{refusal} {place}: {problem['msg']}. Correct it, or save it again.") from None
+    results = {}
+    for name, saved in content.results.items():
+        try:
+            results[name] = result_from_data(saved)
+        except (FileError, PlanError) as error:
+            raise FileError(f"{refusal} In the result {name!r}: {error}") from None
+        for field in ("speedup", "eager_step_ms"):  # Ranking divides by these.
+            if not 0 < (value := getattr(results[name], field)) < math.inf:
+                raise FileError(
+                    f"{refusal} In the result {name!r}, {field} is {value}. It has to be finite, and above 0."
+                )
+    return results, content.failures
+
+
+def save_csv(results: Mapping[str, Result], failures: Mapping[str, str], path: FilePath) -> None:
+    rows = [{"name": name} | _cells(result) for name, result in results.items()]
+    rows += [{"name": name, "failure": failure} for name, failure in failures.items()]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, _COLUMNS, extrasaction="ignore", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({k: _FORMULA_START.sub("'", v) if isinstance(v, str) else v for k, v in row.items()})
+    # Without a byte-order mark, Excel does not read UTF-8.
+    write_atomically(path, f"\ufeff{text.getvalue()}")
+
+
+def _cells(result: Result) -> dict[str, Any]:
+    low, high = result.speedup_interval
+    return {
+        **vars(result),
+        **vars(result.environment),
+        **(vars(result.generation) if result.generation else {}),
+        "matches_eager": {True: "true", False: "false", None: ""}[result.matches_eager],
+        "speedup_low": low,
+        "speedup_high": high,
+        "plan": repr(result.plan),
+        "notes": " ".join(filter(None, [result.reason, *result.notes])),
+    }

@@ -1,0 +1,64 @@
+"""What a profile found."""
+
+import gzip
+from dataclasses import dataclass, field
+
+from compile_explorer.files import FilePath, write_atomically
+from compile_explorer.plans.plan import Plan
+from compile_explorer.results.text import one_line, printable, text_table
+from compile_explorer.results.trace import Cost
+from compile_explorer.runtime.status import RegionStatus
+
+_SHOWN_ROWS = 20
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Profile:
+    plan: Plan
+    workload: str
+    eager: dict[str, Cost]
+    """By path, for each module that the step calls and those that hold it."""
+    planned: dict[str, Cost]
+    """The same under the plan, without the modules inside a region. Empty for an eager plan."""
+    eager_step_ms: float
+    """A step with the profiler off. Host times are scaled to it, and to `step_ms`."""
+    step_ms: float | None
+    regions: dict[str, RegionStatus]
+    notes: tuple[str, ...]
+    packed_trace: bytes = field(compare=False)
+
+    def save_trace(self, path: FilePath) -> None:
+        """Write the trace as JSON, for Perfetto."""
+        write_atomically(path, gzip.decompress(self.packed_trace).decode())
+
+    def table(self, rows: int = _SHOWN_ROWS) -> str:
+        """The modules that take longest in eager, in the model's order."""
+        paths = self.eager | self.planned
+        longest = set(sorted(paths, key=lambda path: -(self.eager.get(path) or self.planned[path]).ms)[:rows])
+        sides = {"Eager": self.eager} | ({"Plan": self.planned} if self.planned else {})
+        on_device = any(cost.kernels is not None for cost in paths.values())
+        figures = {"ms": "GPU ms", "host_ms": "host ms", "kernels": "kernels"} if on_device else {"ms": "ms"}
+        table = [["Module", *(f"{side} {title}" for title in figures.values() for side in sides), "Region"]]
+        for path in filter(longest.__contains__, paths):
+            cells = [
+                f"{getattr(costs[path], name):,.{0 if name == 'kernels' else 3}f}" if path in costs else "–"
+                for name in figures
+                for costs in sides.values()
+            ]
+            table.append([path or "@root", *cells, self.regions[path].state if path in self.regions else ""])
+        more = [f"… and {len(paths) - rows:,} quicker modules"] * (len(paths) > rows)
+        planned = "" if self.step_ms is None else f" and {self.step_ms:,.3f} ms with the plan"
+        eager = [s for s in self.regions.values() if not s.ran_compiled]
+        notes = [f"{len(eager)} of {len(self.regions)} regions ran eager. {eager[0].reason}"] if eager else []
+        return "\n".join(
+            [
+                f"Profile of {printable(self.workload)}",
+                text_table([row if self.regions else row[:-1] for row in table]),
+                *more,
+                f"Host times are scaled to a step without the profiler: {self.eager_step_ms:,.3f} ms eager{planned}.",
+                *(printable(one_line(note)) for note in (*notes, *self.notes)),
+            ]
+        )
+
+    def __repr__(self) -> str:
+        return self.table()

@@ -1,0 +1,107 @@
+"""What one trial found."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from compile_explorer.files import FilePath
+from compile_explorer.plans.plan import Plan
+from compile_explorer.results.events import Sample
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.workloads.environment import Environment
+
+Verdict = Literal["faster", "slower", "no clear difference"]
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Medians of a `generate` workload."""
+
+    first_token_ms: float
+    tokens_per_s: float
+    """New tokens of the whole batch, over the time of the whole call."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Result:
+    """A plan measured against eager. Fields that start with `eager_` are the baseline's."""
+
+    plan: Plan
+    workload: str
+    """The model, the kind of step and the inputs' shapes, in words."""
+
+    verdict: Verdict | None
+    reason: str = ""
+    """Why there is no verdict."""
+    speedup: float
+    """Eager's step time over the plan's, from paired steps."""
+    speedup_interval: tuple[float, float]
+    """Its 99% confidence interval."""
+    step_ms: float
+    """The median, or p50."""
+    step_p95_ms: float
+    eager_step_ms: float
+    eager_step_p95_ms: float
+    samples: tuple[Sample, ...]
+
+    compile_s: float
+    """With empty caches and a started toolchain."""
+    warm_compile_s: float | None = None
+    """With the disk cache filled; None if it was not measured."""
+    toolchain_s: float = 0.0
+    """What starting the compiler took. It is paid once in a process, and is no part of `compile_s`."""
+    break_even_steps: int | None
+    """The steps after which compiling has paid for itself; None unless the verdict is "faster"."""
+
+    matches_eager: bool | None
+    """None if the outputs could not be compared; `notes` says why."""
+    largest_difference: float | None
+    """The largest absolute difference from eager, over outputs and gradients."""
+
+    peak_memory_bytes: int | None = None
+    """Weights, optimizer state and the most that one step allocates."""
+    eager_peak_memory_bytes: int | None = None
+    generation: Generation | None = None
+    eager_generation: Generation | None = None
+
+    regions: dict[str, RegionStatus]
+    loss: RegionStatus | None = None
+    """The status of the workload's loss, where the plan compiles functions."""
+    nvtx: bool = False
+    """NVTX ranges were on, which slows steps down."""
+    notes: tuple[str, ...] = ()
+    environment: Environment
+    artifacts: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
+    """For each region, its graphs and generated code by title. They are not saved."""
+
+    def save(self, path: FilePath) -> None:
+        """Write the result as versioned JSON."""
+        from compile_explorer.results.result_file import save_result
+
+        save_result(self, path)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Result":
+        """Read what `save` wrote. Nothing in the file is imported or run."""
+        from compile_explorer.results.result_file import load_result
+
+        return load_result(path)
+
+    def __repr__(self) -> str:
+        low, high = self.speedup_interval
+        compiled = [status for status in self.regions.values() if status.ran_compiled]
+        backends = ", ".join(sorted({status.backend for status in compiled}))
+        outputs = {True: "match eager", False: "DIFFER FROM EAGER", None: "not compared"}
+        rows = [
+            ("verdict", self.verdict or f"none. {self.reason}"),
+            ("speed-up", f"{self.speedup:.2f}× ({low:.2f} to {high:.2f})"),
+            ("step", f"{self.step_ms:.2f} ms (eager: {self.eager_step_ms:.2f} ms)"),
+            ("compile", f"{self.compile_s:.1f} s"),
+            ("break-even", "none" if self.break_even_steps is None else f"{self.break_even_steps:,} steps"),
+            (
+                "regions",
+                f"{len(compiled)} of {len(self.regions)} ran compiled {backends and f'({backends})'}",
+            ),
+            ("outputs", outputs[self.matches_eager]),
+            *(("note", note) for note in self.notes),
+        ]
+        return "\n".join([f"Result for {self.workload}", *(f"  {a:<11}{b}".rstrip() for a, b in rows)])

@@ -1,0 +1,1 @@
+"""Runs in the kernel: starting and ending workers, here or through Ray, and sending them jobs."""

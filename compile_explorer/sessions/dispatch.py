@@ -1,0 +1,187 @@
+"""Takes one job at a time to the worker and back, and replaces a worker that is lost."""
+
+import queue
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from compile_explorer.errors import Cancelled, ExplorerError, TrialError
+from compile_explorer.protocol.context import Context, Heartbeat, Host, Job, Outcome
+from compile_explorer.protocol.torch_settings import TorchSettings
+from compile_explorer.protocol.transfer import Courier, NotTransferable, fingerprint, write_workload
+from compile_explorer.results.events import Event, Notice, Progress, Sample
+from compile_explorer.sessions.run import Run
+from compile_explorer.sessions.worker_process import WorkerProcess, search_path
+from compile_explorer.worker.execution import LoadJob, execute
+from compile_explorer.worker.stepping.toolchain import WarmUpJob
+from compile_explorer.workloads.workload import Workload
+
+CANCEL_GRACE_S = 1.0
+_POLL_S = 0.01
+_LOADING_LIMIT_S = 3600.0
+
+
+@dataclass(frozen=True)
+class Request:
+    run: Run[Any]
+    workload: Workload
+    settings: TorchSettings
+    time_limit_s: float
+
+
+class Dispatcher:
+    """All but `closing` and `worker_pid` is for the session's thread alone."""
+
+    def __init__(self, in_process: bool) -> None:
+        self.closing = threading.Event()
+        self._in_process = in_process
+        self._host = Host(in_process=True)
+        self._worker: WorkerProcess | None = None
+        self._loaded: bytes | None = None
+        self._refusal = (b"", "")
+        self._file: Path | None = None
+        self._shared: list[Tensor] = []
+        """GPU memory that the worker reads, which must not be freed under it."""
+
+    @property
+    def worker_pid(self) -> int | None:
+        worker = self._worker
+        return worker.pid if worker else None
+
+    def execute(self, request: Request) -> Outcome:
+        if self._in_process:
+            return self._here(request)
+        try:
+            loading = self._load_in_worker(request)
+            return loading if loading.error else self._exchange(request.run.job, request)
+        except NotTransferable as error:
+            if isinstance(request.run.job, WarmUpJob):
+                return Outcome()
+            return self._here(
+                request,
+                f"{error} So it is measured in this process: Cancel has to wait for a running compile, and the "
+                "model must not be used until the trial ends. in_process=True asks for that.",
+            )
+
+    def close(self) -> None:
+        self._host.subject = None
+        if self._worker:
+            self._worker.stop()
+        self._worker = self._loaded = None
+        self._shared = []
+
+    def _here(self, request: Request, reason: str = "") -> Outcome:
+        def emit(event: Event) -> None:
+            if not isinstance(event, Heartbeat):
+                request.run.emit(event)
+
+        context = Context(self._host, request.run.mailbox, emit)
+        if reason:
+            context.notice(reason)
+        is_loaded = self._host.subject and self._host.subject.workload is request.workload
+        if not (is_loaded and isinstance(request.workload.model, str)):
+            loading = execute(LoadJob(request.workload), context, request.settings)
+            if loading.error:
+                return Outcome(error=loading.error)
+        outcome = execute(request.run.job, context, request.settings)
+        return Outcome(outcome.value, outcome.error)
+
+    def _load_in_worker(self, request: Request) -> Outcome:
+        wanted = fingerprint(request.workload)
+        if wanted == self._refusal[0]:
+            raise NotTransferable(self._refusal[1])
+        if self._worker is None or not self._worker.is_alive:
+            self.close()
+            request.run.emit(Progress("Starting the worker"))
+            self._worker = WorkerProcess()
+        if wanted == self._loaded:
+            return Outcome()
+        # The worker still has the last file mapped, so it must not be overwritten.
+        earlier, self._file = self._file, self._worker.folder / f"workload-{time.monotonic_ns()}.pt"
+        self._loaded = None
+        try:
+            shared = write_workload(request.workload, self._file)
+            self._shared += shared
+            # The user's limit is for compiles and steps, not for imports and downloads.
+            patient = replace(request, time_limit_s=max(request.time_limit_s, _LOADING_LIMIT_S))
+            outcome = self._exchange(LoadJob(self._file), patient)
+        except NotTransferable as error:
+            self._refusal = (wanted, str(error))
+            self._file.unlink(missing_ok=True)
+            raise
+        except ExplorerError:
+            self._file.unlink(missing_ok=True)
+            raise
+        finally:
+            with suppress(OSError):
+                if earlier:
+                    earlier.unlink()
+        if not outcome.error:
+            self._loaded, self._shared = wanted, shared
+        return outcome
+
+    def _exchange(self, job: Job[Any], request: Request) -> Outcome:
+        assert self._worker is not None
+        courier = Courier(in_worker=False)
+        message = courier.dumps((job, request.settings), *job.plans)
+        self._worker.send("job", search_path(), str(Path.cwd()), message)
+        outcome = self._follow(self._worker, courier, request, takes_plans=job is request.run.job)
+        if outcome.spent:
+            self.close()
+        if isinstance(outcome.error, NotTransferable):
+            raise outcome.error
+        return outcome
+
+    def _follow(
+        self, worker: WorkerProcess, courier: Courier, request: Request, takes_plans: bool
+    ) -> Outcome:
+        """Pass messages both ways until the job ends, or has to be ended."""
+        run = request.run
+        last_heard, cancelled_at, step_s = time.monotonic(), None, 0.0
+        while True:
+            now = time.monotonic()
+            if cancelled_at is None and run.mailbox.cancelled.is_set():
+                cancelled_at = now
+                worker.send("cancel")
+            # A job in the middle of a slow step is left to finish it, and so keeps its worker.
+            if self.closing.is_set() or (cancelled_at and now - cancelled_at > CANCEL_GRACE_S + 2 * step_s):
+                return Outcome(error=Cancelled("The trial was cancelled."), spent=True)
+            while takes_plans and not run.mailbox.plans.empty():
+                plan = run.mailbox.plans.get()
+                try:
+                    worker.send("plan", courier.dumps(plan, plan))
+                except NotTransferable as error:
+                    run.emit(Notice(f"{error} The earlier plan stays."))
+            try:
+                message = worker.messages.get(timeout=_POLL_S)
+            except queue.Empty:
+                if not worker.is_alive and now - last_heard > CANCEL_GRACE_S:
+                    return Outcome(error=worker.death(), spent=True)  # A forked child holds the pipe open.
+                if now - last_heard > request.time_limit_s:
+                    return Outcome(error=_hung(request.time_limit_s), spent=True)
+                continue
+            if message is None:
+                return Outcome(error=worker.death(), spent=True)
+            event = courier.loads(message)
+            if isinstance(event, Outcome):
+                return event
+            if not isinstance(event, Heartbeat):
+                step_s = max(event.eager_ms, event.plan_ms) / 1000 if _is_steady(event) else 0.0
+                run.emit(event)
+            last_heard = time.monotonic()
+
+
+def _is_steady(event: Event) -> bool:
+    return isinstance(event, Sample) and not event.recompiled
+
+
+def _hung(limit_s: float) -> TrialError:
+    return TrialError(
+        f"One compile or step took longer than the time limit of {limit_s:g} s, so the worker was ended. "
+        "If it needs that long, raise time_limit_s. The next trial starts a new worker."
+    )

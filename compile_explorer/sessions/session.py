@@ -1,0 +1,166 @@
+"""Runs jobs on one workload, one after another, in the background."""
+
+import queue
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Self, TypeVar
+
+import torch
+
+from compile_explorer.errors import ExplorerError, TrialError, WorkloadError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import resolve
+from compile_explorer.protocol.context import Job, Outcome
+from compile_explorer.protocol.failures import explained
+from compile_explorer.protocol.torch_settings import TorchSettings
+from compile_explorer.results.events import Event, Progress
+from compile_explorer.runtime.backends import check_settings
+from compile_explorer.sessions.dispatch import Dispatcher, Request
+from compile_explorer.sessions.run import Run
+from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
+from compile_explorer.worker.stepping.toolchain import WarmUpJob
+from compile_explorer.workloads.subject import device_of
+from compile_explorer.workloads.workload import Workload
+
+T = TypeVar("T")
+TIME_LIMIT_S = 1800.0
+
+
+class Session:
+    """Returns at once, and starts the worker in the background. A worker that is lost is replaced.
+
+    Args:
+        workload: It is sent again whenever its model has changed. `session.workload` may be assigned.
+        in_process: Run jobs on a thread of this process, where they can only be cancelled between steps.
+        warm: Start the default backend's toolchain ahead of the first job.
+        time_limit_s: How long one compile or one step may take before the worker counts as hung.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        in_process: bool = False,
+        *,
+        warm: bool = True,
+        time_limit_s: float = TIME_LIMIT_S,
+    ) -> None:
+        self.workload = require_workload(workload)
+        self.time_limit_s = require_seconds("time_limit_s", time_limit_s)
+        self._warm = warm and not in_process
+        self._dispatcher = Dispatcher(in_process)
+        self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._unfinished: list[Run[Any]] = []
+        self._lock = threading.Lock()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="compile-explorer-session", daemon=True)
+        if self._warm:
+            self._warm_up(TorchSettings.current())
+        self._thread.start()
+
+    def start(self, job: Job[T], on_event: Callable[[Event], object] | None = None) -> Run[T]:
+        """Queue `job` and return at once. A plan that cannot apply is refused here.
+
+        `on_event` is called from a background thread. What it raises cancels the job, and `wait()` raises it.
+        """
+        workload = require_workload(self.workload)
+        check = plan_checker(workload)
+        for plan in job.plans:
+            check(plan)
+        if torch.cuda.is_initialized():
+            allow_cuda_graphs_in_this_thread()  # Or a trial in this process might take them for its thread.
+        run: Run[T] = Run(job, on_event, check)
+        if not self._queue(run, TorchSettings.current()):
+            raise TrialError("This session is closed. Open a new one.")
+        return run
+
+    @property
+    def worker_pid(self) -> int | None:
+        return self._dispatcher.worker_pid
+
+    def close(self) -> None:
+        """Cancel all jobs, end the worker and remove its files."""
+        with self._lock:
+            self._closed = True
+            unfinished = list(self._unfinished)
+        self._dispatcher.closing.set()
+        for run in unfinished:
+            run.cancel()
+        self._requests.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _queue(self, run: Run[Any], settings: TorchSettings) -> bool:
+        with self._lock:
+            if not self._closed:
+                self._unfinished.append(run)
+                self._requests.put(Request(run, self.workload, settings, self.time_limit_s))
+            return not self._closed
+
+    def _warm_up(self, settings: TorchSettings) -> None:
+        """Nobody waits for this run. What fails in it fails again in the next job, and is raised there."""
+
+        def tell_waiting_runs(event: Event) -> None:
+            for run in self._unfinished[1:] if isinstance(event, Progress) else ():
+                run.emit(event)
+
+        self._queue(Run(WarmUpJob(), tell_waiting_runs, lambda plan: None), settings)
+
+    def _serve(self) -> None:
+        try:
+            while request := self._requests.get():
+                self._handle(request)
+        finally:
+            self._dispatcher.close()
+
+    def _handle(self, request: Request) -> None:
+        run, outcome = request.run, None
+        if run.claim():
+            try:
+                outcome = self._dispatcher.execute(request)
+            except ExplorerError as error:
+                outcome = Outcome(error=error)
+            except Exception as error:  # noqa: BLE001  The caller would wait for ever.
+                self._dispatcher.close()
+                outcome = Outcome(error=explained(error))
+        with self._lock:
+            self._unfinished.remove(run)
+            is_idle = not self._unfinished
+        if outcome is not None:
+            if outcome.spent and is_idle and self._warm and not isinstance(run.job, WarmUpJob):
+                self._warm_up(request.settings)
+            run.finish(outcome)
+
+
+def plan_checker(workload: Workload) -> Callable[[Plan], None]:
+    """Raises what applying a plan would: a wrong selector, backend, mode or option. It reads the model once."""
+    tree, device = cache(lambda: ModuleTree(workload.skeleton)), cache(lambda: device_of(workload))
+
+    def check(plan: Plan) -> None:
+        regions = resolve(tree(), plan)
+        for settings in {region.settings for region in regions.values()} | {plan.function_settings}:
+            if settings is not None:
+                check_settings(settings, device())
+
+    return check
+
+
+def require_workload(workload: object) -> Workload:
+    if not isinstance(workload, Workload):
+        raise WorkloadError(
+            f"Expected a ce.Workload, but got a {type(workload).__name__}. Pass ce.Workload(model, inputs)."
+        )
+    return workload
+
+
+def require_seconds(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
+        raise TrialError(f"{name} is a number of seconds, 0 or more, not {value!r:.40}.")
+    return float(value)

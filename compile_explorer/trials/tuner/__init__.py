@@ -1,0 +1,1 @@
+"""How `ce.tune` chooses what to try next."""

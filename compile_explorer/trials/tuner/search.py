@@ -1,0 +1,241 @@
+"""The course of a search: survey eager, rank candidates on single blocks, confirm the leaders."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from compile_explorer.errors import Cancelled, ExplorerError, TrialError
+from compile_explorer.plans.settings import Settings
+from compile_explorer.results import ranking
+from compile_explorer.results.events import Notice
+from compile_explorer.results.result import Result
+from compile_explorer.results.text import duration, headline, memory, one_line
+from compile_explorer.results.tuning import EAGER, Stopped, Tuning
+from compile_explorer.sessions.pool import Advance, Pool
+from compile_explorer.trials.tuner.candidates import (
+    Forecast,
+    by_name,
+    default_candidates,
+    forecasts,
+    plan_for,
+)
+from compile_explorer.worker.jobs.block_jobs import BlocksJob, Survey, SurveyJob
+from compile_explorer.worker.jobs.measure_job import MeasureJob
+
+QUICKEST_COMPILE_S = 0.1
+"""Tracing alone takes longer, so a job that is shorter than this needs no trial."""
+_SCREENING_SHARE = 0.6
+"""Of the budget. The rest is kept for confirming."""
+_LEADERS = {"regional": 2, "regional+rest": 1, "full": 1}
+BLOCK_SAMPLING_S, MODEL_SAMPLING_S = 1.0, 3.0
+
+
+@dataclass(frozen=True)
+class Goal:
+    steps: int
+    budget_s: float
+    max_memory: int | None
+    candidates: Sequence[Settings] | None
+
+
+class Search:
+    def __init__(self, goal: Goal, pool: Pool) -> None:
+        self._goal, self._pool, self._began = goal, pool, time.monotonic()
+        self._survey: Survey | None = None
+        self._candidates: dict[str, Settings] = {}
+        self._screened: dict[str, tuple[Result, ...]] = {}
+        self._results: dict[str, Result] = {}
+        self._failures: dict[str, str] = {}
+        self._done, self._total = 0, 1
+        self._was_cut_short = False
+
+    def run(self) -> Tuning:
+        self._take_survey()
+        if self._survey and self._candidates:
+            if self._survey.variants:
+                self._screen(self._survey)
+                self._confirm(self._leaders(self._survey))
+            else:
+                self._confirm(self._everything(self._survey))
+        return self._tuning()
+
+    def _take_survey(self) -> None:
+        for _, outcome in self._pool.run([(EAGER, SurveyJob())], self._is_out_of_time):
+            if isinstance(outcome, Survey):
+                if self._goal.max_memory is not None and outcome.eager_peak_memory_bytes is None:
+                    raise TrialError(
+                        f"torch does not count memory on {outcome.device}. Leave max_memory out."
+                    )
+                self._survey = outcome
+                if self._best_total_s() > QUICKEST_COMPILE_S:
+                    self._candidates = by_name(self._goal.candidates or default_candidates(outcome))
+                    trials = len(self._candidates)
+                    self._total += (
+                        trials + len(outcome.scopes) if outcome.variants else trials * len(outcome.scopes)
+                    )
+                self._advance(EAGER, f"{outcome.eager_step_ms:.2f} ms a step")
+            elif not isinstance(outcome, Cancelled):
+                raise outcome
+
+    def _screen(self, survey: Survey) -> None:
+        def jobs() -> Iterator[tuple[str, BlocksJob]]:
+            for name, settings in self._candidates.items():
+                # The defaults come in order of compile time, so none of the others can pay either.
+                compiles_s = [
+                    b.compile_s for bs in self._screened.values() for b in bs if ranking.is_sound(b)
+                ]
+                if not self._goal.candidates and min(compiles_s, default=0) > 2 * self._best_total_s():
+                    return
+                yield name, BlocksJob(settings, survey.variants, BLOCK_SAMPLING_S)
+
+        def should_stop() -> bool:
+            has_leader = any(ranking.is_sound(b) for blocks in self._screened.values() for b in blocks)
+            return self._is_out_of_time(_SCREENING_SHARE if has_leader else 1.0)
+
+        for name, outcome in self._pool.run(jobs(), should_stop):
+            if isinstance(outcome, ExplorerError):
+                self._fail(f"{name} on one block", outcome)
+                continue
+            self._screened[name] = outcome
+            worst = min(outcome, key=lambda block: (ranking.is_sound(block), block.speedup))
+            where = "one block" if len(outcome) == 1 else f"the worst of {len(outcome)} blocks"
+            self._advance(f"{name} on {where}", headline(worst))
+            for note in {
+                note for block in outcome for status in block.regions.values() for note in status.notes
+            }:
+                self._pool.emit(Notice(note))
+
+    def _leaders(self, survey: Survey) -> Iterator[tuple[str, MeasureJob] | None]:
+        waiting = forecasts(survey, self._candidates, self._screened, self._goal.steps)
+        # A regional plan is quick to measure, and gives an answer in case time runs out.
+        first = next((forecast for forecast in waiting if forecast.scope == "regional"), None)
+        waiting.sort(key=lambda forecast: forecast is not first)
+        started: list[Forecast] = []
+        # Asked anew after each trial: a leader that fails frees its place.
+        while waiting:
+            chosen = next((f for f in waiting if self._is_worth_confirming(f, started)), None)
+            if chosen is None:
+                yield None
+                continue
+            waiting.remove(chosen)
+            if chosen.hoped.start_s > self._goal.budget_s - self._elapsed_s():
+                self._was_cut_short = True
+            else:
+                started.append(chosen)
+                yield chosen.name, MeasureJob(chosen.plan, MODEL_SAMPLING_S, warm_compile=False)
+
+    def _is_worth_confirming(self, forecast: Forecast, started: Sequence[Forecast]) -> bool:
+        rivals = [f for f in started if f.scope == forecast.scope and not self._is_ruled_out(f.name)]
+        places = max(_LEADERS[forecast.scope], len(self._pool.lanes) // len(_LEADERS))
+        return len(rivals) < places and forecast.hoped.total_s(self._goal.steps) < self._best_total_s()
+
+    def _is_ruled_out(self, name: str) -> bool:
+        result = self._results.get(name)
+        if result is None:
+            return name in self._failures
+        return not (
+            ranking.is_sound(result) and ranking.fits(result.peak_memory_bytes, self._goal.max_memory)
+        )
+
+    def _everything(self, survey: Survey) -> Iterator[tuple[str, MeasureJob]]:
+        for scope in survey.scopes:
+            for name, settings in self._candidates.items():
+                yield (
+                    f"{scope} {name}",
+                    MeasureJob(plan_for(scope, settings), MODEL_SAMPLING_S, warm_compile=False),
+                )
+
+    def _confirm(self, jobs: Iterator[tuple[str, MeasureJob] | None]) -> None:
+        for name, outcome in self._pool.run(jobs, self._is_out_of_time):
+            if isinstance(outcome, ExplorerError):
+                self._fail(name, outcome)
+                continue
+            self._results[name] = outcome
+            self._advance(name, headline(outcome), outcome)
+
+    def _fail(self, name: str, error: ExplorerError) -> None:
+        if not isinstance(error, Cancelled):
+            self._failures[name] = "\n".join([str(error), *getattr(error, "__notes__", ())])
+            self._advance(name, one_line(error))
+
+    def _advance(self, name: str, text: str, result: Result | None = None) -> None:
+        self._done += 1
+        self._pool.emit(Advance(self._done, max(self._done, self._total), f"{name}: {text}", name, result))
+
+    def _elapsed_s(self) -> float:
+        return time.monotonic() - self._began
+
+    def _is_out_of_time(self, share: float = 1.0) -> bool:
+        is_late = self._elapsed_s() >= share * self._goal.budget_s
+        self._was_cut_short |= is_late
+        return is_late
+
+    def _eager_fits(self) -> bool:
+        return self._survey is None or ranking.fits(
+            self._survey.eager_peak_memory_bytes, self._goal.max_memory
+        )
+
+    def _best(self) -> str:
+        return (
+            ranking.best(self._results, self._goal.steps, self._goal.max_memory, self._eager_fits()) or EAGER
+        )
+
+    def _best_total_s(self) -> float:
+        """On the scale of the survey's eager step, as forecasts are."""
+        assert self._survey is not None
+        name, totals = self._best(), self._totals_s()
+        if name == EAGER and not self._eager_fits():
+            return math.inf
+        return totals[name] / totals[EAGER] * self._goal.steps * self._survey.eager_step_ms / 1000
+
+    def _totals_s(self) -> dict[str, float]:
+        if not self._results:
+            return {EAGER: self._goal.steps * self._survey.eager_step_ms / 1000} if self._survey else {}
+        lines = {EAGER: ranking.eager_line(self._results)} | ranking.lines(self._results)
+        return {name: line.total_s(self._goal.steps) for name, line in lines.items()}
+
+    def _tuning(self) -> Tuning:
+        name = self._best()
+        stopped: Stopped = "budget" if self._was_cut_short else "finished"
+        stopped = "cancelled" if self._pool.cancelled.is_set() else stopped
+        caveats = {
+            "budget": f" The budget of {self._goal.budget_s:g} s cut the search short; a larger one may find better.",
+            "cancelled": " The search was cancelled, so this is the best so far.",
+        }
+        paths = [variant.paths[0] for variant in self._survey.variants] if self._survey else []
+        return Tuning(
+            name=name,
+            reason=self._reason(name) + caveats.get(stopped, ""),
+            steps=self._goal.steps,
+            stopped=stopped,
+            within_memory=name != EAGER or self._eager_fits(),
+            results=self._results,
+            total_s=self._totals_s(),
+            blocks={name: dict(zip(paths, found, strict=True)) for name, found in self._screened.items()},
+            failures=self._failures,
+            elapsed_s=self._elapsed_s(),
+        )
+
+    def _reason(self, name: str) -> str:
+        if self._survey is None:
+            return "Nothing was measured, so the plan is eager."
+        totals, limit = self._totals_s(), self._goal.max_memory
+        job, eager = (
+            f"a job of {self._goal.steps:,} step{'s' * (self._goal.steps > 1)}",
+            duration(totals[EAGER]),
+        )
+        within = "" if limit is None else f" within {memory(limit)}"
+        if name != EAGER:
+            unchecked = " Its outputs could not be compared." * (self._results[name].matches_eager is None)
+            return (
+                f"Best for {job}{within}: {name}, which takes {duration(totals[name])} with compiling. "
+                f"Eager takes {eager}.{unchecked}"
+            )
+        if not self._eager_fits():
+            needed = memory(self._survey.eager_peak_memory_bytes or 0)
+            return f"Nothing that was measured stays{within}; eager needs {needed}. Use a smaller batch or dtype."
+        trials = [*self._results.values(), *(block for blocks in self._screened.values() for block in blocks)]
+        if (trials or self._failures) and not any(map(ranking.is_sound, trials)):
+            return f"No candidate ran compiled with eager's outputs, so the plan is eager. It takes {eager} for {job}."
+        return f"Best for {job}{within}: eager, which takes {eager}. No plan was found to pay for its compile time."

@@ -1,0 +1,199 @@
+"""One trial: a plan compiled cold, then timed against eager."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from compile_explorer.errors import ExplorerWarning
+from compile_explorer.plans.plan import Plan
+from compile_explorer.protocol.context import Context
+from compile_explorer.results.events import Event, Notice
+from compile_explorer.results.result import Generation, Result
+from compile_explorer.results.statistics import break_even_steps, paired_speedup, percentile
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.sessions.session import TIME_LIMIT_S, Session, require_seconds
+from compile_explorer.torch_private.trials import empty_compile_caches
+from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
+from compile_explorer.worker.stepping.memory import cuda_graph_bytes, peak_memory_bytes
+from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled, settings_in
+from compile_explorer.worker.stepping.steps import Steps, Timing, prepared_steps
+from compile_explorer.worker.stepping.toolchain import start_toolchains
+from compile_explorer.workloads.environment import describe_environment
+from compile_explorer.workloads.workload import Workload
+
+SAMPLING_S = 10.0
+
+
+def measure(
+    workload: Workload,
+    plan: Plan,
+    *,
+    sampling_s: float = SAMPLING_S,
+    warm_compile: bool = True,
+    in_process: bool = False,
+    time_limit_s: float = TIME_LIMIT_S,
+) -> Result:
+    """Compile `plan` from nothing in a worker process, and time it against eager.
+
+    Args:
+        sampling_s: The longest time to spend on timing steps. Ten pairs are always taken.
+        warm_compile: Also compile a second time, to see what the disk cache saves.
+        in_process: Use no worker. The model is left as it was, but must not be used meanwhile.
+        time_limit_s: How long one compile or one step may take before the worker counts as hung.
+    """
+    events: list[Event] = []
+    with Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session:
+        result = session.start(MeasureJob(plan, sampling_s, warm_compile), events.append).wait()
+    for event in events:
+        if isinstance(event, Notice):
+            warnings.warn(event.text, ExplorerWarning, stacklevel=2)
+    return result
+
+
+@dataclass(frozen=True)
+class MeasureJob:
+    """See `measure`. Another job may call `run` with its own context, as often as it likes."""
+
+    plan: Plan
+    sampling_s: float = SAMPLING_S
+    warm_compile: bool = True
+
+    def __post_init__(self) -> None:
+        require_seconds("sampling_s", self.sampling_s)
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return (self.plan,)
+
+    def run(self, context: Context) -> Result:
+        earlier_notes = list(context.notes)
+        try:
+            with context.exclusive(), prepared_steps(context) as steps:
+                toolchain_s = start_toolchains(context, settings_in(steps, self.plan))
+                with empty_compile_caches():
+                    forget_compiled(context)
+                    result = self._measure(steps)
+            return replace(result, toolchain_s=toolchain_s, notes=(*context.notes, *result.notes))
+        finally:
+            context.notes[:] = earlier_notes  # They are about this plan, not about the job's next one.
+
+    def _measure(self, steps: Steps) -> Result:
+        context, warm_compile_s = steps.context, None
+        with Pairing(steps) as pairing:
+            result, is_random = self._time(pairing)
+        if self.warm_compile and result.compile_s:
+            context.progress("Compiling again from the disk cache")
+            forget_compiled(context)
+            with Pairing(steps, report=False) as pairing:
+                pairing.use(self.plan)
+                warm_compile_s = _compile_s(pairing, pairing.warm_up())
+        if is_random:
+            context.progress("Comparing outputs without dropout")
+            agreement = compare_without_dropout(steps, self.plan)
+            result = replace(
+                result,
+                matches_eager=agreement.matches,
+                largest_difference=agreement.largest_difference,
+                notes=(*result.notes, agreement.note),
+            )
+        if result.matches_eager is False:
+            result = replace(result, break_even_steps=None)
+        return replace(result, warm_compile_s=warm_compile_s)
+
+    def _time(self, pairing: Pairing) -> tuple[Result, bool]:
+        steps, context, subject = pairing.steps, pairing.steps.context, pairing.steps.subject
+        steps.timed_pass()  # Lazy set-up, such as an optimizer's state, is no part of a step's peak.
+        eager_memory = peak_memory_bytes(steps)
+        pools = cuda_graph_bytes(subject.device)
+
+        context.progress("Compiling")
+        pairing.use(self.plan)
+        first_steps_s = pairing.warm_up()
+
+        context.progress("Timing")
+        pairs = pairing.sample(self.sampling_s)
+        samples = tuple(pair.sample for pair in pairs)
+        steady = [pair for pair in pairs if not pair.sample.recompiled]
+        eager_ms, plan_ms = [p.eager.step_ms for p in steady], [p.planned.step_ms for p in steady]
+        speedup = paired_speedup(samples)
+        late_s = sum(s.plan_ms - median(plan_ms) for s in samples if s.recompiled) * len(steps.batches) / 1000
+        compile_s = _compile_s(pairing, first_steps_s + late_s)
+        # Taken now, so that they tell what was timed and not what the checks below did.
+        statuses, regions, loss = pairing.statuses(), pairing.applied.status(), pairing.loss_status()
+        artifacts = {path: pairing.applied.artifacts(path) for path in regions}
+
+        context.progress("Comparing outputs")
+        agreement = compare_with_eager(pairing)
+        memory = peak_memory_bytes(steps)
+
+        nvtx = any(settings.nvtx for settings in settings_in(steps, self.plan))
+        reason = _why_no_verdict(self.plan, statuses, nvtx)
+        notes = [note for status in statuses for note in status.notes]
+        notes += _shortfall(statuses) if not reason else []
+        notes += [agreement.note] if agreement.note and not agreement.is_random else []
+        result = Result(
+            plan=self.plan,
+            workload=subject.describe(),
+            verdict=None if reason else speedup.verdict,
+            reason=reason,
+            speedup=speedup.estimate,
+            speedup_interval=(speedup.low, speedup.high),
+            step_ms=percentile(plan_ms, 50),
+            step_p95_ms=percentile(plan_ms, 95),
+            eager_step_ms=percentile(eager_ms, 50),
+            eager_step_p95_ms=percentile(eager_ms, 95),
+            samples=samples,
+            compile_s=compile_s,
+            break_even_steps=None if reason else break_even_steps(compile_s, median(eager_ms), speedup),
+            matches_eager=agreement.matches,
+            largest_difference=agreement.largest_difference,
+            peak_memory_bytes=memory and memory + max(0, cuda_graph_bytes(subject.device) - pools),
+            eager_peak_memory_bytes=eager_memory,
+            generation=_generation([pair.planned for pair in steady]),
+            eager_generation=_generation([pair.eager for pair in steady]),
+            regions=regions,
+            loss=loss,
+            nvtx=nvtx,
+            notes=tuple(dict.fromkeys(notes)),
+            environment=describe_environment(
+                subject.model, subject.device, subject.workload.autocast, context.host.in_process
+            ),
+            artifacts=artifacts,
+        )
+        return result, agreement.is_random
+
+
+def _compile_s(pairing: Pairing, extra_step_s: float) -> float:
+    """Some of the cost comes only when a graph first runs: autotuning, recording CUDA graphs, Thunder."""
+    in_regions_s = sum(status.compile_s for status in pairing.statuses())
+    return max(in_regions_s, extra_step_s) if in_regions_s else 0.0
+
+
+def _why_no_verdict(plan: Plan, statuses: list[RegionStatus], nvtx: bool) -> str:
+    if plan.function_settings and not statuses:
+        return "Nothing ran compiled. The plan compiles only functions, and the workload has no loss=."
+    if statuses and not any(status.ran_compiled for status in statuses):
+        causes = (f"{s.path or 'The model'}: {s.reason or s.state}" for s in statuses if s.state != "pending")
+        return f"Nothing ran compiled. {next(causes, 'The step never calls what the plan selects.')}"
+    if nvtx:
+        return "NVTX ranges were on, and they slow steps down. Measure without nvtx=True for a verdict."
+    return ""
+
+
+def _shortfall(statuses: list[RegionStatus]) -> list[str]:
+    """A verdict on a plan of which a part ran eager has to say so."""
+    eager = [status for status in statuses if not status.ran_compiled]
+    if not eager:
+        return []
+    cause = f"{eager[0].path or 'The model'}: {eager[0].reason or 'the step never calls it.'}"
+    return [f"{len(eager)} of {len(statuses)} regions did not run compiled. {cause}"]
+
+
+def _generation(timings: Sequence[Timing]) -> Generation | None:
+    if not timings[0].tokens:
+        return None
+    return Generation(
+        median(timing.first_token_ms for timing in timings),
+        median(1000 * timing.tokens / timing.step_ms for timing in timings),
+    )

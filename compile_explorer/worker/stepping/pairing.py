@@ -1,0 +1,186 @@
+"""Steps under a plan and eager steps, side by side."""
+
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from compile_explorer.errors import TrialError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import resolve
+from compile_explorer.plans.settings import Settings
+from compile_explorer.protocol.context import Context
+from compile_explorer.results.events import RegionUpdate, Sample
+from compile_explorer.results.statistics import FEWEST_PAIRS, paired_speedup
+from compile_explorer.runtime.apply import apply_with_tree, forget_graphs
+from compile_explorer.runtime.functions import compile_function
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.torch_private import trials as private
+from compile_explorer.worker.stepping.steps import Steps, Timing
+
+MOST_PAIRS = 2000
+MOST_RECOMPILES = 100
+TIGHT = 1.02
+"""Sampling stops early once the interval's ends are within this factor."""
+# CUDA graphs warm up in the first pass and record in the second.
+_WARM_UP_PASSES = 3
+
+
+@dataclass(frozen=True)
+class Pair:
+    sample: Sample
+    eager: Timing
+    planned: Timing
+
+
+class Pairing:
+    """Puts plans on the model of `steps`, one after another. Use it as a context manager."""
+
+    def __init__(self, steps: Steps, report: bool = True) -> None:
+        self.steps, self._report = steps, report
+        self.applied = apply_with_tree(steps.model, steps.tree, Plan())
+        self._losses: dict[Settings, Any] = {}
+        self._loss: Any = None
+        self._order = random.Random()
+        self._is_switching = False
+
+    def __enter__(self) -> "Pairing":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.applied.undo()
+        self.steps.loss, self.steps.around_step = self.steps.workload.loss, nullcontext
+        forget_graphs(self.steps.model)
+
+    def use(self, plan: Plan) -> None:
+        """Graphs that were built for an earlier plan are kept."""
+        steps = self.steps
+        earlier, self.applied = self.applied, apply_with_tree(steps.model, steps.tree, plan)
+        if self._report and self.applied is not earlier:
+            self.applied.watch(self._tell)
+        self._loss = None
+        if plan.function_settings and steps.workload.loss is None:
+            steps.context.notice(
+                "The plan compiles functions, but the workload has no loss= to apply that to."
+            )
+        elif plan.function_settings and steps.workload.loss is not None:
+            if plan.function_settings not in self._losses:
+                self._losses[plan.function_settings] = compile_function(
+                    _as_new_function(steps.workload.loss), plan
+                )
+            self._loss = self._losses[plan.function_settings]
+        steps.loss, steps.around_step = self._loss or steps.workload.loss, self.applied.step
+
+    @contextmanager
+    def eager(self) -> Iterator[None]:
+        steps = self.steps
+        planned = steps.loss, steps.around_step
+        steps.loss, steps.around_step = steps.workload.loss, nullcontext
+        try:
+            with self.applied.paused():
+                yield
+        finally:
+            steps.loss, steps.around_step = planned
+
+    def loss_status(self) -> RegionStatus | None:
+        return self._loss.status() if self._loss else None
+
+    def statuses(self) -> list[RegionStatus]:
+        """Of the regions and the loss."""
+        return [*self.applied.status().values(), *([self._loss.status()] if self._loss else ())]
+
+    def warm_up(self) -> float:
+        """Run until steps are steady. Gives the seconds that compiling added to them."""
+        before = self.compilations()
+        first = self.steps.timed_pass()
+        return 0.0 if self._is_steady(before) else self._settle(first, before)
+
+    def switch(self, plan: Plan, index: int) -> tuple[float, Sample | None]:
+        """`use` and `warm_up`. Where the plan's graphs exist, its first steps already give a sample."""
+        self.use(plan)
+        before, self._is_switching = self.compilations(), True
+        try:
+            first = self.pair(index)
+        finally:
+            self._is_switching = False
+        return (0.0, first.sample) if self._is_steady(before) else (self._settle(first.planned, before), None)
+
+    def pair(self, index: int, before_each: Callable[[], None] = lambda: None) -> Pair:
+        before = self.compilations()
+        timings = {}
+        for is_eager in self._order.sample([True, False], 2):
+            before_each()
+            with self.eager() if is_eager else nullcontext():
+                timings[is_eager] = self.steps.timed_pass()
+        eager, planned = timings[True], timings[False]
+        return Pair(
+            Sample(index, eager.step_ms, planned.step_ms, self.compilations() != before), eager, planned
+        )
+
+    def sample(self, seconds: float) -> list[Pair]:
+        """Pairs until the interval is tight or the time is up. Whether it excludes 1 plays no part."""
+        pairs: list[Pair] = []
+        begin, steady, next_look = time.monotonic(), 0, 2 * FEWEST_PAIRS
+        while steady < MOST_PAIRS:
+            pairs.append(self.pair(len(pairs)))
+            self.steps.context.emit(pairs[-1].sample)
+            steady += not pairs[-1].sample.recompiled
+            elapsed = time.monotonic() - begin
+            if len(pairs) - steady > MOST_RECOMPILES and steady < FEWEST_PAIRS:
+                raise TrialError(
+                    f"Something compiled again in more than {MOST_RECOMPILES} steps, so there is no steady step "
+                    "to time. Lower recompile_limit: the region then falls back, and its status names the guard."
+                )
+            if steady >= FEWEST_PAIRS and elapsed >= seconds:
+                break
+            # A short calm spell says little about the machine, so a tenth of the time is always used.
+            if steady >= next_look and elapsed >= seconds / 10:
+                speedup, next_look = paired_speedup([pair.sample for pair in pairs]), steady * 5 // 4
+                if speedup.high / speedup.low <= TIGHT:
+                    break
+        return pairs
+
+    def compilations(self) -> int:
+        return self.applied.compilations + (int(self._loss.compilations) if self._loss else 0)
+
+    def _is_steady(self, compilations_before: int) -> bool:
+        return self.compilations() == compilations_before and self.steps.subject.device.type != "cuda"
+
+    def _settle(self, first: Timing, compilations_before: int) -> float:
+        times_ms = [first.step_ms, *(self.steps.timed_pass().step_ms for _ in range(_WARM_UP_PASSES - 1))]
+        if self.compilations() == compilations_before:
+            return 0.0
+        return (sum(times_ms) - len(times_ms) * min(times_ms)) * len(self.steps.batches) / 1000
+
+    def _tell(self, status: RegionStatus, compiling: bool) -> None:
+        # A message from each region that only reuses a graph would slow the step that is being timed.
+        if compiling or status.compile_s or not self._is_switching:
+            self.steps.context.emit(RegionUpdate(status, compiling))
+
+
+def _as_new_function(own: Callable[..., Any]) -> Callable[..., Any]:
+    """The loss may be a module, and graphs that an earlier trial built for it would make this one warm."""
+
+    def loss(*arguments: Any) -> Any:
+        return own(*arguments)
+
+    loss.__qualname__ = "loss"
+    return loss
+
+
+def settings_in(steps: Steps, plan: Plan) -> set[Settings]:
+    """The settings that `plan` compiles anything of this workload with."""
+    found = {region.settings for region in resolve(steps.tree, plan).values()}
+    if plan.function_settings and steps.workload.loss is not None:
+        found.add(plan.function_settings)
+    return found
+
+
+def forget_compiled(context: Context) -> None:
+    """Make the next compile start over, but for the disk cache. The user's own graphs are never dropped."""
+    forget_graphs(context.subject.model)
+    private.forget_loaded_code()
+    if not context.host.in_process:
+        private.reset_compiler()

@@ -1,0 +1,189 @@
+"""One step of each kind of workload."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_explorer.errors import ExplorerError, WorkloadError
+from compile_explorer.protocol.context import Context
+from compile_explorer.protocol.failures import is_full_disk, ran_out_of_memory, summary
+from compile_explorer.runtime.apply import plans_set_aside
+from compile_explorer.runtime.user_compiles import without_user_compiles
+from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.worker.stepping.scratch import Scratch, scratch
+from compile_explorer.workloads.clocks import Stopwatch, synchronize
+from compile_explorer.workloads.environment import lacks_bf16, main_dtype
+from compile_explorer.workloads.generation import FixedTokens, TokenTimer, generate, keep_generate_eager
+from compile_explorer.workloads.inputs import as_call, describe_inputs, fresh_copy, innermost, tensors_in
+from compile_explorer.workloads.randomness import own_randomness, seed_step
+from compile_explorer.workloads.training import default_loss, make_optimizer, takes_target, with_labels
+
+GRADIENT = "gradient of "
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Means over the workload's batches."""
+
+    step_ms: float
+    first_token_ms: float = 0.0
+    tokens: float = 0.0
+
+
+class Steps:
+    """Runs the workload's steps on the model as it is now, with or without a plan. See `prepared_steps`."""
+
+    def __init__(self, context: Context, state: Scratch) -> None:
+        self.context, self.state = context, state
+        self.subject, self.workload = context.subject, context.subject.workload
+        self.model, self.batches = self.subject.model, self.subject.batches
+        self.loss = self.workload.loss
+        """The loss that steps call; a plan swaps in its compiled form."""
+        self.around_step: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.optimizer: torch.optim.Optimizer | None = None
+        self._loss_takes_target = self.loss is not None and takes_target(
+            self.loss, bool(self.subject.targets)
+        )
+
+    @cached_property
+    def tree(self) -> ModuleTree:
+        """Read once a step has run, since a model may build modules in its first."""
+        return ModuleTree(self.model)
+
+    def run(self, index: int) -> None:
+        """One whole step on the batch of that number."""
+        self._step(*self._arguments(index))
+
+    def timed_pass(self) -> Timing:
+        """One step on each batch. Copying the inputs is not timed."""
+        timings = []
+        for index in range(len(self.batches)):
+            self.context.check_cancelled()
+            arguments = self._arguments(index)
+            timer = TokenTimer(Stopwatch(self.subject.device))
+            output = self._step(*arguments, on_token=timer)
+            timings.append((timer.stopwatch.read_ms(), timer.first_ms, timer.tokens_in(output)))
+            del output
+        return Timing(*map(fmean, zip(*timings, strict=True)))
+
+    def observe(self, index: int, seed: int) -> dict[str, Tensor]:
+        """What a step computes from the first weights, by name, on the CPU."""
+        self.context.check_cancelled()
+        self.state.rewind()
+        seed_step(seed, self.subject.device)
+        forced = FixedTokens()
+        output = self._step(*self._arguments(index), on_token=forced, update=False)
+        if isinstance(output, int | float):
+            output = torch.tensor(output)
+        seen = dict(tensors_in(forced.scores, "scores") if forced.scores else tensors_in(output, "output"))
+        seen |= {GRADIENT + name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
+        seen = {name: tensor.detach().to("cpu", copy=True) for name, tensor in seen.items()}
+        self.model.zero_grad()
+        return seen
+
+    def prepare(self) -> None:
+        if self.workload.kind == "train":
+            if not innermost(self.model).training:
+                self.model.train()
+            self.optimizer = make_optimizer(self.workload, self.model)
+            self.state.copy(parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        batches = list(self.batches)
+        for index, batch in enumerate(batches):
+            self.context.check_cancelled()
+            with _rejections_explained(self, index):
+                if self.workload.kind == "train" and self.loss is None:
+                    batches[index] = with_labels(self.model, batch, self._autocast())
+                    self.batches = tuple(batches)
+                self.state.copy_what_is_written_by(lambda index=index: self.run(index))  # type: ignore[misc]
+                synchronize(self.subject.device)
+
+    def _arguments(self, index: int) -> tuple[Any, Any]:
+        # A step may write to its inputs, as it does to a KV cache.
+        batch = fresh_copy(self.batches[index])
+        return batch, self.subject.targets[index] if self.subject.targets else batch
+
+    def _step(self, batch: Any, target: Any, on_token: Any = None, update: bool = True) -> Any:
+        with self.around_step():
+            if self.workload.step:
+                with self._autocast():
+                    return self.workload.step(self.model, batch)
+            call = as_call(batch)
+            if self.optimizer is None:
+                with torch.no_grad(), self._autocast():
+                    if self.workload.kind == "generate":
+                        return generate(self.model, call, on_token)
+                    return self.model(*call.args, **call.kwargs)
+            with self._autocast():
+                loss = self._loss_of(self.model(*call.args, **call.kwargs), target)
+            loss.backward()
+            if update:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+                self.model.zero_grad()
+            return loss
+
+    def _loss_of(self, output: Any, target: Any) -> Any:
+        if self.loss is None:
+            return default_loss(output, self.context.notice)
+        loss = self.loss(output, target) if self._loss_takes_target else self.loss(output)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise WorkloadError(
+                f"The loss must return a tensor of one element, but gave {got}. Take its mean."
+            )
+        return loss
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        dtype = self.workload.autocast
+        return nullcontext() if dtype is None else torch.autocast(self.subject.device.type, dtype)
+
+
+@contextmanager
+def prepared_steps(context: Context) -> Iterator[Steps]:
+    """Steps that have run once in eager mode. On leaving, the model and the random state are as they were."""
+    subject = context.subject
+    context.host.trials += 1
+    uses_bf16 = torch.bfloat16 in (main_dtype(subject.model), subject.workload.autocast)
+    if uses_bf16 and lacks_bf16(subject.device):
+        context.notice(
+            "This card only emulates bfloat16, which is slow and which Inductor skips. Use float16."
+        )
+    if subject.workload.holds_user_compiles():
+        context.notice("What you had compiled in this model runs eager here, unless the plan compiles it.")
+    context.progress("Running eager")
+    model = subject.model
+    with own_randomness(), plans_set_aside(model), without_user_compiles(model), scratch(model) as state:
+        keep_generate_eager(model)
+        steps = Steps(context, state)
+        steps.prepare()
+        yield steps
+
+
+@contextmanager
+def _rejections_explained(steps: Steps, index: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ExplorerError) or ran_out_of_memory(error) or is_full_disk(error):
+            raise
+        model = innermost(steps.model)
+        which = f"batch {index}" if len(steps.batches) > 1 else "its inputs"
+        if not steps.workload.batches:
+            which = "the inputs made up for it"
+        takes = ", ".join(list(inspect.signature(type(model).forward).parameters)[1:])
+        remedy = f"Pass inputs of the right shape, dtype and device. Its forward takes: {takes}."
+        if steps.workload.step or steps.workload.loss is not None:
+            remedy += (
+                f" Check your {'step' if steps.workload.step else 'loss'} too: this error's notes show where."
+            )
+        raise WorkloadError(
+            f"With nothing compiled, a step of {type(model).__name__} fails on {which} "
+            f"({describe_inputs(steps.batches[index])}): {summary(error)}\n{remedy}"
+        ) from error

@@ -1,0 +1,65 @@
+"""A workload made ready in the process that measures it."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from compile_explorer.errors import ModelError
+from compile_explorer.runtime.backends import default_device
+from compile_explorer.torch_private.modules import own_tensors
+from compile_explorer.workloads.inputs import (
+    describe_inputs,
+    is_hugging_face,
+    made_up_inputs,
+    map_tensors,
+    tensors_in,
+)
+from compile_explorer.workloads.pretrained import load_pretrained
+from compile_explorer.workloads.workload import Workload
+
+
+@dataclass(frozen=True)
+class Subject:
+    workload: Workload
+    model: nn.Module
+    batches: tuple[Any, ...]
+    targets: tuple[Any, ...]
+    device: torch.device
+
+    def describe(self) -> str:
+        kind = "custom step" if self.workload.step else self.workload.kind
+        inputs = (
+            describe_inputs(self.batches[0]) if len(self.batches) == 1 else f"{len(self.batches)} batches"
+        )
+        return f"{self.workload.name}, {kind}, {inputs}"
+
+
+def load_subject(workload: Workload) -> Subject:
+    device = device_of(workload)
+    model, batches, targets = workload.model, workload.batches, workload.targets
+    if isinstance(model, str):
+        model = load_pretrained(model, workload.dtype, device)
+    if not batches:
+        batches = (made_up_inputs(model, workload.kind == "generate") if is_hugging_face(model) else None,)
+    if isinstance(workload.model, str) or not workload.batches:
+        batches, targets = map_tensors(lambda tensor: tensor.to(device), (batches, targets))
+    if workload.kind == "generate" and not hasattr(model, "generate"):
+        raise ModelError(f'{type(model).__name__} has no generate method. Use kind="forward", or pass step=.')
+    return Subject(workload, model, batches, targets, device)
+
+
+def device_of(workload: Workload) -> torch.device:
+    """The accelerator that holds the weights or the inputs, or else the CPU."""
+    if isinstance(workload.model, str):
+        return workload.device or default_device()
+    tensors = [tensor for module in workload.model.modules() for _, tensor in own_tensors(module)]
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise ModelError(f"{workload.name} has lazy layers without weights yet. Call it once first.")
+    weights = list(dict.fromkeys(tensor.device for tensor in tensors))
+    if weights and all(device.type == "meta" for device in weights):
+        raise ModelError(f"{workload.name} is on the meta device, so it cannot run. Load its weights first.")
+    devices = chain(weights, (tensor.device for _, tensor in tensors_in(workload.batches)))
+    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))

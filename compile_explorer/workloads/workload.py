@@ -1,0 +1,185 @@
+"""What to measure: a model, its inputs, and what one step does with them."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from itertools import islice
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from compile_explorer.errors import ModelError, WorkloadError, did_you_mean
+from compile_explorer.runtime.backends import default_device
+from compile_explorer.structure.tree import require_module
+from compile_explorer.torch_private.modules import is_compiled
+from compile_explorer.workloads.inputs import Call, as_call, fresh_copy, innermost, is_hugging_face
+from compile_explorer.workloads.pretrained import load_skeleton
+from compile_explorer.workloads.randomness import own_randomness
+
+Kind = Literal["forward", "train", "generate"]
+MAX_BATCHES = 64
+
+
+class Workload:
+    """A model and one step of work on it.
+
+    Args:
+        model: A module, or the name or folder of a Hugging Face model, which then loads in the worker.
+        inputs: A tensor, a tuple of positional arguments or a mapping of keywords. They are copied now.
+            Left out for a Hugging Face model, they are made up from its config.
+        kind: `"forward"` (without gradients), `"train"` or `"generate"`.
+        step: `step(model, inputs)`, in place of `kind`. What it returns is compared with eager's.
+        batches: Several inputs, in place of `inputs`. Steps go through them in turn.
+        loss: For training, `loss(output)` or `loss(output, target)`. The default is the model's own loss.
+        targets: The loss's second argument, one for each batch. The default is the batch itself.
+        optimizer: For training, an optimizer, or a function from parameters to one. The default is AdamW.
+        autocast: The dtype to autocast to.
+        dtype: For a model given by name. The default is float32 on the CPU, else the checkpoint's.
+        device: For a model given by name. The default is the accelerator, if there is one.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | str | os.PathLike[str],
+        inputs: Any = None,
+        kind: Kind = "forward",
+        *,
+        step: Callable[[Any, Any], Any] | None = None,
+        batches: Iterable[Any] | None = None,
+        loss: Callable[..., Tensor] | None = None,
+        targets: Iterable[Any] | None = None,
+        optimizer: torch.optim.Optimizer | Callable[..., torch.optim.Optimizer] | None = None,
+        autocast: torch.dtype | None = None,
+        dtype: torch.dtype | str | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self.model = os.fspath(model) if isinstance(model, str | os.PathLike) else require_module(model)
+        self.kind, self.step, self.loss, self.optimizer = kind, step, loss, optimizer
+        self.autocast, self.dtype = _as_dtype("autocast", autocast), _as_dtype("dtype", dtype)
+        self.device = None if device is None else _as_device(device)
+        if inputs is not None and batches is not None:
+            raise WorkloadError("Give either inputs or batches, not both.")
+        self.batches = _copies("batches", batches if inputs is None else [inputs])
+        """Empty where the inputs are to be made up."""
+        self.targets = _copies("targets", targets)
+        self._held_user_compiles = False
+        """Set in a pickle, where `Module.compile()` leaves no trace."""
+        self._check_step()
+        self._check_model()
+
+    @classmethod
+    def capture(cls, module: nn.Module, program: Callable[[], object], **keywords: Any) -> "Workload":
+        """Run `program()` until it calls `module`, and measure that call. `keywords` go to `Workload`."""
+        calls: list[Call] = []
+
+        def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            calls.append(fresh_copy(Call(args, kwargs)))
+            device_type = next(module.parameters(), torch.empty(0)).device.type
+            if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+                keywords.setdefault("autocast", torch.get_autocast_dtype(device_type))
+            raise _Captured
+
+        require_module(module)
+        if not callable(program):
+            raise WorkloadError("Pass a function that runs the program, as in lambda: pipe('a cat').")
+        try:
+            with module.register_forward_pre_hook(record, with_kwargs=True, prepend=True), own_randomness():
+                program()
+        except _Captured:
+            return cls(module, calls[0], **keywords)
+        raise WorkloadError(
+            f"The program never called this {type(module).__name__}. Pass the very module that it calls. If it "
+            "calls another method, such as vae.decode, capture the submodule that does the work (vae.decoder)."
+        )
+
+    @cached_property
+    def skeleton(self) -> nn.Module:
+        """The module to draw and to resolve plans against. For a name, it is on the meta device."""
+        return load_skeleton(self.model) if isinstance(self.model, str) else self.model
+
+    @property
+    def name(self) -> str:
+        return self.model if isinstance(self.model, str) else type(innermost(self.model)).__name__
+
+    def holds_user_compiles(self) -> bool:
+        modules = () if isinstance(self.model, str) else self.model.modules()
+        return self._held_user_compiles or any(map(is_compiled, modules))
+
+    def __repr__(self) -> str:
+        return f"<Workload: {self.name}, {'custom step' if self.step else self.kind}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "skeleton"}
+        return state | {"_held_user_compiles": self.holds_user_compiles()}
+
+    def _check_step(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise WorkloadError(
+                f"There is no kind {self.kind!r}. {did_you_mean(str(self.kind), get_args(Kind))}"
+            )
+        for name, value in (("step", self.step), ("loss", self.loss), ("optimizer", self.optimizer)):
+            if not (value is None or callable(value) or isinstance(value, torch.optim.Optimizer)):
+                raise WorkloadError(f"{name}= takes a function, not {value!r:.80}.")
+        if self.step and self.kind != "forward":
+            raise WorkloadError(f"A custom step does all the work itself, so leave out kind={self.kind!r}.")
+        if self.kind != "train" and (self.loss is not None or self.optimizer or self.targets):
+            raise WorkloadError('loss, targets and optimizer are for training. Add kind="train".')
+        if self.targets and (self.loss is None or len(self.targets) != len(self.batches)):
+            raise WorkloadError("targets= needs a loss, and is a list with one entry for each batch.")
+        if not self.step:
+            for batch in self.batches:
+                as_call(batch)
+
+    def _check_model(self) -> None:
+        if isinstance(self.optimizer, torch.optim.Optimizer):
+            own = set() if isinstance(self.model, str) else set(self.model.parameters())
+            if own.isdisjoint(p for group in self.optimizer.param_groups for p in group["params"]):
+                raise WorkloadError(
+                    "The optimizer holds none of this model's parameters. Pass the model's own optimizer, "
+                    "or a function such as lambda parameters: torch.optim.SGD(parameters, lr=0.01)."
+                )
+        if isinstance(self.model, str):
+            return
+        if self.dtype or self.device:
+            raise WorkloadError("dtype= and device= are for a model given by name. Use model.to(...) first.")
+        if not self.batches and not self.step and not is_hugging_face(self.model):
+            raise WorkloadError(
+                f"{self.name} needs inputs, as in ce.Workload(model, torch.randn(8, 64)). "
+                "They can only be made up for Hugging Face models."
+            )
+        if self.kind == "generate" and not hasattr(self.model, "generate"):
+            raise ModelError(f'{self.name} has no generate method. Use kind="forward", or pass step=.')
+
+
+class _Captured(BaseException):
+    """Ends the program. It is no `Exception`, so that the program's own handlers let it through."""
+
+
+def _copies(name: str, values: Iterable[Any] | None) -> tuple[Any, ...]:
+    if values is None:
+        return ()
+    if isinstance(values, Tensor | Mapping | str) or not isinstance(values, Iterable):
+        raise WorkloadError(f"{name}= takes a list, not a {type(values).__name__}. Write {name}=[...].")
+    taken = list(islice(values, MAX_BATCHES + 1))
+    if not 0 < len(taken) <= MAX_BATCHES:
+        raise WorkloadError(f"{name}= takes 1 to {MAX_BATCHES} entries. One batch of each shape is enough.")
+    return tuple(map(fresh_copy, taken))
+
+
+def _as_dtype(name: str, value: object) -> torch.dtype | None:
+    dtype = getattr(torch, value.removeprefix("torch."), value) if isinstance(value, str) else value
+    if dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        return dtype
+    raise WorkloadError(f"{name}= takes a floating-point dtype such as torch.bfloat16, not {value!r:.80}.")
+
+
+def _as_device(value: torch.device | str) -> torch.device:
+    try:
+        device = torch.device(value)
+    except (RuntimeError, TypeError):
+        raise WorkloadError(f'device= takes a device such as "cpu" or "cuda:0", not {value!r:.80}.') from None
+    is_there = device.type == default_device().type and (device.index or 0) < torch.accelerator.device_count()
+    if device.type != "cpu" and not is_there:
+        raise WorkloadError(f"This machine has no device {str(device)!r}. Use {str(default_device())!r}.")
+    return device
