@@ -10,6 +10,7 @@ from compile_explorer.structure.selectors import select
 
 if TYPE_CHECKING:
     from compile_explorer import recipes
+    from compile_explorer.results.comparison import Comparison, compare
     from compile_explorer.results.result import Result
     from compile_explorer.runtime.apply import applied_to, apply
     from compile_explorer.runtime.backends import backends
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from compile_explorer.runtime.functions import compile_function
     from compile_explorer.trials.nsys import nsys_command
     from compile_explorer.trials.tune import tune
-    from compile_explorer.ui.comparison import Comparison, compare
     from compile_explorer.ui.explorer import explore
     from compile_explorer.worker.jobs.measure_job import measure
     from compile_explorer.worker.jobs.profile_job import profile
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 
 # Imported on first use: Dynamo and the widgets each take seconds to load.
 _HOMES = {
-    "Comparison": "ui.comparison",
+    "Comparison": "results.comparison",
     "Result": "results.result",
     "Workload": "workloads.workload",
     "applied_to": "runtime.apply",
     "apply": "runtime.apply",
     "backends": "runtime.backends",
-    "compare": "ui.comparison",
+    "compare": "results.comparison",
     "compile_function": "runtime.functions",
     "compiled_copy": "runtime.copies",
     "explore": "ui.explorer",

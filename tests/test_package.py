@@ -41,7 +41,7 @@ def git_address(folder):
 def test_an_installed_copy_explores_a_model(source, tmp_path):
     site = tmp_path / "site"
     subprocess.run([*PIP, "install", *ALONE, "--target", site, source(tmp_path)], check=True)
-    front_end = Path("compile_explorer", "ui", "front_end")
+    front_end = Path("compile_explorer", "ui", "widgets", "front_end")
     assert {file.name for file in (site / front_end).iterdir()} == {
         file.name for file in (ROOT / front_end).iterdir()
     }

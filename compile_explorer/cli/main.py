@@ -9,7 +9,7 @@ import typer
 
 import compile_explorer as ce
 from compile_explorer.cli import options as o
-from compile_explorer.cli import outline
+from compile_explorer.cli import tree_listing as outline
 from compile_explorer.cli.answers import Answer, Exit, answering
 from compile_explorer.cli.doctor import run_checks
 from compile_explorer.cli.models import is_plan_file, load_plan, load_structure, load_workload

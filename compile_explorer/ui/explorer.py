@@ -9,13 +9,14 @@ from torch import nn
 from compile_explorer.errors import FileError, TrialError, WorkloadError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
+from compile_explorer.results import wording
+from compile_explorer.results.comparison import Comparison
 from compile_explorer.trials.nsys import nsys_command
-from compile_explorer.ui import still, summary, wording
-from compile_explorer.ui.activity import Activity
-from compile_explorer.ui.comparison import Comparison
-from compile_explorer.ui.editor import Urgency, action
-from compile_explorer.ui.runner import Runner
-from compile_explorer.ui.view import View, display_still
+from compile_explorer.ui.control.editor import Urgency, action
+from compile_explorer.ui.control.job_control import Runner
+from compile_explorer.ui.model.activity import Activity
+from compile_explorer.ui.plots import still, summary
+from compile_explorer.ui.widgets.view import View, display_still
 from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.workload import Workload
 

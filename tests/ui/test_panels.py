@@ -7,7 +7,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.runtime import thunder
-from compile_explorer.ui.outline import class_hue
+from compile_explorer.ui.model.outline import class_hue
 from tests.ui.widgets import (
     HOSTILE,
     Block,
@@ -79,7 +79,7 @@ def test_options_are_read_and_never_run(explore):
 def test_a_click_handler_that_raises_is_shown_and_raised_from_wait(explore, monkeypatch):
     ex = explore()
     with monkeypatch.context() as patch:
-        patch.setattr("compile_explorer.ui.editing.preset_plan", lambda *_: 1 / 0)
+        patch.setattr("compile_explorer.ui.model.editing.preset_plan", lambda *_: 1 / 0)
         click(ex, "Regional")
     assert "ZeroDivisionError: division by zero" in text(ex)
     click(ex, "Whole model")

@@ -7,9 +7,9 @@ import pytest
 from matplotlib.figure import Figure
 from matplotlib.image import imread
 
-from compile_explorer.ui import figures
-from compile_explorer.ui.figures import DARK, LIGHT, CompileBar, Latencies
-from compile_explorer.ui.live_plot import LivePlot
+from compile_explorer.ui.plots import figures
+from compile_explorer.ui.plots.figures import DARK, LIGHT, CompileBar, Latencies
+from compile_explorer.ui.plots.live_plot import LivePlot
 from tests.ui.widgets import HOSTILE
 
 

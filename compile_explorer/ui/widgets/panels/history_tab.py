@@ -6,13 +6,14 @@ import anywidget
 import ipywidgets
 import traitlets
 
+from compile_explorer.reports.break_even import break_even_png
+from compile_explorer.reports.markup import tag
+from compile_explorer.results import wording
 from compile_explorer.results.result import Result
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
-from compile_explorer.ui import summary, wording
-from compile_explorer.ui.break_even import break_even_png
-from compile_explorer.ui.markup import tag
-from compile_explorer.ui.panels.kit import Kit, front_end, set_visible
-from compile_explorer.ui.state import State
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import summary
+from compile_explorer.ui.widgets.kit import Kit, front_end, set_visible
 
 
 class TrialTable(anywidget.AnyWidget):

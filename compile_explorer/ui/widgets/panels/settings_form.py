@@ -7,10 +7,10 @@ import ipywidgets
 
 from compile_explorer.errors import PlanError
 from compile_explorer.plans.settings import Settings
+from compile_explorer.reports.markup import tag
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui import editing, marks
-from compile_explorer.ui.markup import tag
-from compile_explorer.ui.panels.kit import Kit
+from compile_explorer.ui.model import editing, marks
+from compile_explorer.ui.widgets.kit import Kit
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 

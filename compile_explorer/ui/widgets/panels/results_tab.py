@@ -2,13 +2,14 @@
 
 import time
 
-from compile_explorer.ui import figures, hot_spots, summary
-from compile_explorer.ui.activity import Activity
-from compile_explorer.ui.live_plot import LivePlot
-from compile_explorer.ui.markup import note, table, tag
-from compile_explorer.ui.outline import Outline
-from compile_explorer.ui.panels.kit import Kit, set_visible
-from compile_explorer.ui.state import State
+from compile_explorer.reports.markup import note, table, tag
+from compile_explorer.ui.model import hot_spots
+from compile_explorer.ui.model.activity import Activity
+from compile_explorer.ui.model.outline import Outline
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import figures, summary
+from compile_explorer.ui.plots.live_plot import LivePlot
+from compile_explorer.ui.widgets.kit import Kit, set_visible
 
 _LEAST_PAUSE_S = 0.4
 _PAUSE_PER_DRAWING_S = 12

@@ -15,8 +15,8 @@ from compile_explorer.sessions.run import Run
 from compile_explorer.sessions.session import Session, require_seconds
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, start_tune
-from compile_explorer.ui.activity import Activity, Kind
-from compile_explorer.ui.editor import Editor, action
+from compile_explorer.ui.control.editor import Editor, action
+from compile_explorer.ui.model.activity import Activity, Kind
 from compile_explorer.worker.jobs.live_job import LiveJob
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 from compile_explorer.worker.jobs.profile_job import Profile, ProfileJob

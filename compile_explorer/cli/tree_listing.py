@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from compile_explorer.results import wording
 from compile_explorer.results.text import text_table
 from compile_explorer.structure.repeats import find_repeats, repeated_nodes
 from compile_explorer.structure.tree import ModuleTree, Node, join
-from compile_explorer.ui import wording
 
 
 def tree_data(tree: ModuleTree, paths: list[str] | None) -> dict[str, Any]:

@@ -7,13 +7,15 @@ from typing import Any
 import anywidget
 import traitlets
 
+from compile_explorer.results import wording
 from compile_explorer.runtime.backends import BackendInfo
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui import editing, figures, hot_spots, marks, wording
-from compile_explorer.ui.completion import completions
-from compile_explorer.ui.outline import Outline, class_hue
-from compile_explorer.ui.panels.kit import Kit, front_end
-from compile_explorer.ui.state import State
+from compile_explorer.ui.model import editing, hot_spots, marks
+from compile_explorer.ui.model.completion import completions
+from compile_explorer.ui.model.outline import Outline, class_hue
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import figures
+from compile_explorer.ui.widgets.kit import Kit, front_end
 
 _MAIN_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
 

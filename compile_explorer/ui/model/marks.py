@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from compile_explorer.plans.regions import Region
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui.outline import Outline
+from compile_explorer.ui.model.outline import Outline
 
 STATE_SIGNS = {
     "compiling": "◌",

@@ -14,7 +14,7 @@ from compile_explorer.structure.repeats import repeated_nodes, rest_nodes
 from compile_explorer.structure.selector_syntax import is_plain
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import Node, join
-from compile_explorer.ui.outline import Outline
+from compile_explorer.ui.model.outline import Outline
 
 PRESETS = {
     "eager": (),

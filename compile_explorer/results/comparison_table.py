@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 
-from compile_explorer.results import ranking
+from compile_explorer.results import ranking, wording
 from compile_explorer.results.result import Result
 from compile_explorer.results.text import memory, one_line
-from compile_explorer.ui import wording
 
 _OUTPUTS = {True: "match eager", False: "DIFFER", None: "not compared"}
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 import ipywidgets
 
 from compile_explorer.runtime.backends import backends
-from compile_explorer.ui import figures
-from compile_explorer.ui.state import State
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import figures
 
 if TYPE_CHECKING:
     from compile_explorer.ui.explorer import Explorer
@@ -88,7 +88,9 @@ class Kit:
 
 
 def front_end(*names: str) -> str:
-    return "\n".join((files("compile_explorer.ui") / "front_end" / name).read_text("utf-8") for name in names)
+    return "\n".join(
+        (files("compile_explorer.ui.widgets") / "front_end" / name).read_text("utf-8") for name in names
+    )
 
 
 def set_class(widget: Any, name: str, present: bool) -> None:

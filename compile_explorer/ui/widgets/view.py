@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
 
-from compile_explorer.ui import still
-from compile_explorer.ui.editor import Urgency
-from compile_explorer.ui.panels.detail import DetailPanel
-from compile_explorer.ui.panels.files import ExportPanel, ImportPanel
-from compile_explorer.ui.panels.history import HistoryPanel
-from compile_explorer.ui.panels.kit import Kit, Panel, set_class, set_visible
-from compile_explorer.ui.panels.results import ResultsPanel
-from compile_explorer.ui.panels.toolbar import Toolbar
-from compile_explorer.ui.panels.tree import TreePanel
-from compile_explorer.ui.state import State
+from compile_explorer.ui.control.editor import Urgency
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import still
+from compile_explorer.ui.widgets.kit import Kit, Panel, set_class, set_visible
+from compile_explorer.ui.widgets.panels.file_tabs import ExportPanel, ImportPanel
+from compile_explorer.ui.widgets.panels.history_tab import HistoryPanel
+from compile_explorer.ui.widgets.panels.module_tab import DetailPanel
+from compile_explorer.ui.widgets.panels.results_tab import ResultsPanel
+from compile_explorer.ui.widgets.panels.toolbar import Toolbar
+from compile_explorer.ui.widgets.panels.tree_panel import TreePanel
 
 if TYPE_CHECKING:
     from compile_explorer.ui.explorer import Explorer

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 from compile_explorer.errors import ExplorerWarning, TrialError
 from compile_explorer.files import FilePath, write_atomically
 from compile_explorer.plans.plan import Plan
-from compile_explorer.results import comparison_file, ranking
+from compile_explorer.results import comparison_file, comparison_table, ranking
 from compile_explorer.results.result import Result
 from compile_explorer.results.text import printable, text_table
 from compile_explorer.sessions.pool import Executor, open_lanes, start_on, wait_or_interrupt
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.session import TIME_LIMIT_S, require_workload
 from compile_explorer.trials.compare import jobs_for, measure_each
-from compile_explorer.ui import comparison_table
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S
 from compile_explorer.workloads.workload import Workload
 
@@ -81,7 +80,7 @@ class Comparison(Mapping[str, Result]):
 
     def plot(self, steps: int | None = None) -> "Figure":
         """Total time against number of steps, with the crossings marked. `steps` marks a job's length."""
-        from compile_explorer.ui.break_even import break_even_figure
+        from compile_explorer.reports.break_even import break_even_figure
 
         if not self:
             raise TrialError(
@@ -104,7 +103,7 @@ class Comparison(Mapping[str, Result]):
 
     def save_html(self, path: FilePath) -> None:
         """Write a report that needs no other file and no network."""
-        from compile_explorer.ui.report import page
+        from compile_explorer.reports.html_report import page
 
         write_atomically(path, page(self, self.failures))
 
@@ -113,6 +112,6 @@ class Comparison(Mapping[str, Result]):
         return "\n".join(filter(None, [text_table(comparison_table.rows(self)), *map(printable, sentences)]))
 
     def _repr_html_(self) -> str:
-        from compile_explorer.ui.report import overview
+        from compile_explorer.reports.html_report import overview
 
         return overview(self, self.failures)

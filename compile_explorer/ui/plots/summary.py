@@ -6,12 +6,12 @@ from statistics import median
 from typing import NamedTuple
 
 from compile_explorer.plans.plan import Plan
+from compile_explorer.results import wording
 from compile_explorer.results.result import Result
-from compile_explorer.ui import wording
-from compile_explorer.ui.activity import Activity
-from compile_explorer.ui.figures import CompileBar, Latencies
-from compile_explorer.ui.marks import backend_name
-from compile_explorer.ui.state import State
+from compile_explorer.ui.model.activity import Activity
+from compile_explorer.ui.model.marks import backend_name
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots.figures import CompileBar, Latencies
 
 OUTPUTS = {True: "match eager", False: "differ from eager", None: "not compared"}
 

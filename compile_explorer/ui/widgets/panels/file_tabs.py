@@ -7,9 +7,9 @@ import ipywidgets
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.recipes.loading import SYSTEMS
-from compile_explorer.ui.markup import folded, note, tag
-from compile_explorer.ui.panels.kit import Kit
-from compile_explorer.ui.state import State
+from compile_explorer.reports.markup import folded, note, tag
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.widgets.kit import Kit
 
 
 class ExportPanel:

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
-from compile_explorer.ui import figures, marks, summary, wording
-from compile_explorer.ui.outline import Outline, class_hue
-from compile_explorer.ui.state import State
+from compile_explorer.results import wording
+from compile_explorer.ui.model import marks
+from compile_explorer.ui.model.outline import Outline, class_hue
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import figures, summary
 
 _BOXES = {"on": "[x]", "inside": "[.]", "mixed": "[-]", "off": "[ ]", "none": "   "}
 _TEXT_ROWS, _PICTURE_ROWS = 60, 18

@@ -17,9 +17,9 @@ from compile_explorer.runtime.backends import check_settings, default_device
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import ModuleTree, Node
-from compile_explorer.ui import editing, marks
-from compile_explorer.ui.outline import Outline
-from compile_explorer.ui.state import TABS, Selection, State
+from compile_explorer.ui.model import editing, marks
+from compile_explorer.ui.model.outline import Outline
+from compile_explorer.ui.model.state import TABS, Selection, State
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload
 

@@ -2,13 +2,15 @@
 
 from collections import defaultdict
 
-from compile_explorer.ui import advice, editing, marks, summary, wording
-from compile_explorer.ui.activity import Activity
-from compile_explorer.ui.markup import folded, note, tag
-from compile_explorer.ui.outline import Outline
-from compile_explorer.ui.panels.kit import Kit, set_visible
-from compile_explorer.ui.panels.settings import SettingsForm
-from compile_explorer.ui.state import State
+from compile_explorer.reports.markup import folded, note, tag
+from compile_explorer.results import wording
+from compile_explorer.ui.model import advice, editing, marks
+from compile_explorer.ui.model.activity import Activity
+from compile_explorer.ui.model.outline import Outline
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import summary
+from compile_explorer.ui.widgets.kit import Kit, set_visible
+from compile_explorer.ui.widgets.panels.settings_form import SettingsForm
 
 _MOST_NAMED = 4
 _MOST_EXPLAINED = 4

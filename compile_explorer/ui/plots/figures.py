@@ -13,8 +13,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, MaxNLocator
 
-from compile_explorer.ui import wording
-from compile_explorer.ui.marks import state_text
+from compile_explorer.results import wording
+from compile_explorer.ui.model.marks import state_text
 
 BLUE, GREY = "#3b7af0", "#8492a6"
 DPI = 160

@@ -8,12 +8,14 @@ from html import escape
 import ipywidgets
 
 from compile_explorer.errors import ExplorerError
+from compile_explorer.reports.markup import folded, note, tag
+from compile_explorer.results import wording
 from compile_explorer.structure.repeats import repeated_nodes
-from compile_explorer.ui import editing, summary, wording
-from compile_explorer.ui.activity import Activity
-from compile_explorer.ui.markup import folded, note, tag
-from compile_explorer.ui.panels.kit import Kit, set_class, set_visible
-from compile_explorer.ui.state import State
+from compile_explorer.ui.model import editing
+from compile_explorer.ui.model.activity import Activity
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import summary
+from compile_explorer.ui.widgets.kit import Kit, set_class, set_visible
 
 _PRESETS = {
     "eager": ("Eager", "Compile nothing"),

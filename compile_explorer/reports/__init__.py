@@ -1,0 +1,1 @@
+"""Results as plots and HTML. It needs matplotlib, and no widget."""

@@ -1,0 +1,1 @@
+"""What an explorer knows, as frozen data and pure functions."""

@@ -1,0 +1,1 @@
+"""Draws an explorer's state, and turns clicks into calls of its controls."""
