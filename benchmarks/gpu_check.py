@@ -25,9 +25,9 @@ PART_LIMIT_S = 560
 TESTS = {
     "runtime-tests": [f"tests/runtime/test_{name}.py" for name in ("cuda_graphs", "nvtx", "thunder")],
     "trial-tests": [
-        "tests/trials/test_device.py",
-        "tests/search/test_profile.py",
-        "tests/search/test_nsys.py",
+        "tests/worker/test_device.py",
+        "tests/trials/test_profile.py",
+        "tests/trials/test_nsys.py",
     ],
 }
 PLANS = {

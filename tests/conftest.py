@@ -1,6 +1,10 @@
 import pytest
 from hypothesis import settings
 
+from compile_explorer.sessions.session import Session
+from compile_explorer.worker.jobs.measure_job import MeasureJob
+from tests.toys import stack_workload
+
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -11,3 +15,21 @@ def _own_device_locks(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("COMPILE_EXPLORER_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
         yield
+
+
+@pytest.fixture(scope="session")
+def session(_own_device_locks):
+    """One worker for all tests that leave it alive: starting one takes seconds."""
+    with Session(stack_workload(), warm=False) as session:
+        yield session
+
+
+@pytest.fixture
+def measured(session):
+    """Like `ce.measure`, in the shared worker and with the fewest samples."""
+
+    def measure(workload, plan, *, sampling_s=0, warm_compile=False, on_event=None):
+        session.workload = workload
+        return session.start(MeasureJob(plan, sampling_s, warm_compile), on_event).wait()
+
+    return measure

@@ -9,7 +9,7 @@ import typer
 
 import compile_explorer as ce
 from compile_explorer.cli import options as o
-from compile_explorer.cli import tree_listing as outline
+from compile_explorer.cli import tree_listing
 from compile_explorer.cli.answers import Answer, Exit, answering
 from compile_explorer.cli.doctor import run_checks
 from compile_explorer.cli.models import is_plan_file, load_plan, load_structure, load_workload
@@ -56,8 +56,8 @@ def tree(
     modules, paths = ModuleTree(module), None if select is None else ce.select(module, select)
     if paths == []:
         raise SelectorError(f"The selector {select!r} matches nothing. Leave it out to see the tree.")
-    text = outline.matches_text(modules, paths) if paths else outline.tree_text(modules, depth)
-    return Answer(text, outline.tree_data(modules, paths))
+    text = tree_listing.matches_text(modules, paths) if paths else tree_listing.tree_text(modules, depth)
+    return Answer(text, tree_listing.tree_data(modules, paths))
 
 
 @app.command()

@@ -14,7 +14,7 @@ from compile_explorer.cli.main import app, main
 from tests.models import build
 
 ROOT = Path(__file__).parents[2]
-WAITING = "tests.search.planted:waiting_workload"
+WAITING = "tests.planted:waiting_workload"
 QUICK = ["--in-process", "--sampling-s", "1", "--no-warm-compile"]
 OWN_MODEL = """
 import torch
@@ -144,8 +144,8 @@ def test_profile_gives_times_a_trace_and_an_nsys_line():
         (["measure", WAITING, "--plan", "gone.json"], 2, "Cannot read gone.json"),
         (["measure", WAITING, "--plan", "eager", "--mode", "default"], 2, "leave out --backend and --mode"),
         (["measure", WAITING, "--kind", "train"], 2, "returns a Workload"),
-        (["measure", "tests.search.planted:waiting_stack"], 2, "inputs"),
-        (["tree", "tests.search.planted:nothing"], 2, "has no attribute 'nothing'"),
+        (["measure", "tests.planted:waiting_stack"], 2, "inputs"),
+        (["tree", "tests.planted:nothing"], 2, "has no attribute 'nothing'"),
         (["tree", "no_such_module:build"], 2, "No module named"),
         (["tree", "gone.py:build"], 2, "no file gone.py"),
         (["tree", "model.py"], 2, "model.py:build"),
@@ -172,7 +172,7 @@ def test_a_bad_option_is_refused_before_the_model_is_built(arguments):
 def test_a_plan_that_is_unfit_gives_exit_code_3(backend):
     import torch._dynamo
 
-    from tests.search import planted
+    from tests import planted
 
     compiler = planted.refusing if backend == "refusing" else planted.backend("wrong", error=1)
     torch._dynamo.register_backend(compiler, name=f"cli_{backend}")

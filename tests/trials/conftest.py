@@ -1,23 +1,10 @@
 import pytest
 
-from compile_explorer.sessions.session import Session
-from compile_explorer.worker.jobs.measure_job import MeasureJob
-from tests.trials.toys import stack_workload
+from compile_explorer.trials.tuner import search
 
 
-@pytest.fixture(scope="package")
-def session():
-    """One worker for all tests that leave it alive: starting one takes seconds."""
-    with Session(stack_workload(), warm=False) as session:
-        yield session
-
-
-@pytest.fixture
-def measured(session):
-    """Like `ce.measure`, in the shared worker and with the fewest samples."""
-
-    def measure(workload, plan, *, sampling_s=0, warm_compile=False, on_event=None):
-        session.workload = workload
-        return session.start(MeasureJob(plan, sampling_s, warm_compile), on_event).wait()
-
-    return measure
+@pytest.fixture(autouse=True)
+def _short_sampling(monkeypatch):
+    """The planted differences are large."""
+    monkeypatch.setattr(search, "BLOCK_SAMPLING_S", 0.4)
+    monkeypatch.setattr(search, "MODEL_SAMPLING_S", 1.0)

@@ -10,7 +10,7 @@ import compile_explorer as ce
 from compile_explorer.errors import BackendError, PlanError, SelectorError, TrialError, WorkloadError
 from compile_explorer.results.events import Finished, Progress, RegionUpdate, Sample
 from compile_explorer.workloads.demo import demo_workload
-from tests.trials.toys import TRACED, CallJob, rows, sleeping, stack, stack_workload, states
+from tests.toys import TRACED, CallJob, rows, sleeping, stack, stack_workload, states
 
 
 def test_the_built_in_model_runs_one_inductor_graph_and_streams_events(measured):

@@ -10,7 +10,7 @@ from torch import nn
 
 import compile_explorer as ce
 
-SAMPLE = Path(__file__).parent / "samples" / "comparison_1.json"
+SAMPLE = Path(__file__).parent / "results" / "samples" / "comparison_1.json"
 HOSTILE = "<img src=x onerror=alert(1)> a'\"b\\ $\\frac$ \x1b[2J"
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import compile_explorer as ce
 from tests.models import build, tokens
-from tests.trials.toys import TRACED, Block, CallJob, rows, stack, stack_workload, states
+from tests.toys import TRACED, Block, CallJob, rows, stack, stack_workload, states
 
 CELL = """
 import torch

@@ -8,9 +8,9 @@ import pytest
 import compile_explorer as ce
 from compile_explorer.errors import FileError
 from compile_explorer.results.result_file import MAX_BYTES
-from tests.trials.toys import TRACED, sleeping, stack_workload
+from tests.toys import TRACED, sleeping, stack_workload
 
-VERSION_1 = Path(__file__).with_name("result_v1.json")
+VERSION_1 = Path(__file__).parent / "samples" / "result_v1.json"
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from compile_explorer.trials.tune import start_tune
 from compile_explorer.trials.tuner.candidates import by_name, default_candidates, given_candidates
 from compile_explorer.worker.jobs.block_jobs import BlocksJob, Survey, SurveyJob
 from tests.models import CountingBackend, build, tokens
-from tests.search.planted import Waiting, backend, refusing, waiting_stack, waiting_workload
+from tests.planted import Waiting, backend, refusing, waiting_stack, waiting_workload
 
 LONG = 10**7
 QUICK = backend("quick", step_s=0.001)

@@ -6,7 +6,7 @@ from compile_explorer.results.events import PlanChange, RegionUpdate, Sample
 from compile_explorer.sessions.session import Session
 from compile_explorer.worker.jobs.live_job import LiveJob
 from compile_explorer.worker.jobs.measure_job import MeasureJob
-from tests.trials.toys import sleeping, stack_workload, wait_until
+from tests.toys import sleeping, stack_workload, wait_until
 
 
 class Live:

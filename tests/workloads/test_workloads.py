@@ -10,7 +10,7 @@ from torch import nn
 import compile_explorer as ce
 from compile_explorer.errors import ModelError, WorkloadError
 from tests.models import build, tokens
-from tests.trials.toys import TRACED, changing_outputs, rows, stack, stack_workload, states
+from tests.toys import TRACED, changing_outputs, rows, stack, stack_workload, states
 
 CAPTURED = ce.Plan.regional(backend="eager")
 

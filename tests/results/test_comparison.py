@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import compile_explorer as ce
 from compile_explorer.errors import FileError, TrialError
 from compile_explorer.results import ranking
-from tests.search.planted import HOSTILE, SAMPLE, result
+from tests.planted import HOSTILE, SAMPLE, result
 
 
 @pytest.fixture(scope="module")

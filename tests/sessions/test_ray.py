@@ -30,7 +30,7 @@ def seen(tmp_path_factory):
     }
     # A socket's path has to be short.
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as sockets:
-        command = [sys.executable, "-m", "tests.search.ray_driver", str(home), sockets]
+        command = [sys.executable, "-m", "tests.sessions.ray_driver", str(home), sockets]
         subprocess.run(
             command, env=inherited | settings, cwd=Path(__file__).parents[2], check=True, timeout=900
         )

@@ -5,7 +5,7 @@ import pytest
 
 import compile_explorer as ce
 from compile_explorer.errors import BackendError, PlanError, SelectorError, TrialError, WorkloadError
-from tests.search.planted import backend, crashing, refusing, waiting_stack, waiting_workload
+from tests.planted import backend, crashing, refusing, waiting_stack, waiting_workload
 
 QUICK = {"sampling_s": 1, "warm_compile": False}
 

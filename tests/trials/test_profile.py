@@ -9,7 +9,7 @@ import compile_explorer as ce
 from compile_explorer.errors import FileError, TrialError
 from compile_explorer.results import trace
 from tests.models import CountingBackend, build, tokens
-from tests.search.planted import HOSTILE, Waiting, refusing, waiting_workload
+from tests.planted import HOSTILE, Waiting, refusing, waiting_workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import ray
 
 import compile_explorer as ce
-from tests.search.planted import backend, crashing, waiting_workload
+from tests.planted import backend, crashing, waiting_workload
 
 
 def observe(home):

@@ -7,7 +7,7 @@ import torch
 
 import compile_explorer as ce
 from tests.models import build
-from tests.trials.toys import TRACED, changing_outputs, rows, stack, stack_workload
+from tests.toys import TRACED, changing_outputs, rows, stack, stack_workload
 
 
 def scaled(factor):

@@ -13,7 +13,7 @@ from torch import nn
 import compile_explorer as ce
 from compile_explorer.errors import FileError
 from compile_explorer.trials import nsys
-from tests.search.planted import waiting_workload
+from tests.planted import waiting_workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Stands where nsys would, and runs what follows its options.

@@ -17,7 +17,7 @@ from compile_explorer.worker.stepping import steps
 from compile_explorer.workloads.clocks import Stopwatch
 from compile_explorer.workloads.environment import lacks_bf16
 from tests.models import build, tokens
-from tests.trials.toys import TRACED, CallJob, changing_outputs, rows, stack, states
+from tests.toys import TRACED, CallJob, changing_outputs, rows, stack, states
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 MIB = 2**20

@@ -19,7 +19,7 @@ from compile_explorer.errors import Cancelled, StillRunning, TrialError
 from compile_explorer.results.events import Finished, Progress, Sample
 from compile_explorer.sessions.session import Session
 from compile_explorer.worker.jobs.measure_job import MeasureJob
-from tests.trials.toys import (
+from tests.toys import (
     TRACED,
     CallJob,
     endless_compiler,
@@ -192,7 +192,7 @@ KERNEL = """
 import sys
 from pathlib import Path
 import compile_explorer as ce
-from tests.trials.toys import endless_compiler, stack_workload
+from tests.toys import endless_compiler, stack_workload
 
 try:
     ce.measure(stack_workload(), ce.Plan.regional(backend=endless_compiler(Path(sys.argv[1]))))
