@@ -10,17 +10,18 @@ from compile_explorer.structure.selectors import select
 
 if TYPE_CHECKING:
     from compile_explorer import recipes
-    from compile_explorer.results.comparison import Comparison, compare
+    from compile_explorer.results.comparison import Comparison
     from compile_explorer.results.result import Result
     from compile_explorer.runtime.apply import applied_to, apply
     from compile_explorer.runtime.backends import backends
     from compile_explorer.runtime.copies import compiled_copy
     from compile_explorer.runtime.functions import compile_function
+    from compile_explorer.trials.compare import compare
+    from compile_explorer.trials.measure import measure
     from compile_explorer.trials.nsys import nsys_command
+    from compile_explorer.trials.profile import profile
     from compile_explorer.trials.tune import tune
     from compile_explorer.ui.explorer import explore
-    from compile_explorer.worker.jobs.measure_job import measure
-    from compile_explorer.worker.jobs.profile_job import profile
     from compile_explorer.workloads.workload import Workload
 
 # Imported on first use: Dynamo and the widgets each take seconds to load.
@@ -31,13 +32,13 @@ _HOMES = {
     "applied_to": "runtime.apply",
     "apply": "runtime.apply",
     "backends": "runtime.backends",
-    "compare": "results.comparison",
+    "compare": "trials.compare",
     "compile_function": "runtime.functions",
     "compiled_copy": "runtime.copies",
     "explore": "ui.explorer",
-    "measure": "worker.jobs.measure_job",
+    "measure": "trials.measure",
     "nsys_command": "trials.nsys",
-    "profile": "worker.jobs.profile_job",
+    "profile": "trials.profile",
     "tune": "trials.tune",
 }
 

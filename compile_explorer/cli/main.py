@@ -19,7 +19,7 @@ from compile_explorer.results.comparison_file import comparison_to_data
 from compile_explorer.results.ranking import MOST_STEPS
 from compile_explorer.results.result_file import result_to_data
 from compile_explorer.results.text import one_line, text_table
-from compile_explorer.sessions.pool import Executor
+from compile_explorer.sessions.lanes import Executor
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.ray_lanes import import_ray
 from compile_explorer.sessions.session import TIME_LIMIT_S, Session
@@ -28,6 +28,7 @@ from compile_explorer.trials import nsys
 from compile_explorer.trials.compare import CANCELLED
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, as_bytes
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
+from compile_explorer.worker.jobs.replay_job import REPEATS
 
 app = typer.Typer(
     help="Which parts of a model should be compiled, with what, and is it worth it?",
@@ -243,7 +244,7 @@ def replay(folder: Path, as_json: o.Json = False) -> Answer:
     with shown_progress(False) as show:
         regions = nsys.replay(folder, show)
     compiled = sum(status.ran_compiled for status in regions.values())
-    text = f"Ran {nsys.REPEATS} steps on each batch; {compiled} of {len(regions)} regions ran compiled."
+    text = f"Ran {REPEATS} steps on each batch; {compiled} of {len(regions)} regions ran compiled."
     data = {"regions": {path: asdict(status) for path, status in regions.items()}}
     return Answer(text, data, Exit.UNFIT if regions and not compiled else Exit.OK)
 

@@ -7,11 +7,13 @@ import re
 from typing import Any
 
 import pydantic
+from torch import nn
 
 from compile_explorer.errors import FileError, PlanError, SelectorError, did_you_mean
 from compile_explorer.files import FilePath, header_problem, read_json, unquoted_boolean, write_atomically
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selector_syntax import parse
 
@@ -36,11 +38,14 @@ def save_plan(plan: Plan, path: FilePath) -> None:
     write_atomically(path, text)
 
 
-def load_plan(path: FilePath) -> Plan:
+def load_plan(path: FilePath, model: nn.Module | None = None) -> Plan:
     try:
-        return plan_from_data(read_json(path, max_bytes=MAX_BYTES))
+        plan = plan_from_data(read_json(path, max_bytes=MAX_BYTES))
     except PlanError as error:
         raise FileError(f"Cannot load a plan from {path}. {error}") from None
+    if model is not None:
+        resolve(model, plan)
+    return plan
 
 
 def plan_to_data(plan: Plan) -> dict[str, Any]:

@@ -7,8 +7,12 @@ from torch import nn
 
 from compile_explorer.errors import PlanError
 from compile_explorer.files import FilePath
+from compile_explorer.plans.literals import keywords, literal
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selector_syntax import Selector, parse
+
+_LINE_WIDTH = 88
+_SHORTHANDS = {"@repeated": "regional", "@root": "full"}
 
 
 @dataclass(frozen=True)
@@ -66,12 +70,8 @@ class Plan:
     def load(path: FilePath, model: nn.Module | None = None) -> "Plan":
         """Read a saved plan. With `model`, check at once that it fits."""
         from compile_explorer.plans.file_format import load_plan
-        from compile_explorer.plans.regions import resolve
 
-        plan = load_plan(path)
-        if model is not None:
-            resolve(model, plan)
-        return plan
+        return load_plan(path, model)
 
     def to_code(self, model: nn.Module) -> str:
         """A snippet that compiles the same regions of `model` without this package."""
@@ -80,11 +80,30 @@ class Plan:
         return plain_pytorch(model, self)
 
     def __repr__(self) -> str:
-        from compile_explorer.plans.export import plan_source
-
-        return plan_source(self)
+        return _source(self)
 
     def _with_rule(self, selector: Selector, settings: Settings | None) -> "Plan":
         parse(selector)
         rule = Rule(selector if isinstance(selector, str) else tuple(selector), settings)
         return replace(self, rules=(*self.rules, rule))
+
+
+def _source(plan: Plan) -> str:
+    """An expression that equals `plan` after `import compile_explorer as ce`."""
+    start, rules = "ce.Plan()", plan.rules
+    if rules and rules[0].settings and (shorthand := _SHORTHANDS.get(str(rules[0].selector))):
+        start = f"ce.Plan.{shorthand}({', '.join(keywords(rules[0].settings.changed()))})"
+        rules = rules[1:]
+    calls = [start, *map(_rule_call, rules)]
+    if plan.function_settings:
+        calls.append(f".compile_functions({', '.join(keywords(plan.function_settings.changed()))})")
+    if len(calls) == 1 or sum(map(len, calls)) <= _LINE_WIDTH:
+        return "".join(calls)
+    return "(\n" + "".join(f"    {call}\n" for call in calls) + ")"
+
+
+def _rule_call(rule: Rule) -> str:
+    selector = literal(rule.selector if isinstance(rule.selector, str) else list(rule.selector))
+    if rule.settings is None:
+        return f".eager({selector})"
+    return f".compile({', '.join([selector, *keywords(rule.settings.changed())])})"

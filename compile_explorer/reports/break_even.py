@@ -8,10 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, FuncFormatter, NullFormatter
 
+from compile_explorer.reports.theme import LIGHT, Theme, png
 from compile_explorer.results import ranking
 from compile_explorer.results.result import Result
 from compile_explorer.results.text import printable
-from compile_explorer.ui.plots.figures import LIGHT, Theme, png
 
 _COLOURS = ("#3b7af0", "#e08600", "#12a37f", "#c257d9", "#0ea5c6", "#a1762e", "#e0568a")
 _EAGER_COLOUR = "#8492a6"

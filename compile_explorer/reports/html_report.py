@@ -6,10 +6,10 @@ from html import escape
 
 from compile_explorer.reports.break_even import break_even_figure
 from compile_explorer.reports.markup import tag
+from compile_explorer.reports.theme import png
 from compile_explorer.results import comparison_table, wording
 from compile_explorer.results.result import Result
 from compile_explorer.results.text import memory
-from compile_explorer.ui.plots.figures import png
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #30363d; max-width: 66rem; margin: 2rem auto; padding: 0 1rem }

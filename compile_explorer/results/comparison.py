@@ -1,50 +1,16 @@
-"""`ce.compare` and what it returns. matplotlib is imported only when something is drawn."""
+"""What `ce.compare` found. matplotlib is imported only when something is drawn."""
 
-import warnings
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
-from compile_explorer.errors import ExplorerWarning, TrialError
+from compile_explorer.errors import TrialError
 from compile_explorer.files import FilePath, write_atomically
-from compile_explorer.plans.plan import Plan
 from compile_explorer.results import comparison_file, comparison_table, ranking
 from compile_explorer.results.result import Result
 from compile_explorer.results.text import printable, text_table
-from compile_explorer.sessions.pool import Executor, open_lanes, start_on, wait_or_interrupt
-from compile_explorer.sessions.progress import shown_progress
-from compile_explorer.sessions.session import TIME_LIMIT_S, require_workload
-from compile_explorer.trials.compare import jobs_for, measure_each
-from compile_explorer.worker.jobs.measure_job import SAMPLING_S
-from compile_explorer.workloads.workload import Workload
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-
-def compare(
-    workload: Workload,
-    plans: Mapping[str, Plan],
-    *,
-    sampling_s: float = SAMPLING_S,
-    warm_compile: bool = True,
-    executor: Executor = "local",
-    progress: bool = True,
-    in_process: bool = False,
-    time_limit_s: float = TIME_LIMIT_S,
-) -> "Comparison":
-    """Measure each plan as `ce.measure` does. A trial that fails, or an interrupt, loses no other result.
-
-    Args:
-        executor: `"ray"` runs one trial on each device of the Ray cluster that this process is connected to.
-        progress: Print a line for each trial.
-    """
-    jobs = jobs_for(require_workload(workload), plans, sampling_s, warm_compile)
-    with shown_progress(progress) as show, open_lanes(workload, executor, in_process, time_limit_s) as lanes:
-        results, failures = wait_or_interrupt(start_on(lanes, partial(measure_each, jobs), show))
-    for remark in comparison_table.remarks({}, failures):
-        warnings.warn(remark, ExplorerWarning, stacklevel=2)
-    return Comparison(results, failures)
 
 
 class Comparison(Mapping[str, Result]):

@@ -1,4 +1,4 @@
-"""What a profile found."""
+"""What `ce.profile` found."""
 
 import gzip
 from dataclasses import dataclass, field

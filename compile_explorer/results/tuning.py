@@ -1,4 +1,4 @@
-"""What a search for the best plan found."""
+"""What `ce.tune` found."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -18,7 +18,7 @@ from compile_explorer.results.events import Event, Notice, Progress, Sample
 from compile_explorer.sessions.run import Run
 from compile_explorer.sessions.worker_process import WorkerProcess, search_path
 from compile_explorer.worker.execution import LoadJob, execute
-from compile_explorer.worker.stepping.toolchain import WarmUpJob
+from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
 from compile_explorer.workloads.workload import Workload
 
 CANCEL_GRACE_S = 1.0

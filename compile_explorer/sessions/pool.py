@@ -3,23 +3,19 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from compile_explorer.errors import Cancelled, ExplorerError, ModelError, TrialError, WorkloadError
+from compile_explorer.errors import Cancelled, ExplorerError, ModelError, WorkloadError
 from compile_explorer.protocol.context import Job, Outcome
 from compile_explorer.protocol.failures import explained
 from compile_explorer.results.events import Event, Notice, Progress
 from compile_explorer.results.result import Result
 from compile_explorer.sessions.run import Run
-from compile_explorer.sessions.session import Session
 from compile_explorer.torch_private.trials import changed_compiler_configs, compiler_configs
-from compile_explorer.workloads.workload import Workload
 
 T = TypeVar("T")
-Executor = Literal["local", "ray"]
 Listener = Callable[[Event], object]
 _POLL_S = 0.02
 
@@ -111,24 +107,6 @@ def wait_or_interrupt(run: Run[T]) -> T:
     except KeyboardInterrupt:
         run.cancel()
         return run.wait()
-
-
-@contextmanager
-def open_lanes(
-    workload: Workload, executor: Executor, in_process: bool, time_limit_s: float
-) -> Iterator[Sequence[Lane]]:
-    if executor == "local":
-        with Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session:
-            yield [session]
-    elif executor != "ray":
-        raise TrialError(f'executor is "local" or "ray", not {executor!r:.40}.')
-    elif in_process:
-        raise TrialError('executor="ray" measures in other processes, so leave out in_process=True.')
-    else:
-        from compile_explorer.sessions.ray_lanes import ray_lanes
-
-        with ray_lanes(workload, time_limit_s) as lanes:
-            yield lanes
 
 
 def _outcome(run: Run[T]) -> T | ExplorerError:

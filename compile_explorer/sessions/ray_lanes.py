@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 from compile_explorer.errors import Cancelled, ExplorerError, TrialError
 from compile_explorer.protocol.context import Job, Outcome
 from compile_explorer.protocol.failures import explained
+from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.protocol.transfer import Courier, write_workload
 from compile_explorer.results.events import Progress
 from compile_explorer.sessions.pool import Listener
 from compile_explorer.sessions.ray_actor import DeviceActor
 from compile_explorer.sessions.run import Run
-from compile_explorer.sessions.session import require_seconds
 from compile_explorer.sessions.worker_process import search_path
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload

@@ -13,6 +13,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
 from compile_explorer.protocol.context import Job, Outcome
 from compile_explorer.protocol.failures import explained
+from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.results.events import Event, Progress
 from compile_explorer.runtime.backends import check_settings
@@ -20,7 +21,7 @@ from compile_explorer.sessions.dispatch import Dispatcher, Request
 from compile_explorer.sessions.run import Run
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
-from compile_explorer.worker.stepping.toolchain import WarmUpJob
+from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload
 
@@ -158,9 +159,3 @@ def require_workload(workload: object) -> Workload:
             f"Expected a ce.Workload, but got a {type(workload).__name__}. Pass ce.Workload(model, inputs)."
         )
     return workload
-
-
-def require_seconds(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0:
-        raise TrialError(f"{name} is a number of seconds, 0 or more, not {value!r:.40}.")
-    return float(value)

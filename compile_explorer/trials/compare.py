@@ -1,17 +1,48 @@
-"""Several plans, each measured against eager. `ui.comparison` shows them."""
+"""`ce.compare`: several plans, each measured against eager."""
 
+import warnings
 from collections.abc import Mapping
+from functools import partial
 
-from compile_explorer.errors import Cancelled, ExplorerError, PlanError
+from compile_explorer.errors import Cancelled, ExplorerError, ExplorerWarning, PlanError
 from compile_explorer.plans.plan import Plan
+from compile_explorer.results import comparison_table
+from compile_explorer.results.comparison import Comparison
 from compile_explorer.results.result import Result
 from compile_explorer.results.text import headline, one_line
-from compile_explorer.sessions.pool import Advance, Pool
-from compile_explorer.sessions.session import plan_checker
-from compile_explorer.worker.jobs.measure_job import MeasureJob
+from compile_explorer.sessions.lanes import Executor, open_lanes
+from compile_explorer.sessions.pool import Advance, Pool, start_on, wait_or_interrupt
+from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.session import TIME_LIMIT_S, plan_checker, require_workload
+from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 from compile_explorer.workloads.workload import Workload
 
 CANCELLED = "The comparison was cancelled before this trial ended."
+
+
+def compare(
+    workload: Workload,
+    plans: Mapping[str, Plan],
+    *,
+    sampling_s: float = SAMPLING_S,
+    warm_compile: bool = True,
+    executor: Executor = "local",
+    progress: bool = True,
+    in_process: bool = False,
+    time_limit_s: float = TIME_LIMIT_S,
+) -> Comparison:
+    """Measure each plan as `ce.measure` does. A trial that fails, or an interrupt, loses no other result.
+
+    Args:
+        executor: `"ray"` runs one trial on each device of the Ray cluster that this process is connected to.
+        progress: Print a line for each trial.
+    """
+    jobs = jobs_for(require_workload(workload), plans, sampling_s, warm_compile)
+    with shown_progress(progress) as show, open_lanes(workload, executor, in_process, time_limit_s) as lanes:
+        results, failures = wait_or_interrupt(start_on(lanes, partial(measure_each, jobs), show))
+    for remark in comparison_table.remarks({}, failures):
+        warnings.warn(remark, ExplorerWarning, stacklevel=2)
+    return Comparison(results, failures)
 
 
 def jobs_for(

@@ -1,4 +1,4 @@
-"""The command line that shows a workload under a plan in Nsight Systems, and the steps that it runs."""
+"""`ce.nsys_command`: the command line that shows a workload under a plan in Nsight Systems."""
 
 import pickle
 import re
@@ -6,8 +6,7 @@ import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +20,14 @@ from compile_explorer.protocol.context import Context, Host, Mailbox
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.protocol.transfer import Courier, write_workload
 from compile_explorer.results.events import Event
-from compile_explorer.runtime import nvtx_ranges
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.sessions.session import plan_checker, require_workload
 from compile_explorer.sessions.worker_process import search_path
 from compile_explorer.worker.execution import LoadJob, execute
-from compile_explorer.worker.stepping.pairing import Pairing
-from compile_explorer.worker.stepping.steps import prepared_steps
-from compile_explorer.workloads.clocks import synchronize
+from compile_explorer.worker.jobs.replay_job import ReplayJob
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload
 
-REPEATS = 5
 _WORKLOAD, _JOB = "replay-workload.pt", "replay-job.pickle"
 _HEADER = b"compile_explorer.replay 1\n"
 
@@ -98,31 +93,6 @@ def replay(folder: Path, on_event: Callable[[Event], Any]) -> dict[str, RegionSt
         if outcome.error:
             raise outcome.error
     return dict(outcome.value)
-
-
-@dataclass(frozen=True)
-class ReplayJob:
-    plan: Plan
-
-    @property
-    def plans(self) -> tuple[Plan, ...]:
-        return (self.plan,)
-
-    def run(self, context: Context) -> dict[str, RegionStatus]:
-        device = context.subject.device
-        with context.exclusive(), prepared_steps(context) as steps, Pairing(steps) as pairing:
-            context.progress("Compiling")
-            pairing.use(self.plan)
-            pairing.warm_up()
-            if not pairing.applied.status():
-                steps.around_step = lambda: nvtx_ranges.named_range(nvtx_ranges.STEP)
-            context.progress("Running the recorded steps")
-            capture = torch.cuda.profiler.profile() if device.type == "cuda" else nullcontext()
-            with capture, nvtx_ranges.named_range("steady steps"):
-                for index in [*range(len(steps.batches))] * REPEATS:
-                    steps.run(index)
-                synchronize(device)
-            return pairing.applied.status()
 
 
 def _with_nvtx(plan: Plan) -> Plan:

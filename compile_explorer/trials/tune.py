@@ -8,18 +8,14 @@ from typing import Any
 import pydantic
 
 from compile_explorer.errors import ExplorerWarning, TrialError
+from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.ranking import require_steps
 from compile_explorer.results.tuning import Tuning
-from compile_explorer.sessions.pool import Executor, Listener, open_lanes, start_on, wait_or_interrupt
+from compile_explorer.sessions.lanes import Executor, open_lanes
+from compile_explorer.sessions.pool import Listener, start_on, wait_or_interrupt
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.run import Run
-from compile_explorer.sessions.session import (
-    TIME_LIMIT_S,
-    Session,
-    plan_checker,
-    require_seconds,
-    require_workload,
-)
+from compile_explorer.sessions.session import TIME_LIMIT_S, Session, plan_checker, require_workload
 from compile_explorer.trials.tuner.candidates import given_candidates, plan_for
 from compile_explorer.trials.tuner.search import Goal, Search
 from compile_explorer.workloads.workload import Workload

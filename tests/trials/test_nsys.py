@@ -13,6 +13,7 @@ from torch import nn
 import compile_explorer as ce
 from compile_explorer.errors import FileError
 from compile_explorer.trials import nsys
+from compile_explorer.worker.jobs.replay_job import REPEATS
 from tests.planted import waiting_workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -52,7 +53,7 @@ def test_the_recorded_steps_have_nvtx_ranges(tmp_path, monkeypatch, plan, step):
     monkeypatch.setattr(nvtx, "push_range", lambda name: (pushed.append(name), push(name)))
     ce.nsys_command(waiting_workload(), plan, tmp_path)
     nsys.replay(tmp_path, lambda event: None)
-    assert pushed[pushed.index("steady steps") + 1 :] == step * nsys.REPEATS
+    assert pushed[pushed.index("steady steps") + 1 :] == step * REPEATS
 
 
 @pytest.mark.gpu

@@ -7,8 +7,9 @@ import pytest
 from matplotlib.figure import Figure
 from matplotlib.image import imread
 
+from compile_explorer.reports.theme import DARK, LIGHT, png
 from compile_explorer.ui.plots import figures
-from compile_explorer.ui.plots.figures import DARK, LIGHT, CompileBar, Latencies
+from compile_explorer.ui.plots.figures import CompileBar, Latencies
 from compile_explorer.ui.plots.live_plot import LivePlot
 from tests.ui.widgets import HOSTILE
 
@@ -54,7 +55,7 @@ def test_a_live_plot_keeps_nothing_of_its_earlier_drawings(draw, states):
     for shown, theme in states:
         figure = Figure(figsize=(5.2, 2.3), facecolor="none")
         draw(figure.add_axes((0.09, 0.19, 0.87, 0.68)), shown, theme)
-        live, plain = (imread(io.BytesIO(png)) for png in (plot.png(shown, theme), figures.png(figure)))
+        live, plain = (imread(io.BytesIO(png)) for png in (plot.png(shown, theme), png(figure)))
         # The baseline lies below the marks in a live plot, and above them in a plain one.
         differing_rows = np.flatnonzero((live != plain).any(axis=(1, 2)))
         assert all(abs(row - 0.81 * len(live)) < 3 for row in differing_rows)

@@ -7,19 +7,21 @@ from typing import Any
 
 from compile_explorer.errors import Cancelled, ExplorerError, ModelError, StillRunning, TrialError
 from compile_explorer.plans.plan import Plan
+from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.events import Event, Finished
+from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
 from compile_explorer.results.tuning import Tuning
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.sessions.run import Run
-from compile_explorer.sessions.session import Session, require_seconds
+from compile_explorer.sessions.session import Session
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, start_tune
 from compile_explorer.ui.control.editor import Editor, action
 from compile_explorer.ui.model.activity import Activity, Kind
 from compile_explorer.worker.jobs.live_job import LiveJob
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
-from compile_explorer.worker.jobs.profile_job import Profile, ProfileJob
+from compile_explorer.worker.jobs.profile_job import ProfileJob
 from compile_explorer.workloads.workload import Workload
 
 _SETTLED_STEPS = 10

@@ -10,11 +10,11 @@ from typing import Literal
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.results.events import Event, Notice, PlanChange, Progress, RegionUpdate, Sample
+from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.sessions.pool import Advance
 from compile_explorer.structure.tree import ModuleTree
-from compile_explorer.worker.jobs.profile_job import Profile
 
 Kind = Literal["trial", "live", "tune", "profile"]
 KEPT_SAMPLES = 3000

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from compile_explorer.results import wording
+from compile_explorer.results.module_times import Profile
 from compile_explorer.results.trace import Cost
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.model import editing
 from compile_explorer.ui.model.outline import Outline
-from compile_explorer.worker.jobs.profile_job import Profile
 
 _MOST_LINES = 10
 

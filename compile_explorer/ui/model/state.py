@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region
 from compile_explorer.plans.settings import Settings
+from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.marks import Switch
-from compile_explorer.worker.jobs.profile_job import Profile
 
 TABS = ("results", "module", "history", "export", "import")
 

@@ -1,6 +1,5 @@
 """The two live plots. They use matplotlib's Figure API alone, so the user's pyplot state is untouched."""
 
-import io
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,28 +9,17 @@ from statistics import median
 
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
-from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, MaxNLocator
 
+from compile_explorer.reports.theme import Theme
 from compile_explorer.results import wording
 from compile_explorer.ui.model.marks import state_text
 
 BLUE, GREY = "#3b7af0", "#8492a6"
-DPI = 160
 _STATE_COLOURS = {"fell_back": "#ef4444", "partial": "#e08600", "no_graph": "#e08600"}
 _MOST_BARS = 6
 _MOST_DOTS, _LINE_POINTS = 300, 40
 _LONGEST_LABEL = 44
-
-
-@dataclass(frozen=True)
-class Theme:
-    text: str
-    lines: str
-
-
-LIGHT = Theme(text="#30363d", lines="#dde1e6")
-DARK = Theme(text="#dfe3e8", lines="#3a3f46")
 
 
 @dataclass(frozen=True)
@@ -48,12 +36,6 @@ class Latencies:
     plan_ms: tuple[float, ...] = ()
     changes: tuple[tuple[int, str], ...] = ()
     """The first step of each plan in live mode, with a label."""
-
-
-def png(figure: Figure, dpi: int = DPI, transparent: bool = True) -> bytes:
-    file = io.BytesIO()
-    figure.savefig(file, format="png", dpi=dpi, transparent=transparent, pil_kwargs={"compress_level": 3})
-    return file.getvalue()
 
 
 def draw_compile_times(axes: Axes, bars: Sequence[CompileBar], theme: Theme) -> None:

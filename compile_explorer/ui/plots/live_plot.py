@@ -11,7 +11,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
 
-from compile_explorer.ui.plots.figures import DPI, Theme
+from compile_explorer.reports.theme import DPI, Theme
 
 Shown = TypeVar("Shown")
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from compile_explorer.reports.theme import LIGHT, png
 from compile_explorer.results import wording
 from compile_explorer.ui.model import marks
 from compile_explorer.ui.model.outline import Outline, class_hue
@@ -51,7 +52,7 @@ def picture(title: str, outline: Outline, state: State) -> bytes:
 
     def write(x: float, y: float, text: str, size: float = 8, **style: Any) -> None:
         place = (x / _WIDTH, 1 - y / height)
-        figure.text(*place, text, size=size, va="center", color=figures.LIGHT.text, parse_math=False, **style)
+        figure.text(*place, text, size=size, va="center", color=LIGHT.text, parse_math=False, **style)
 
     write(0.15, 0.25, title, 11, weight="bold")
     for number, line in enumerate(lines):
@@ -73,9 +74,9 @@ def picture(title: str, outline: Outline, state: State) -> bytes:
             write(x, top + 0.84, tile.detail, 7.5)
         bottom, tall = 0.45 / height, (_PLOTS - 0.75) / height
         left, right = figure.add_axes((0.02, bottom, 0.44, tall)), figure.add_axes((0.56, bottom, 0.42, tall))
-        figures.draw_compile_times(left, summary.compile_bars(activity), figures.LIGHT)
-        figures.draw_latencies(right, summary.latencies(activity), figures.LIGHT)
-    return figures.png(figure, dpi=100, transparent=False)
+        figures.draw_compile_times(left, summary.compile_bars(activity), LIGHT)
+        figures.draw_latencies(right, summary.latencies(activity), LIGHT)
+    return png(figure, dpi=100, transparent=False)
 
 
 def _lines(outline: Outline, state: State, most: int) -> Iterator[_Line]:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import ipywidgets
 
+from compile_explorer.reports.theme import LIGHT
 from compile_explorer.runtime.backends import backends
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.plots import figures
 
 if TYPE_CHECKING:
     from compile_explorer.ui.explorer import Explorer
@@ -24,7 +24,7 @@ class Kit:
     def __init__(self, explorer: "Explorer") -> None:
         self.explorer = explorer
         self.outline = explorer._outline
-        self.theme = figures.LIGHT
+        self.theme = LIGHT
         self.must_plot = False
         self.clicked_live: object = None
         """The last live run that the button started, as against a cell."""

@@ -1,18 +1,15 @@
 """One trial: a plan compiled cold, then timed against eager."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from compile_explorer.errors import ExplorerWarning
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.context import Context
-from compile_explorer.results.events import Event, Notice
+from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.result import Generation, Result
 from compile_explorer.results.statistics import break_even_steps, paired_speedup, percentile
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.sessions.session import TIME_LIMIT_S, Session, require_seconds
 from compile_explorer.torch_private.trials import empty_compile_caches
 from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
 from compile_explorer.worker.stepping.memory import cuda_graph_bytes, peak_memory_bytes
@@ -20,40 +17,13 @@ from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled, s
 from compile_explorer.worker.stepping.steps import Steps, Timing, prepared_steps
 from compile_explorer.worker.stepping.toolchain import start_toolchains
 from compile_explorer.workloads.environment import describe_environment
-from compile_explorer.workloads.workload import Workload
 
 SAMPLING_S = 10.0
 
 
-def measure(
-    workload: Workload,
-    plan: Plan,
-    *,
-    sampling_s: float = SAMPLING_S,
-    warm_compile: bool = True,
-    in_process: bool = False,
-    time_limit_s: float = TIME_LIMIT_S,
-) -> Result:
-    """Compile `plan` from nothing in a worker process, and time it against eager.
-
-    Args:
-        sampling_s: The longest time to spend on timing steps. Ten pairs are always taken.
-        warm_compile: Also compile a second time, to see what the disk cache saves.
-        in_process: Use no worker. The model is left as it was, but must not be used meanwhile.
-        time_limit_s: How long one compile or one step may take before the worker counts as hung.
-    """
-    events: list[Event] = []
-    with Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session:
-        result = session.start(MeasureJob(plan, sampling_s, warm_compile), events.append).wait()
-    for event in events:
-        if isinstance(event, Notice):
-            warnings.warn(event.text, ExplorerWarning, stacklevel=2)
-    return result
-
-
 @dataclass(frozen=True)
 class MeasureJob:
-    """See `measure`. Another job may call `run` with its own context, as often as it likes."""
+    """See `ce.measure`. Another job may call `run` with its own context, as often as it likes."""
 
     plan: Plan
     sampling_s: float = SAMPLING_S

@@ -1,4 +1,4 @@
-"""`ce.profile`: where a step's time goes, eager and under a plan."""
+"""Recording steps with torch.profiler, with a range around each module."""
 
 import gzip
 import json
@@ -14,56 +14,23 @@ import torch
 from torch.profiler import ProfilerActivity, record_function, supported_activities
 
 from compile_explorer.errors import TrialError
-from compile_explorer.files import FilePath, require_folder_of
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
 from compile_explorer.protocol.context import Context
 from compile_explorer.results import trace
 from compile_explorer.results.events import Sample
 from compile_explorer.results.module_times import Profile
-from compile_explorer.sessions.progress import shown_progress
-from compile_explorer.sessions.session import TIME_LIMIT_S, Session
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps
 from compile_explorer.workloads.clocks import synchronize
-from compile_explorer.workloads.workload import Workload
 
 REPEATS, MOST_REPEATS = 3, 100
 _FEWEST_PAIRS, _TIMING_S = 5, 0.5
 _EAGER, _PLANNED = "eager", "with the plan"
 # The profiler writes names into JSON unescaped, so ranges get numbers, and their names afterwards.
 _LABEL = "compile_explorer#"
-
-
-def profile(
-    workload: Workload,
-    plan: Plan | None = None,
-    *,
-    trace: FilePath | None = None,
-    repeats: int = REPEATS,
-    progress: bool = True,
-    in_process: bool = False,
-    time_limit_s: float = TIME_LIMIT_S,
-) -> Profile:
-    """Time each module with torch.profiler: eager, and under `plan` if there is one.
-
-    Args:
-        trace: Where to write the trace for Perfetto. `save_trace` on the result does that later.
-        repeats: How many steps to record on each batch.
-    """
-    job = ProfileJob(Plan() if plan is None else plan, repeats)
-    if trace is not None:
-        require_folder_of(trace)
-    with (
-        shown_progress(progress) as show,
-        Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session,
-    ):
-        found = session.start(job, show).wait()
-    if trace is not None:
-        found.save_trace(trace)
-    return found
 
 
 @dataclass(frozen=True)

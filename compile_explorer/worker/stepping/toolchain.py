@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +16,6 @@ from compile_explorer.torch_private.trials import empty_compile_caches
 from compile_explorer.workloads.randomness import own_randomness
 
 _WIDTH = 32
-
-
-@dataclass(frozen=True)
-class WarmUpJob:
-    plans = ()
-
-    def run(self, context: Context) -> None:
-        with context.exclusive():
-            start_toolchains(context, [Settings()])
 
 
 def start_toolchains(context: Context, wanted: Iterable[Settings]) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import anywidget
 import traitlets
 
+from compile_explorer.reports.theme import DARK, LIGHT
 from compile_explorer.results import wording
 from compile_explorer.runtime.backends import BackendInfo
 from compile_explorer.structure.tree import Node
@@ -14,7 +15,6 @@ from compile_explorer.ui.model import editing, hot_spots, marks
 from compile_explorer.ui.model.completion import completions
 from compile_explorer.ui.model.outline import Outline, class_hue
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.plots import figures
 from compile_explorer.ui.widgets.kit import Kit, front_end
 
 _MAIN_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
@@ -106,7 +106,7 @@ class TreePanel:
             explorer._redraw()
 
     def _on_theme(self, change: Any) -> None:
-        self.kit.theme = figures.DARK if change.new else figures.LIGHT
+        self.kit.theme = DARK if change.new else LIGHT
         self.kit.explorer._redraw()
 
     def _on_message(self, message: dict[str, Any]) -> None:

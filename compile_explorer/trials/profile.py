@@ -1,0 +1,38 @@
+"""`ce.profile`: where a step's time goes, eager and under a plan."""
+
+from compile_explorer.files import FilePath, require_folder_of
+from compile_explorer.plans.plan import Plan
+from compile_explorer.results.module_times import Profile
+from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.session import TIME_LIMIT_S, Session
+from compile_explorer.worker.jobs.profile_job import REPEATS, ProfileJob
+from compile_explorer.workloads.workload import Workload
+
+
+def profile(
+    workload: Workload,
+    plan: Plan | None = None,
+    *,
+    trace: FilePath | None = None,
+    repeats: int = REPEATS,
+    progress: bool = True,
+    in_process: bool = False,
+    time_limit_s: float = TIME_LIMIT_S,
+) -> Profile:
+    """Time each module with torch.profiler: eager, and under `plan` if there is one.
+
+    Args:
+        trace: Where to write the trace for Perfetto. `save_trace` on the result does that later.
+        repeats: How many steps to record on each batch.
+    """
+    job = ProfileJob(Plan() if plan is None else plan, repeats)
+    if trace is not None:
+        require_folder_of(trace)
+    with (
+        shown_progress(progress) as show,
+        Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session,
+    ):
+        found = session.start(job, show).wait()
+    if trace is not None:
+        found.save_trace(trace)
+    return found

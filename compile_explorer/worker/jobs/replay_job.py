@@ -1,0 +1,41 @@
+"""The steps that Nsight Systems records."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+
+from compile_explorer.plans.plan import Plan
+from compile_explorer.protocol.context import Context
+from compile_explorer.runtime import nvtx_ranges
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.worker.stepping.pairing import Pairing
+from compile_explorer.worker.stepping.steps import prepared_steps
+from compile_explorer.workloads.clocks import synchronize
+
+REPEATS = 5
+
+
+@dataclass(frozen=True)
+class ReplayJob:
+    plan: Plan
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return (self.plan,)
+
+    def run(self, context: Context) -> dict[str, RegionStatus]:
+        device = context.subject.device
+        with context.exclusive(), prepared_steps(context) as steps, Pairing(steps) as pairing:
+            context.progress("Compiling")
+            pairing.use(self.plan)
+            pairing.warm_up()
+            if not pairing.applied.status():
+                steps.around_step = lambda: nvtx_ranges.named_range(nvtx_ranges.STEP)
+            context.progress("Running the recorded steps")
+            capture = torch.cuda.profiler.profile() if device.type == "cuda" else nullcontext()
+            with capture, nvtx_ranges.named_range("steady steps"):
+                for index in [*range(len(steps.batches))] * REPEATS:
+                    steps.run(index)
+                synchronize(device)
+            return pairing.applied.status()
