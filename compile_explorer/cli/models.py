@@ -11,11 +11,11 @@ from torch import nn
 
 from compile_explorer.errors import ExplorerError, ModelError, PlanError, WorkloadError
 from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.presets import PRESETS
 from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.workload import Workload
 
 DEMO = "demo"
-_PRESETS = {"regional": "@repeated", "full": "@root"}
 
 
 def load_structure(model: str) -> nn.Module:
@@ -50,10 +50,10 @@ def is_plan_file(word: str) -> bool:
 
 
 def load_plan(word: str, backend: str | None, mode: str | None) -> Plan:
-    """`eager`, `regional`, `full`, a plan file, or else a selector."""
+    """A preset's name, a plan file, or else a selector."""
     settings = {name: value for name, value in (("backend", backend), ("mode", mode)) if value is not None}
     if word != "eager" and not is_plan_file(word):
-        return Plan().compile(_PRESETS.get(word, word), **settings)
+        return Plan().compile(PRESETS[word].selector if word in PRESETS else word, **settings)
     if settings:
         raise PlanError(f"--plan {word} has its own settings, so leave out --backend and --mode.")
     return Plan() if word == "eager" else Plan.load(word)

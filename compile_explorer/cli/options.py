@@ -8,8 +8,9 @@ import typer
 
 from compile_explorer.errors import FileError
 from compile_explorer.files import require_folder_of
+from compile_explorer.plans.presets import PRESETS
 
-PLAN_HELP = "eager, regional, full, a plan file (.json), or a selector."
+PLAN_HELP = f"{', '.join(PRESETS)}, a plan file (.json), or a selector."
 
 
 class StepKind(StrEnum):

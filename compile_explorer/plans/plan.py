@@ -8,11 +8,12 @@ from torch import nn
 from compile_explorer.errors import PlanError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.literals import keywords, literal
+from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selector_syntax import Selector, parse
 
 _LINE_WIDTH = 88
-_SHORTHANDS = {"@repeated": "regional", "@root": "full"}
+_SHORTHANDS = {PRESETS[name].selector: name for name in ("regional", "full")}
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,12 @@ class Plan:
     @classmethod
     def regional(cls, **settings: Any) -> "Plan":
         """Compile each repeated block."""
-        return cls().compile("@repeated", **settings)
+        return cls().compile(PRESETS["regional"].selector, **settings)
 
     @classmethod
     def full(cls, **settings: Any) -> "Plan":
         """Compile the whole model as one region."""
-        return cls().compile("@root", **settings)
+        return cls().compile(PRESETS["full"].selector, **settings)
 
     def compile(self, selector: Selector, **settings: Any) -> "Plan":
         """This plan, with the selected modules compiled."""

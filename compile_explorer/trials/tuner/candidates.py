@@ -9,10 +9,11 @@ import torch
 
 from compile_explorer.errors import PlanError
 from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.settings import Settings
 from compile_explorer.results.ranking import Line, is_sound
 from compile_explorer.results.result import Result
-from compile_explorer.worker.jobs.block_jobs import SCOPES, Survey
+from compile_explorer.worker.jobs.block_jobs import Survey
 
 # Forecasts only decide what is worth measuring. These factors lean towards measuring.
 _REGIONAL_DOUBT = 0.9
@@ -27,7 +28,7 @@ _FULL_EXPECTED_COMPILE, _FULL_HOPED_COMPILE = 0.25, 0.1
 class Forecast:
     name: str
     scope: str
-    """A key of `SCOPES`."""
+    """A preset's name."""
     plan: Plan
     expected: Line
     hoped: Line
@@ -76,7 +77,7 @@ def by_name(candidates: Iterable[Settings]) -> dict[str, Settings]:
 
 
 def plan_for(scope: str, settings: Settings) -> Plan:
-    return Plan((Rule(SCOPES[scope], settings),))
+    return Plan((Rule(PRESETS[scope].selector, settings),))
 
 
 def forecasts(

@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 
 from compile_explorer.errors import PlanError, did_you_mean
 from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.repeats import repeated_nodes, rest_nodes
@@ -16,20 +17,13 @@ from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import Node, join
 from compile_explorer.ui.model.outline import Outline
 
-PRESETS = {
-    "eager": (),
-    "regional": ("@repeated",),
-    "regional+rest": ("@repeated", "@rest"),
-    "full": ("@root",),
-}
-
 _Rules = tuple[Rule, ...]
 
 
 def preset_plan(outline: Outline, name: str, settings: Settings) -> Plan:
     if name not in PRESETS:
         raise PlanError(f"There is no preset {name!r}. {did_you_mean(str(name), PRESETS)}")
-    selectors = [s for s in PRESETS[name] if s != "@rest" or rest_nodes(outline.tree)]
+    selectors = [s for s in PRESETS[name].selectors if s != "@rest" or rest_nodes(outline.tree)]
     return Plan(tuple(Rule(selector, settings) for selector in selectors))
 
 

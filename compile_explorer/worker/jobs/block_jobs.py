@@ -28,7 +28,6 @@ from compile_explorer.workloads.inputs import Call, fresh_copy, tensors_in
 from compile_explorer.workloads.subject import Subject
 from compile_explorer.workloads.workload import Workload
 
-SCOPES = {"regional": "@repeated", "regional+rest": "@repeated, @rest", "full": "@root"}
 _KEPT_CALLS = 4
 _EAGER_PASSES = 5
 
@@ -127,7 +126,7 @@ def _scopes(model: nn.Module, variants: Sequence[Variant]) -> tuple[str, ...]:
     if not variants:
         return ("full",)
     has_rest = any(node.has_forward for top in rest_nodes(ModuleTree(model)) for node in top.walk())
-    return tuple(SCOPES) if has_rest else ("regional", "full")
+    return ("regional", "regional+rest", "full") if has_rest else ("regional", "full")
 
 
 def _alone(steps: Steps, variants: Sequence[Variant]) -> Iterator[Context]:

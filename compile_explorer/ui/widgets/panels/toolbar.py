@@ -8,21 +8,14 @@ from html import escape
 import ipywidgets
 
 from compile_explorer.errors import ExplorerError
+from compile_explorer.plans.presets import PRESETS
 from compile_explorer.reports.markup import folded, note, tag
 from compile_explorer.results import wording
 from compile_explorer.structure.repeats import repeated_nodes
-from compile_explorer.ui.model import editing
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit, set_class, set_visible
-
-_PRESETS = {
-    "eager": ("Eager", "Compile nothing"),
-    "regional": ("Regional", "Compile each repeated block"),
-    "regional+rest": ("Regional + rest", "Compile each repeated block, and the modules around them"),
-    "full": ("Whole model", "Compile the model as one region"),
-}
 
 
 class Toolbar:
@@ -36,15 +29,12 @@ class Toolbar:
         )
         self.cancel = kit.button("Cancel", "Stop the running job", explorer.cancel)
         self.presets = {
-            name: kit.button(text, tooltip, partial(explorer.preset, name))
-            for name, (text, tooltip) in _PRESETS.items()
+            name: kit.button(preset.title, preset.about, partial(explorer.preset, name))
+            for name, preset in PRESETS.items()
         }
-        if not repeated_nodes(kit.outline.tree):
-            for name in ("regional", "regional+rest"):
-                self.presets[name].disabled, self.presets[name].tooltip = (
-                    True,
-                    "The model has no repeated blocks",
-                )
+        for name, button in self.presets.items():
+            if "@repeated" in PRESETS[name].selectors and not repeated_nodes(kit.outline.tree):
+                button.disabled, button.tooltip = True, "The model has no repeated blocks"
         recipe = kit.button("Recipe…", "Start from a file", partial(explorer.show, "import"))
         self.undo = kit.button("Undo", "Go back to the plan before", explorer.undo)
         self.redo = kit.button("Redo", "Take back the last undo", explorer.redo)
@@ -67,7 +57,7 @@ class Toolbar:
         self.undo.disabled, self.redo.disabled = not state.undoable, not state.redoable
         selectors = tuple(rule.selector if rule.settings else None for rule in state.plan.rules)
         for name, button in self.presets.items():
-            set_class(button, "ce-chosen", selectors == editing.PRESETS[name])
+            set_class(button, "ce-chosen", selectors == PRESETS[name].selectors)
         rules = escape(summary.short_plan(state.plan))
         self.plan.value = f'<code title="{rules}">{rules}</code>' if state.plan.rules else ""
         set_visible(self.progress, state.busy and not state.is_live)

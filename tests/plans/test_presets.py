@@ -1,0 +1,28 @@
+"""A preset's name means the same regions wherever it is given."""
+
+import pytest
+
+import compile_explorer as ce
+from compile_explorer.cli.models import load_plan
+from compile_explorer.plans.presets import PRESETS
+from compile_explorer.plans.regions import resolve
+from compile_explorer.plans.settings import Settings
+from compile_explorer.trials.tuner.candidates import plan_for
+from tests.models import build, tokens
+
+BLOCKS = {"model.layers.0", "model.layers.1"}
+REGIONS = {
+    "eager": set(),
+    "regional": BLOCKS,
+    "regional+rest": BLOCKS | {"model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"},
+    "full": {""},
+}
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_the_explorer_the_command_line_and_tuning_agree(name):
+    model = build("llama", num_hidden_layers=2)
+    with ce.explore(model, tokens(), in_process=True) as ex:
+        ex.preset(name)
+    plans = [ex.plan, load_plan(name, None, None), *([plan_for(name, Settings())] if ex.plan.rules else [])]
+    assert [set(resolve(model, plan)) for plan in plans] == [REGIONS[name]] * len(plans)
