@@ -13,11 +13,13 @@ from compile_explorer.protocol.failures import explained, ran_out_of_memory
 from compile_explorer.protocol.namespaces import forget_namespaces
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.protocol.transfer import read_workload
+from compile_explorer.torch_private.toolchain_files import toolchain_files_from
 from compile_explorer.torch_private.trials import (
     allow_cuda_graphs_in_this_thread,
     compiler_configs,
     reset_compiler,
 )
+from compile_explorer.worker.stepping.toolchain_cache import ToolchainCache, cache_folder
 from compile_explorer.workloads.randomness import own_randomness
 from compile_explorer.workloads.subject import load_subject
 from compile_explorer.workloads.workload import Workload
@@ -48,7 +50,11 @@ def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome
         if device.type == "cuda":
             allow_cuda_graphs_in_this_thread()
         # Streams, events and memory statistics all belong to the current device.
-        with compiler_configs(settings.compiler_configs), torch.accelerator.device_index(_index(device)):
+        with (
+            compiler_configs(settings.compiler_configs),
+            torch.accelerator.device_index(_index(device)),
+            toolchain_files_from(ToolchainCache(cache_folder(), context.notice)),
+        ):
             return Outcome(job.run(context))
     except BaseException as error:  # noqa: BLE001  Even a step that calls sys.exit() must give an outcome.
         failure = explained(error)
