@@ -138,10 +138,10 @@ def _switch_off_and_on(jupyter: Jupyter, toggle: Locator, plan_number: int) -> l
 
 
 def _steps_ms(jupyter: Jupyter, tab: str, seconds: float) -> list[float]:
-    first = jupyter.python(f"ex.show({tab!r}); print(ex._state.activity.samples[-1].index + 2)")
+    first = jupyter.python(f"ex.show({tab!r}); print(ex._store.state.activity.samples[-1].index + 2)")
     jupyter.page.wait_for_timeout(seconds * 1000)
     return json.loads(
-        jupyter.python(f"print([s.plan_ms for s in ex._state.activity.samples if s.index >= {first}])")
+        jupyter.python(f"print([s.plan_ms for s in ex._store.state.activity.samples if s.index >= {first}])")
     )
 
 

@@ -125,7 +125,7 @@ def test_selector_switch_run_and_live_plots_on_the_built_in_model(jupyter):
     expect(row(explorer, "0")).to_contain_text("✓ compiled")
 
     # Running the cell again leaves no worker behind.
-    worker = psutil.Process(int(jupyter.python("other = ex; print(ex._session.worker_pid)")))
+    worker = psutil.Process(int(jupyter.python("other = ex; print(ex._controls.jobs.session.worker_pid)")))
     shown(jupyter, "ex = blocks(); ex")
     worker.wait(PATIENCE_S)
     assert jupyter.python("print(len(other.results))") == "1"

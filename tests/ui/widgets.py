@@ -56,7 +56,7 @@ def tree(ex):
 
 
 def row(ex, path):
-    return ex._outline.row_of[ex._outline.tree.nodes[path]]
+    return ex._store.outline.row_of[ex._store.outline.tree.nodes[path]]
 
 
 def on_row(ex, action, path, **more):

@@ -2,16 +2,14 @@
 
 from collections.abc import Callable
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import ipywidgets
 
 from compile_explorer.reports.theme import LIGHT
 from compile_explorer.runtime.backends import backends
+from compile_explorer.ui.control.controls import Controls
 from compile_explorer.ui.model.state import State
-
-if TYPE_CHECKING:
-    from compile_explorer.ui.explorer import Explorer
 
 
 class Panel(Protocol):
@@ -21,14 +19,12 @@ class Panel(Protocol):
 
 
 class Kit:
-    def __init__(self, explorer: "Explorer") -> None:
-        self.explorer = explorer
-        self.outline = explorer._outline
+    def __init__(self, controls: Controls) -> None:
+        self.controls, self.store = controls, controls.store
+        self.outline = self.store.outline
         self.theme = LIGHT
         self.must_plot = False
-        self.clicked_live: object = None
-        """The last live run that the button started, as against a cell."""
-        self.backends = backends(explorer._device)
+        self.backends = backends(self.store.device)
         self._widgets: list[Any] = []
         self._shared: dict[type, Any] = {}
         self._drawn: dict[object, tuple[object, ...]] = {}
@@ -53,8 +49,7 @@ class Kit:
             try:
                 handler(*args)
             except Exception as error:  # noqa: BLE001  It is shown, and wait() raises it.
-                self.explorer._failed(error)
-                self.explorer._redraw()
+                self.store.fail(error)
 
         return handle
 

@@ -4,11 +4,12 @@ import threading
 import time
 from base64 import b64encode
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from IPython.display import display
 
-from compile_explorer.ui.control.editor import Urgency
+from compile_explorer.ui.control.controls import Controls
+from compile_explorer.ui.control.store import Store, Urgency
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import still
 from compile_explorer.ui.widgets.kit import Kit, Panel, set_class, set_visible
@@ -18,9 +19,6 @@ from compile_explorer.ui.widgets.panels.module_tab import DetailPanel
 from compile_explorer.ui.widgets.panels.results_tab import ResultsPanel
 from compile_explorer.ui.widgets.panels.toolbar import Toolbar
 from compile_explorer.ui.widgets.panels.tree_panel import TreePanel
-
-if TYPE_CHECKING:
-    from compile_explorer.ui.explorer import Explorer
 
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _TABS = {
@@ -34,8 +32,8 @@ _QUIET_BEFORE_PICTURE_S = 2.0
 
 
 class View:
-    def __init__(self, explorer: "Explorer") -> None:
-        self.kit = kit = Kit(explorer)
+    def __init__(self, controls: Controls) -> None:
+        self.kit = kit = Kit(controls)
         self._lock = threading.RLock()
         self._is_closed = False
         self._next_drawing = 0.0
@@ -49,7 +47,9 @@ class View:
             "export": ExportPanel(kit),
             "import": ImportPanel(kit),
         }
-        self.tabs = {name: kit.button(*texts, partial(explorer.show, name)) for name, texts in _TABS.items()}
+        self.tabs = {
+            name: kit.button(*texts, partial(controls.navigator.show, name)) for name, texts in _TABS.items()
+        }
         self.widget = kit.stack(
             self.toolbar.widget,
             self.tree.widget,
@@ -63,14 +63,14 @@ class View:
     def display(self) -> None:
         """The picture is an output of its own, so that it can follow the results without restarting the widget."""
         reference = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
-        display({"text/plain": repr(self.kit.explorer), _WIDGET_VIEW: reference}, raw=True)
-        self._pictures.append(display(_picture(self.kit.explorer), raw=True, display_id=True))
+        display({"text/plain": _text(self.kit.store), _WIDGET_VIEW: reference}, raw=True)
+        self._pictures.append(display(_picture(self.kit.store), raw=True, display_id=True))
 
     def draw(self, urgency: Urgency) -> None:
         with self._lock:
             if self._is_closed or (urgency == "if due" and time.monotonic() < self._next_drawing):
                 return
-            state = self.kit.explorer._state
+            state = self.kit.store.state
             self.kit.must_plot = urgency == "everything"
             for name, panel in self.panels.items():
                 set_class(self.tabs[name], "ce-chosen", name == state.tab)
@@ -85,7 +85,7 @@ class View:
 
     def close(self) -> None:
         with self._lock:
-            self._follow_with_picture(self.kit.explorer._state, at_once=True)
+            self._follow_with_picture(self.kit.store.state, at_once=True)
             self._is_closed = True
             self.kit.close()
 
@@ -95,17 +95,21 @@ class View:
             self._picture_due = time.monotonic() + _QUIET_BEFORE_PICTURE_S
         if self._picture_due and not state.busy and (at_once or time.monotonic() >= self._picture_due):
             self._picture_due = None
-            picture = self._pictures and _picture(self.kit.explorer)
+            picture = self._pictures and _picture(self.kit.store)
             for handle in self._pictures:
                 handle.update(picture, raw=True)
 
 
-def display_still(explorer: "Explorer") -> None:
-    display(_picture(explorer) | {"text/plain": repr(explorer)}, raw=True)
+def display_still(store: Store) -> None:
+    display(_picture(store) | {"text/plain": _text(store)}, raw=True)
 
 
-def _picture(explorer: "Explorer") -> dict[str, str]:
-    png = still.picture(explorer.workload.name, explorer._outline, explorer._state)
+def _text(store: Store) -> str:
+    return still.text_tree(store.outline, store.state)
+
+
+def _picture(store: Store) -> dict[str, str]:
+    png = still.picture(store.workload.name, store.outline, store.state)
     return {"text/plain": "<A picture of the explorer>", "image/png": b64encode(png).decode()}
 
 

@@ -14,21 +14,33 @@ from compile_explorer.ui.widgets.kit import Kit
 
 class ExportPanel:
     def __init__(self, kit: Kit) -> None:
-        self.kit, explorer = kit, kit.explorer
+        self.kit, controls = kit, kit.controls
         self.code, self.command = kit.html("", "ce-code"), kit.html("", "ce-nsys")
-        plan = _file_line(kit, "Plan", "plan.json", "Save plan", explorer.save_plan, "for ce.Plan.load")
+        plan = _file_line(
+            kit, "Plan", "plan.json", "Save plan", controls.exporter.save_plan, "for ce.Plan.load"
+        )
         self.report = _file_line(
-            kit, "Report", "report.html", "Save report", explorer.save_report, "the trials picked in History"
+            kit,
+            "Report",
+            "report.html",
+            "Save report",
+            controls.exporter.save_report,
+            "the trials picked in History",
         )
         self.trace = _file_line(
-            kit, "Trace", "trace.json", "Save trace", explorer.save_trace, "the last profile, for Perfetto"
+            kit,
+            "Trace",
+            "trace.json",
+            "Save trace",
+            controls.exporter.save_trace,
+            "the last profile, for Perfetto",
         )
         nsys = _file_line(
             kit,
             "nsys folder",
             "nsys-run",
             "Show nsys line",
-            explorer.nsys_command,
+            controls.exporter.nsys_command,
             "saves the workload there",
         )
         self.widget = kit.stack(self.code, plan, self.report, self.trace, nsys, self.command)
@@ -41,7 +53,7 @@ class ExportPanel:
             return
         exact = f"import compile_explorer as ce\n\nplan = {state.plan!r}\napplied = ce.apply(model, plan)"
         try:
-            plain = folded("With plain PyTorch", state.plan.to_code(self.kit.explorer.workload.skeleton))
+            plain = folded("With plain PyTorch", state.plan.to_code(self.kit.store.workload.skeleton))
         except ExplorerError as error:
             plain = note(f"There is no plain PyTorch for this plan. {error}", "warning")
         self.code.value = tag("h4", "In your script, exactly as here") + tag("pre", exact, "ce-copy") + plain
@@ -49,7 +61,7 @@ class ExportPanel:
 
 class ImportPanel:
     def __init__(self, kit: Kit) -> None:
-        explorer = kit.explorer
+        controls = kit.controls
         system = kit.make(ipywidgets.Dropdown, "ce-field", options=SYSTEMS, description="System")
         self.widget = kit.stack(
             kit.html(tag("h4", "Start from another system's configuration")),
@@ -59,12 +71,17 @@ class ImportPanel:
                 "Recipe file",
                 "config.yaml",
                 "Load recipe",
-                lambda path: explorer.load_recipe(path, system.value),
+                lambda path: controls.editor.load_recipe(path, system.value),
                 "YAML or JSON; a whole training configuration will do",
             ),
             kit.html(tag("h4", "Start from a saved plan")),
             _file_line(
-                kit, "Plan file", "plan.json", "Load plan", explorer.load_plan, "Undo brings yours back"
+                kit,
+                "Plan file",
+                "plan.json",
+                "Load plan",
+                controls.editor.load_plan,
+                "Undo brings yours back",
             ),
         )
 

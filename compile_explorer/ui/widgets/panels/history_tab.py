@@ -23,14 +23,16 @@ class TrialTable(anywidget.AnyWidget):
 
 class HistoryPanel:
     def __init__(self, kit: Kit) -> None:
-        self.kit, explorer = kit, kit.explorer
+        self.kit, controls = kit, kit.controls
         self.table = kit.make(TrialTable, "ce-history")
         self.table.on_msg(kit.guarded(lambda _, message, __: self._on_message(message)))
         self.plot = kit.image("break-even")
         self.steps = steps = kit.make(ipywidgets.IntText, value=TUNE_STEPS, description="Steps in your job")
         budget = kit.make(ipywidgets.IntText, value=TUNE_BUDGET_S, description="Search for (s)")
         self.tune = kit.button(
-            "Start tuning", "Its best plan replaces yours", lambda: explorer.tune(steps.value, budget.value)
+            "Start tuning",
+            "Its best plan replaces yours",
+            lambda: controls.jobs.tune(steps.value, budget.value),
         )
         about = "Try plans, and take the one that ends your job soonest, compile time included."
         form = kit.stack(
@@ -63,9 +65,9 @@ class HistoryPanel:
 
     def _on_message(self, message: dict[str, Any]) -> None:
         if message["action"] == "restore":
-            self.kit.explorer.restore(message["index"])
+            self.kit.controls.history.restore(message["index"])
         else:
-            self.kit.explorer.compare(*message["indices"])
+            self.kit.controls.history.compare(*message["indices"])
 
 
 def _cells(result: Result) -> list[str]:

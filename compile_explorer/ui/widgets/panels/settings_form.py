@@ -43,7 +43,7 @@ class SettingsForm:
 
     def show(self, nodes: set[Node]) -> None:
         """What has been typed stays, until the row or its settings change."""
-        settings = self.kit.explorer._settings_at(nodes)
+        settings = self.kit.controls.editor.settings_at(nodes)
         if not self.kit.changed("form", nodes, settings):
             return
         self._nodes, self._settings = nodes, settings
@@ -73,7 +73,7 @@ class SettingsForm:
         values["options"] = self._settings.options if is_untouched else _read_options(values["options"])
         values["mode"] = None if values["mode"] == "default" else values["mode"]
         values["dynamic"] = ast.literal_eval(values["dynamic"])
-        self.kit.explorer.compile(editing.describe(self.kit.outline, self._nodes), **values)
+        self.kit.controls.editor.compile(editing.describe(self.kit.outline, self._nodes), **values)
 
 
 def _read_options(text: str) -> Any:

@@ -20,24 +20,28 @@ from compile_explorer.ui.widgets.kit import Kit, set_class, set_visible
 
 class Toolbar:
     def __init__(self, kit: Kit) -> None:
-        self.kit, explorer = kit, kit.explorer
+        self.kit, controls = kit, kit.controls
         self.starters = (
-            kit.button("Run", "Measure this plan against eager", explorer.run, "ce-primary"),
-            kit.button("Live", "Keep stepping while you flip switches", self._go_live),
-            kit.button("Profile", "Time each module, eager and under this plan", explorer.profile),
-            kit.button("Tune…", "Search for the best plan", partial(explorer.show, "history")),
+            kit.button("Run", "Measure this plan against eager", controls.jobs.run, "ce-primary"),
+            kit.button(
+                "Live",
+                "Keep stepping while you flip switches",
+                partial(controls.jobs.live, ends_with_page=True),
+            ),
+            kit.button("Profile", "Time each module, eager and under this plan", controls.jobs.profile),
+            kit.button("Tune…", "Search for the best plan", partial(controls.navigator.show, "history")),
         )
-        self.cancel = kit.button("Cancel", "Stop the running job", explorer.cancel)
+        self.cancel = kit.button("Cancel", "Stop the running job", controls.jobs.cancel)
         self.presets = {
-            name: kit.button(preset.title, preset.about, partial(explorer.preset, name))
+            name: kit.button(preset.title, preset.about, partial(controls.editor.preset, name))
             for name, preset in PRESETS.items()
         }
         for name, button in self.presets.items():
             if "@repeated" in PRESETS[name].selectors and not repeated_nodes(kit.outline.tree):
                 button.disabled, button.tooltip = True, "The model has no repeated blocks"
-        recipe = kit.button("Recipe…", "Start from a file", partial(explorer.show, "import"))
-        self.undo = kit.button("Undo", "Go back to the plan before", explorer.undo)
-        self.redo = kit.button("Redo", "Take back the last undo", explorer.redo)
+        recipe = kit.button("Recipe…", "Start from a file", partial(controls.navigator.show, "import"))
+        self.undo = kit.button("Undo", "Go back to the plan before", controls.editor.undo)
+        self.redo = kit.button("Redo", "Take back the last undo", controls.editor.redo)
         self.progress = kit.make(ipywidgets.FloatProgress, max=1)
         self.status = kit.html("", "ce-status")
         self.plan = kit.html("", "ce-grow", "ce-plan")
@@ -67,19 +71,15 @@ class Toolbar:
         errors = [state.error, activity.error if activity else None]
         self.messages.value = "".join([*map(_error, errors), *map(note, state.notices)])
 
-    def _go_live(self) -> None:
-        self.kit.explorer.live()
-        self.kit.clicked_live = self.kit.explorer._run
-
     def _title(self) -> str:
-        explorer, tree = self.kit.explorer, self.kit.outline.tree
+        store, tree = self.kit.store, self.kit.outline.tree
         facts = [
             f"{wording.size(tree.root.parameters)} parameters",
             wording.count(len(tree.nodes), "module"),
-            "custom step" if explorer.workload.step else explorer.workload.kind,
-            str(explorer._device),
+            "custom step" if store.workload.step else store.workload.kind,
+            str(store.device),
         ]
-        return tag("span", explorer.workload.name, "ce-title") + tag("span", " · ".join(facts), "ce-soft")
+        return tag("span", store.workload.name, "ce-title") + tag("span", " · ".join(facts), "ce-soft")
 
 
 def _status(state: State) -> str:

@@ -43,17 +43,19 @@ class Tree(anywidget.AnyWidget):
 
 class TreePanel:
     def __init__(self, kit: Kit) -> None:
-        self.kit, explorer = kit, kit.explorer
+        self.kit, controls = kit, kit.controls
         self.box = kit.make(SelectorBox, "ce-grow")
         self.tree = kit.make(
             Tree, outline=_outline_data(kit.outline), backends=_backend_choices(kit.backends)
         )
         self.buttons = (
-            kit.button("Compile matches", "Switch the selector's matches on", explorer.compile),
-            kit.button("Exclude matches", "Switch the selector's matches off", explorer.eager),
+            kit.button("Compile matches", "Switch the selector's matches on", controls.editor.compile),
+            kit.button("Exclude matches", "Switch the selector's matches off", controls.editor.eager),
         )
         self.widget = kit.stack(kit.line(self.box, *self.buttons, classes=("ce-top",)), self.tree)
-        self.box.on_msg(kit.guarded(lambda _, message, __: explorer._type(message["text"], typed=True)))
+        self.box.on_msg(
+            kit.guarded(lambda _, message, __: controls.navigator.type_selector(message["text"], typed=True))
+        )
         self.tree.observe(kit.guarded(self._on_view), ["search", "expanded"])
         self.tree.observe(kit.guarded(self._on_theme), "dark")
         self.tree.on_msg(kit.guarded(lambda _, message, __: self._on_message(message)))
@@ -98,47 +100,40 @@ class TreePanel:
         self.tree.poll_ms = round(1000 * pause_s)
 
     def _on_view(self, change: Any) -> None:
-        """The page folds and searches by itself, so that both work while the kernel is busy, and then tells us."""
-        explorer = self.kit.explorer
         value = frozenset(change.new) if change.name == "expanded" else change.new
-        if value != getattr(explorer._state, change.name):
-            explorer._update(**{change.name: value})
-            explorer._redraw()
+        self.kit.controls.navigator.follow_page(change.name, value)
 
     def _on_theme(self, change: Any) -> None:
         self.kit.theme = DARK if change.new else LIGHT
-        self.kit.explorer._redraw()
+        self.kit.store.redraw()
 
     def _on_message(self, message: dict[str, Any]) -> None:
-        explorer = self.kit.explorer
+        controls = self.kit.controls
         match message:
             case {"action": "poll"}:
-                explorer._redraw()
+                self.kit.store.redraw()
                 self.tree.send({"action": "drawn"})
             case {"action": "class", "name": name}:
-                explorer.selector = f":{name}"
+                controls.navigator.set_selector(f":{name}")
             case {"action": "removed"}:
-                # Running a cell again would otherwise leave one more worker behind each time.
-                explorer._end_worker(unless_running=explorer._run is not self.kit.clicked_live)
-                explorer._redraw()
+                controls.jobs.page_removed()
             case _:
                 self._on_row(message)
 
     def _on_row(self, message: dict[str, Any]) -> None:
-        explorer, outline = self.kit.explorer, self.kit.outline
+        controls, outline = self.kit.controls, self.kit.outline
         nodes = set(outline.rows[message["row"]].nodes)
-        position = explorer._state.switches[message["row"]].position
+        position = self.kit.store.state.switches[message["row"]].position
         if message["action"] == "inspect":
-            explorer._update(inspected=message["row"], tab="module")
-            explorer._redraw()
+            controls.navigator.inspect_row(message["row"])
         elif message["action"] == "backend":
             if position == "mixed":  # Only what is switched on gets the new backend.
                 nodes = {
-                    region.node for region in editing.regions_at(explorer._state.regions, nodes, outline)
+                    region.node for region in editing.regions_at(self.kit.store.state.regions, nodes, outline)
                 }
-            explorer.compile(editing.describe(outline, nodes), backend=message["name"])
+            controls.editor.compile(editing.describe(outline, nodes), backend=message["name"])
         elif position != "none":
-            switch = explorer.eager if position in ("on", "inside") else explorer.compile
+            switch = controls.editor.eager if position in ("on", "inside") else controls.editor.compile
             switch(editing.describe(outline, nodes))
 
 
