@@ -4,6 +4,7 @@ import ast
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
+from importlib.resources import files
 from typing import Any
 
 from torch import nn
@@ -21,18 +22,6 @@ _TORCH_RECOMPILE_LIMIT = 8
 _OWN_FRAME = """\
 # Module.compile misses stock layers, sharded ones and a model inside PEFT, so this replaces forward.
 # Unlike under ce.apply, a later copy or pickle of the model is not independent: make it before this."""
-
-_IMPORT_THUNDER = """\
-# lightning-thunder 0.2.6 imports names that newer torch has dropped, and needs real graph modules.
-with ExitStack() as stand_ins:
-    for name in ("align_as", "align_to", "has_names", "refine_names", "rename"):
-        if not hasattr(torch.Tensor, name):
-            stand_in = stand_ins.enter_context(patch.object(torch.Tensor, name, lambda: None, create=True))
-            stand_in.__name__ = name
-    if not hasattr(torch.autograd.Function.apply, "__func__"):
-        stand_ins.enter_context(patch.object(torch.autograd.Function, "apply", classmethod(lambda: None)))
-    from thunder.dynamo import ThunderCompiler
-torch._dynamo.config.use_lazy_graph_module = False"""
 
 _IMPORT_NVTX_TRANSFORM = """\
 from thunder.dev_utils.nvtx_profile_transform import NvtxProfileTransform
@@ -68,11 +57,9 @@ def _imports(used: list[Settings]) -> list[str]:
     with_thunder = [settings for settings in used if settings.backend == "thunder"]
     if not with_thunder:
         return ["import torch"]
-    blocks = [
-        "from contextlib import ExitStack\nfrom unittest.mock import patch",
-        "import torch",
-        _IMPORT_THUNDER,
-    ]
+    # It is read, not imported: exporting a plan must work without Thunder.
+    bridge = (files("compile_explorer.torch_private") / "thunder_bridge.py").read_text("utf-8")
+    blocks = [bridge.split('"""', 2)[2].lstrip() + "torch._dynamo.config.use_lazy_graph_module = False"]
     return blocks + [_IMPORT_NVTX_TRANSFORM] * any(settings.nvtx for settings in with_thunder)
 
 

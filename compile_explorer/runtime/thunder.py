@@ -1,12 +1,10 @@
-"""Thunder as a backend, with all that bridges lightning-thunder 0.2.6 to newer torch."""
+"""Thunder as a backend."""
 
 import importlib
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
-from unittest.mock import patch
+from typing import Any
 
 import torch
 from torch import fx
@@ -14,7 +12,6 @@ from torch import fx
 from compile_explorer.torch_private import compilers
 
 INSTALL_LINE = "pip install lightning-thunder==0.2.6"
-_REMOVED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
 _import_failure: str | None = None
 
 
@@ -102,8 +99,7 @@ def load() -> Any:
     global _import_failure
     if "thunder.dynamo" not in sys.modules:
         try:
-            with _stand_ins():
-                importlib.import_module("thunder.dynamo")
+            importlib.import_module("compile_explorer.torch_private.thunder_bridge")
         except Exception as error:
             _import_failure = (
                 f"Thunder fails to import beside torch {torch.__version__} ({type(error).__name__}: {error}). "
@@ -111,25 +107,3 @@ def load() -> Any:
             )
             raise ImportError(_import_failure) from error
     return sys.modules["thunder"]
-
-
-@contextmanager
-def _stand_ins() -> Iterator[None]:
-    """What Thunder reads while it is imported. These can go once it supports torch 2.14."""
-    with ExitStack() as patches:
-        for name in _REMOVED_TENSOR_METHODS:  # Removed in torch 2.13.
-            if not hasattr(torch.Tensor, name):
-                patches.enter_context(patch.object(torch.Tensor, name, _removed(name), create=True))
-        if not hasattr(torch.autograd.Function.apply, "__func__"):  # Written in C since torch 2.14.
-            patches.enter_context(
-                patch.object(torch.autograd.Function, "apply", classmethod(_removed("apply")))
-            )
-        yield
-
-
-def _removed(name: str) -> Any:
-    def stand_in(*args: Any, **kwargs: Any) -> NoReturn:
-        raise AttributeError(f"This torch has no {name}")
-
-    stand_in.__name__ = name
-    return stand_in

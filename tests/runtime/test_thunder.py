@@ -1,16 +1,20 @@
 """Real lightning-thunder, on a GPU where there is one."""
 
+import inspect
 import subprocess
 import sys
 
 import pytest
 import torch
+from torch._dynamo.variables import higher_order_ops
 from torch.testing import assert_close
 
 import compile_explorer as ce
 from compile_explorer.runtime import thunder as bridge
 from tests.models import DEVICE, build, tokens
 from tests.runtime.blocks import Block, rows, stack, states
+
+pytestmark = pytest.mark.slow
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -108,7 +112,13 @@ def test_a_custom_autograd_function_keeps_its_own_gradient():
     expected = torch.autograd.grad(model(x).sum(), list(model.parameters()))
     applied = ce.apply(model, ce.Plan.regional(backend="thunder"))
     assert_close(torch.autograd.grad(model(x).sum(), list(model.parameters())), expected, **CLOSE)
-    assert all(status.ran_compiled or status.reason for status in applied.status().values())
+    statuses = applied.status().values()
+    # A region that fell back gives eager's gradient too, so only one cause may excuse that.
+    if "args_tensor_mask" in inspect.getsource(higher_order_ops):
+        assert states(applied) == {"compiled": 1, "reused": 1}
+    else:  # Thunder 0.2.6 reads this argument of a traced Function, which newer torch does not pass.
+        assert states(applied) == {"fell_back": 2}
+        assert all("KeyError: 'args_tensor_mask'" in status.reason for status in statuses)
 
 
 def test_no_bridge_outlives_the_import():
