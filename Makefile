@@ -4,15 +4,25 @@ READY := .venv/.ready
 # Notebook kernels and Inductor's tools are looked up on PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test lint notebooks screenshot sweep bench bench-quick gpu-check test-versions
+.PHONY: lab test test-quick lint notebooks screenshot sweep bench bench-quick gpu-check test-versions
 
 lab: $(READY)
 	$(BIN)/jupyter lab --allow-root notebooks/01_quickstart.ipynb $(ARGS)
 
+# Each process takes whole files, notebooks first since they are the longest. Idle OpenMP threads must not spin
+# on the other's core.
+JOBS ?= 2
+SIDE_BY_SIDE := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
+NBVAL := --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg
+ALONE := timed or browser
+
 test: $(READY)
 	scripts/install_browser.sh $(BIN)/python
-	$(BIN)/pytest tests
-	$(BIN)/pytest --nbval --nbval-current-env --nbval-sanitize-with notebooks/nbval.cfg notebooks
+	$(SIDE_BY_SIDE) $(NBVAL) -m "not ($(ALONE))" notebooks tests $(ARGS)
+	$(BIN)/pytest -m "$(ALONE)" tests $(ARGS)
+
+test-quick: $(READY)
+	$(SIDE_BY_SIDE) -m "not (slow or $(ALONE))" tests $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

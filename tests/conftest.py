@@ -3,6 +3,7 @@ from hypothesis import settings
 
 from compile_explorer.sessions.session import Session
 from compile_explorer.worker.jobs.measure_job import MeasureJob
+from tests import planted
 from tests.toys import stack_workload
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -33,3 +34,11 @@ def measured(session):
         return session.start(MeasureJob(plan, sampling_s, warm_compile), on_event).wait()
 
     return measure
+
+
+@pytest.fixture
+def planted_clock(monkeypatch):
+    """Steps in this process take exactly what `tests.planted` gives them."""
+    clock = planted.Clock()
+    monkeypatch.setattr(planted, "spend", clock.spend)
+    monkeypatch.setattr("compile_explorer.workloads.clocks.time", clock)

@@ -1,6 +1,7 @@
 """Models and backends whose costs are known, so that the right ranking is too. Workers import this."""
 
 import os
+import random
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,25 @@ SAMPLE = Path(__file__).parent / "results" / "samples" / "comparison_1.json"
 HOSTILE = "<img src=x onerror=alert(1)> a'\"b\\ $\\frac$ \x1b[2J"
 
 
+def spend(seconds):
+    """What a step costs. Under the `planted_clock` fixture, no real time passes."""
+    time.sleep(seconds)
+
+
+class Clock:
+    """It counts what steps `spend`, with a little seeded noise, so a busy machine changes no ranking."""
+
+    def __init__(self):
+        self._now, self._noise = 0.0, random.Random(0)
+
+    def spend(self, seconds):
+        self._now += seconds
+
+    def perf_counter(self):
+        self._now += self._noise.uniform(1e-5, 2e-5)
+        return self._now
+
+
 class Waiting(nn.Module):
     """Waits in eager only, so any backend makes it quicker by that much."""
 
@@ -24,7 +44,7 @@ class Waiting(nn.Module):
 
     def forward(self, x):
         if not torch.compiler.is_compiling():
-            time.sleep(self.eager_s)
+            spend(self.eager_s)
         return x + torch.tanh(self.linear(x))
 
 
@@ -45,7 +65,7 @@ def backend(name, *, compile_s=0.0, step_s=0.0, error=0.0, scratch_floats=0):
         time.sleep(compile_s * blocks)
 
         def run(*inputs):
-            time.sleep(step_s * blocks)
+            spend(step_s * blocks)
             torch.empty(scratch_floats)
             return [output + error for output in graph(*inputs)]
 

@@ -14,6 +14,7 @@ from benchmarks.side_by_side.contenders import CONTENDERS
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_gpu_check_runs_without_widgets_or_network_and_adds_to_its_file(tmp_path):
     for name in ("ipywidgets", "anywidget", "matplotlib"):
         (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError(__name__)")
@@ -30,6 +31,7 @@ def test_gpu_check_runs_without_widgets_or_network_and_adds_to_its_file(tmp_path
 
 
 @pytest.mark.parametrize(("contender", "compiled"), [("eager", 0), ("ours", 8)])
+@pytest.mark.slow
 def test_side_by_side_counts_the_layers_that_ran_compiled(contender, compiled, tmp_path):
     output = tmp_path / "figures.json"
     command = [sys.executable, "-m", "benchmarks.side_by_side.trial", "llama-8", contender, tmp_path, output]

@@ -29,6 +29,7 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("name", [name for name, page in PAGES.items() if examples(page)])
+@pytest.mark.slow
 def test_a_pages_examples_run_from_top_to_bottom(name, tmp_path):
     (tmp_path / "examples.py").write_text(examples(PAGES[name]), encoding="utf-8")
     done = subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, capture_output=True, text=True)

@@ -38,6 +38,7 @@ def git_address(folder):
 
 
 @pytest.mark.parametrize("source", [built_wheel, git_address])
+@pytest.mark.slow
 def test_an_installed_copy_explores_a_model(source, tmp_path):
     site = tmp_path / "site"
     subprocess.run([*PIP, "install", *ALONE, "--target", site, source(tmp_path)], check=True)

@@ -93,6 +93,7 @@ def test_measure_takes_a_model_by_name_and_a_selector(llama):
     assert ", train, " in result.workload
 
 
+@pytest.mark.usefixtures("planted_clock")
 def test_compare_writes_each_kind_of_file():
     ce.Plan.full(backend="eager").save("mine.json")
     plans = ["--plan", "regional", "--plan", "mine.json", "--backend", "eager"]
@@ -105,6 +106,7 @@ def test_compare_writes_each_kind_of_file():
     assert all("mine.json" in Path(name).read_text(encoding="utf-8") for name in ("c.csv", "c.html"))
 
 
+@pytest.mark.usefixtures("planted_clock")
 def test_tune_saves_the_plan_that_it_prints():
     arguments = [
         "--steps",
@@ -122,6 +124,7 @@ def test_tune_saves_the_plan_that_it_prints():
     assert data["plan"] == json.loads(Path("p.json").read_bytes())
 
 
+@pytest.mark.timed
 def test_profile_gives_times_a_trace_and_an_nsys_line():
     data = json.loads(
         run("profile", WAITING, "--backend", "eager", "--in-process", "--trace", "t.json", "--json").stdout

@@ -11,6 +11,8 @@ import pytest
 
 from tests.models import build
 
+pytestmark = pytest.mark.timed
+
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):

@@ -102,6 +102,7 @@ def test_a_hang_is_ended_at_the_time_limit(session, monkeypatch):
     assert session.worker_pid is None
 
 
+@pytest.mark.timed
 def test_cancel_between_steps_keeps_the_worker(session):
     session.workload, events = stack_workload(step=lambda model, x: time.sleep(0.02)), []
     run = session.start(MeasureJob(ce.Plan(), sampling_s=600), events.append)
@@ -159,6 +160,7 @@ def test_a_full_disk_is_named_and_the_next_trial_works(measured, session):
     assert not measured(large, ce.Plan()).environment.in_process
 
 
+@pytest.mark.timed
 def test_two_sessions_never_time_steps_at_once(session, tmp_path):
     def logging_as(name):
         def step(model, x):

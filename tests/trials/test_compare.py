@@ -10,6 +10,7 @@ from tests.planted import backend, crashing, refusing, waiting_stack, waiting_wo
 QUICK = {"sampling_s": 1, "warm_compile": False}
 
 
+@pytest.mark.timed
 def test_a_crash_loses_no_other_result_and_wrong_outputs_never_win(capfd):
     plans = {
         "right": ce.Plan.regional(backend=backend("right", step_s=0.003)),

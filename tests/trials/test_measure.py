@@ -86,6 +86,7 @@ def test_in_process_trials_are_cold_and_keep_what_the_user_compiled(tmp_path, mo
     assert (tmp_path / "kernel.so").read_text() == "mine"
 
 
+@pytest.mark.timed
 def test_a_slower_plan_is_called_slower_and_never_breaks_even(measured):
     result = measured(stack_workload(), ce.Plan.regional(backend=sleeping(0.02)))
 
@@ -101,6 +102,7 @@ class SlowInEager(nn.Module):
         return x * 2
 
 
+@pytest.mark.timed
 def test_a_faster_plan_breaks_even_when_its_savings_cover_the_compile(measured):
     result = measured(ce.Workload(SlowInEager(), rows()), ce.Plan.full(backend=sleeping(0.001)))
 
@@ -109,6 +111,7 @@ def test_a_faster_plan_breaks_even_when_its_savings_cover_the_compile(measured):
     assert (result.break_even_steps - 1) * saved_s < result.compile_s <= result.break_even_steps * saved_s
 
 
+@pytest.mark.timed
 def test_wrong_outputs_never_break_even(measured):
     def wrong(graph, example_inputs):
         return lambda x: [x * 3]

@@ -64,6 +64,7 @@ def test_a_llama_in_the_worker_gives_both_sides_and_a_trace(tmp_path):
     assert names.count("model.layers.1 backward") >= 2
 
 
+@pytest.mark.timed
 def test_time_goes_to_the_module_that_spends_it():
     model = nn.Sequential(Waiting(0), Waiting(0.05), Waiting(0)).to(DEVICE)
     found = profiled(
@@ -74,6 +75,7 @@ def test_time_goes_to_the_module_that_spends_it():
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.timed
 def test_backward_time_goes_to_its_module(checkpointed):
     def step(model, x):
         output = (

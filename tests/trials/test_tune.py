@@ -15,6 +15,8 @@ from compile_explorer.worker.jobs.block_jobs import BlocksJob, Survey, SurveyJob
 from tests.models import CountingBackend, build, tokens
 from tests.planted import Waiting, backend, refusing, waiting_stack, waiting_workload
 
+pytestmark = pytest.mark.usefixtures("planted_clock")
+
 LONG = 10**7
 QUICK = backend("quick", step_s=0.001)
 
@@ -137,6 +139,7 @@ def test_one_block_of_each_variant_runs_alone_on_its_real_arguments(name, kind, 
     assert not any("forward" in vars(module) for module in model.modules())
 
 
+@pytest.mark.timed
 def test_cancel_and_the_budget_end_a_compile_and_give_the_best_so_far():
     def endless_on_the_whole(graph, example_inputs):
         blocks = sum(node.target is torch.tanh for node in graph.graph.nodes)

@@ -165,6 +165,7 @@ def test_a_profile_becomes_heat_bars_a_table_and_a_trace(explore, tmp_path):
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
+@pytest.mark.timed
 def test_tuning_fills_the_history_and_takes_the_best_plan(explore):
     mine = ce.Plan().compile("0", backend="eager")
     ex = explore(*stack(), plan=mine)
