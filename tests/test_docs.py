@@ -36,14 +36,21 @@ def test_a_pages_examples_run_from_top_to_bottom(name, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("name", PAGES)
+@pytest.mark.parametrize("name", [*PAGES, "CONTRIBUTING.md"])
 def test_links_lead_somewhere(name):
-    page = PAGES[name]
+    page = PAGES.get(name, ROOT / name)
     prose = re.sub(r"`[^`\n]+`", "", _CODE.sub("", text(page)))
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+@pytest.mark.parametrize("name", ["docs/architecture.md", "CONTRIBUTING.md"])
+def test_the_source_files_that_a_guide_names_exist(name):
+    paths = re.findall(r"`(\w+/[\w/]+\.(?:py|js))`", text(ROOT / name))
+    assert paths
+    assert [path for path in paths if not (ROOT / "compile_explorer" / path).exists()] == []
 
 
 def test_every_public_name_and_every_page_is_listed():
