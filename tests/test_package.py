@@ -51,6 +51,7 @@ def test_an_installed_copy_explores_a_model(source, tmp_path):
     subprocess.run([sys.executable, "-c", MAIN_JOB], cwd=tmp_path, env=environment, check=True)
 
 
+@pytest.mark.slow
 def test_a_training_script_loads_no_front_end():
     program = """
 import sys, torch, compile_explorer as ce

@@ -52,6 +52,7 @@ def test_the_installed_command_is_this_one():
     assert resolve_name(scripts["compile-explorer"]) is main
 
 
+@pytest.mark.slow
 def test_a_real_process_measures_a_model_from_a_file_and_prints_json_alone(tmp_path):
     (tmp_path / "own model.py").write_text(OWN_MODEL)
     arguments = ["measure", f"{tmp_path / 'own model.py'}:build", "--backend", "eager", *QUICK[1:], "--json"]

@@ -50,6 +50,7 @@ def logits(model):
     return model(tokens()).logits
 
 
+@pytest.mark.slow
 def test_twelve_layers_with_a_kv_cache_all_run_compiled(recorder):
     plan, model = ce.Plan.regional(backend="recorder"), build("llama")
     code = plan.to_code(model)
@@ -122,6 +123,7 @@ def test_a_callable_goes_by_its_name_and_functions_get_a_helper(recorder):
         ce.Plan.full(backend=lambda graph, inputs: graph).to_code(model)
 
 
+@pytest.mark.slow
 def test_thunder_runs_in_a_process_without_this_package():
     build_model = "torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.ReLU())"
     code = ce.Plan().compile("0", backend="thunder", nvtx=True).to_code(eval(build_model))

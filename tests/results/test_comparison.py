@@ -182,6 +182,7 @@ def test_results_of_different_workloads_are_refused():
         ce.Comparison({"a": result(1, 2), "b": result(1, 2, workload="another")})
 
 
+@pytest.mark.slow
 def test_a_script_that_draws_nothing_imports_no_front_end():
     code = (
         f"import sys, compile_explorer as ce, compile_explorer.cli.main; ce.tune, ce.profile; "

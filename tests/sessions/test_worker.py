@@ -49,6 +49,7 @@ def start_endless_compile(session, tmp_path):
     return run, int(wait_until(lambda: note.exists() and note.read_text()))
 
 
+@pytest.mark.slow
 def test_a_crash_is_reported_with_its_place_and_the_next_trial_works(measured):
     def crashing_backend(graph, example_inputs):
         os.abort()
@@ -60,6 +61,7 @@ def test_a_crash_is_reported_with_its_place_and_the_next_trial_works(measured):
     assert measured(stack_workload(), TRACED).matches_eager is True
 
 
+@pytest.mark.slow
 def test_a_killed_worker_leaves_no_compiler_and_no_file(session, tmp_path):
     run, compiler = start_endless_compile(session, tmp_path)
     worker = psutil.Process(session.worker_pid)
@@ -73,6 +75,7 @@ def test_a_killed_worker_leaves_no_compiler_and_no_file(session, tmp_path):
     assert not folder.exists()
 
 
+@pytest.mark.slow
 def test_cancel_ends_a_compile_with_its_children_and_a_queued_trial_goes_on(session, tmp_path):
     run, compiler = start_endless_compile(session, tmp_path)
     worker, queued, dropped = session.worker_pid, session.start(quick()), session.start(quick())
@@ -91,6 +94,7 @@ def test_cancel_ends_a_compile_with_its_children_and_a_queued_trial_goes_on(sess
     assert queued.wait().matches_eager is True
 
 
+@pytest.mark.slow
 def test_a_hang_is_ended_at_the_time_limit(session, monkeypatch):
     # A regular expression that backtracks holds the GIL, so the worker cannot even listen.
     session.workload = stack_workload(step=lambda model, x: re.match("(a+)+b", "a" * 99))
@@ -127,6 +131,7 @@ def test_what_a_listener_raises_is_raised_from_wait(measured):
         measured(stack_workload(), ce.Plan(), on_event=lambda event: 1 / 0)
 
 
+@pytest.mark.slow
 def test_trials_leave_nothing_behind_in_the_worker(measured, session):
     def census(context):
         gc.collect()
@@ -206,6 +211,7 @@ except KeyboardInterrupt:
 
 @posix_only
 @pytest.mark.parametrize("how", ["interrupt", "restart"])
+@pytest.mark.slow
 def test_no_process_or_file_outlives_an_interrupt_or_a_restart(how, tmp_path):
     note, temporary = tmp_path / "compiler", tmp_path / "temporary"
     temporary.mkdir()

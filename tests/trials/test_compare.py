@@ -27,6 +27,7 @@ def test_a_crash_loses_no_other_result_and_wrong_outputs_never_win(capfd):
     assert "[3/4] wrong: its outputs differ from eager" in capfd.readouterr().err
 
 
+@pytest.mark.timed
 def test_an_interrupt_keeps_what_has_finished():
     def interrupting(graph, example_inputs):
         _thread.interrupt_main()

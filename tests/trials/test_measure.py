@@ -13,6 +13,7 @@ from compile_explorer.workloads.demo import demo_workload
 from tests.toys import TRACED, CallJob, rows, sleeping, stack, stack_workload, states
 
 
+@pytest.mark.slow
 def test_the_built_in_model_runs_one_inductor_graph_and_streams_events(measured):
     events = []
     result = measured(demo_workload(), ce.Plan.regional(), warm_compile=True, on_event=events.append)
@@ -31,6 +32,7 @@ def test_the_built_in_model_runs_one_inductor_graph_and_streams_events(measured)
     assert events[-1] == Finished()
 
 
+@pytest.mark.slow
 def test_cold_is_cold_the_second_time_and_warm_reads_the_disk(measured, session):
     def counters(context):
         return torch._dynamo.utils.counters["inductor"].copy()
@@ -46,6 +48,7 @@ def test_cold_is_cold_the_second_time_and_warm_reads_the_disk(measured, session)
     assert misses_and_hits_of_a_trial() == [1, 1]
 
 
+@pytest.mark.slow
 def test_measure_uses_a_worker_and_leaves_no_file(tmp_path, monkeypatch):
     cache, temporary = tmp_path / "cache", tmp_path / "temporary"
     cache.mkdir()

@@ -22,6 +22,7 @@ LAUNCHER = '#!/bin/sh\nshift\nwhile [ "${1#--}" != "$1" ]; do shift; done\nexec 
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell")
+@pytest.mark.slow
 def test_a_shell_runs_the_command_on_a_model_from_a_notebook(tmp_path):
     class Local(nn.Linear):
         pass

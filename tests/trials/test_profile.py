@@ -38,6 +38,7 @@ class SlowBackward(nn.Linear):
         return self.Wait.apply(super().forward(x))
 
 
+@pytest.mark.slow
 def test_a_llama_in_the_worker_gives_both_sides_and_a_trace(tmp_path):
     model = build("llama", num_hidden_layers=2).to(DEVICE)
     workload = ce.Workload(model, {"input_ids": tokens().to(DEVICE)}, "train")

@@ -94,6 +94,7 @@ def test_the_detail_pane_explains_breaks_guards_and_unused_modules(explore):
     assert repr(ex).endswith("✕ 1/3 fell back")
 
 
+@pytest.mark.slow
 def test_thunders_splits_executors_and_trace_are_shown(explore):
     ex = explore(*stack(), plan=ce.Plan.regional(backend="thunder"))
     result = measured(ex)
@@ -150,6 +151,7 @@ def test_live_mode_follows_switches_and_compiles_only_what_changed(explore):
     assert "Stopped." in text(ex)
 
 
+@pytest.mark.slow
 def test_a_profile_becomes_heat_bars_a_table_and_a_trace(explore, tmp_path):
     ex = explore(plan=AOT)
     click(ex, "Profile")
@@ -204,6 +206,7 @@ def test_out_of_memory_is_shown_and_the_next_trial_works(explore):
     assert "out of memory" not in text(ex)
 
 
+@pytest.mark.slow
 def test_with_a_worker_cancel_stops_a_compile_and_close_frees_everything(monkeypatch):
     def never_ends(graph, inputs):
         time.sleep(3600)

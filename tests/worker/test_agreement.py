@@ -65,6 +65,7 @@ def test_a_wrong_result_on_a_later_batch_is_caught(measured):
     assert measured(ce.Workload(stack(), batches=[rows(4), rows(5)]), plan).matches_eager is False
 
 
+@pytest.mark.slow
 def test_inductors_own_dropout_raises_no_false_alarm(measured):
     workload = ce.Workload(stack(dropout=0.5), rows(), kind="train")
 

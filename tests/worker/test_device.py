@@ -149,6 +149,7 @@ def test_a_copy_that_would_not_fit_is_refused_before_it_is_made():
         ce.measure(workload, ce.Plan(), in_process=True)
 
 
+@pytest.mark.slow
 def test_after_running_out_of_memory_the_next_trial_works(measured):
     workload = on_device(step=lambda model, x: model(x) + x.new_empty(2**50).sum())
 
@@ -158,6 +159,7 @@ def test_after_running_out_of_memory_the_next_trial_works(measured):
     assert measured(on_device(), TRACED).matches_eager is True
 
 
+@pytest.mark.slow
 def test_after_a_dead_context_the_next_trial_gets_a_new_worker(measured, session):
     def kill_the_context(model, x):
         if not x.is_cuda:
