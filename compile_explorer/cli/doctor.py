@@ -3,8 +3,10 @@
 import platform
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
@@ -13,8 +15,10 @@ from typing import Literal
 
 import torch
 
+from compile_explorer.errors import ExplorerError
 from compile_explorer.runtime import thunder
 from compile_explorer.runtime.backends import backends
+from compile_explorer.torch_private import support
 from compile_explorer.workloads.environment import lacks_bf16
 
 _COMPILER_REMEDIES = {
@@ -28,6 +32,7 @@ _COMPILER_REMEDIES = {
     "win32": 'Install Visual Studio Build Tools with "Desktop development with C++", and start Python from its '
     "x64 Native Tools Command Prompt.",
 }
+_KNOWN_TORCH = f"Install torch {support.TESTED_TORCH}, or a newer compile_explorer."
 _WIDGET_EXTENSIONS = {"anywidget": "anywidget", "@jupyter-widgets/jupyterlab-manager": "jupyterlab_widgets"}
 
 
@@ -45,14 +50,16 @@ def run_checks(system: str | None = None) -> list[Check]:
     versions = (
         f"Python {platform.python_version()}, torch {torch.__version__}, {platform.platform(terse=True)}"
     )
-    return [
-        Check("Versions", "ok", versions),
-        _compiler(system),
-        _cuda(system),
-        _triton(system),
-        _thunder(),
-        _widget(),
-    ]
+    checks: dict[str, Callable[[], Check]] = {
+        "Frame hook": _frame_hook,
+        **{name: partial(_optimisation, name) for name in support.OPTIMISATIONS},
+        "C++ compiler": partial(_compiler, system),
+        "CUDA": partial(_cuda, system),
+        "Triton": partial(_triton, system),
+        "Thunder": _thunder,
+        "Widget front end": _widget,
+    }
+    return [Check("Versions", "ok", versions), *(_attempt(name, check) for name, check in checks.items())]
 
 
 def this_system() -> str:
@@ -63,6 +70,30 @@ def this_system() -> str:
             if name in _COMPILER_REMEDIES:
                 return name
     return sys.platform
+
+
+def _attempt(name: str, check: Callable[[], Check]) -> Check:
+    """The doctor is needed most where something is broken."""
+    try:
+        return check()
+    except ExplorerError as error:
+        return Check(name, "problem", str(error))
+    except Exception as error:  # noqa: BLE001 - it is the finding
+        return Check(name, "problem", f"The check itself failed with {support.one_line(error)}", _KNOWN_TORCH)
+
+
+def _frame_hook() -> Check:
+    if problem := support.why_no_frame_hook():
+        return Check("Frame hook", "problem", problem, _KNOWN_TORCH)
+    return Check("Frame hook", "ok", "Plans can run on this torch.")
+
+
+def _optimisation(name: str) -> Check:
+    switched_off = support.switched_off()
+    if why := support.why_off(name, switched_off):
+        remedy = f"Take it out of {support.DISABLE_VARIABLE}." if name in switched_off else _KNOWN_TORCH
+        return Check(name, "absent", support.stepped_aside(name, why), remedy)
+    return Check(name, "ok", "This optimisation is on.")
 
 
 def _compiler(system: str) -> Check:

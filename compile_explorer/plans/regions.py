@@ -1,7 +1,6 @@
 """Resolving a plan against a model, into regions that never nest."""
 
 from dataclasses import dataclass
-from functools import cache
 
 from torch import nn
 
@@ -32,12 +31,17 @@ def resolve(model: nn.Module | ModuleTree, plan: Plan) -> dict[str, Region]:
     def rule_at(node: Node, inherited: int) -> int:
         return max(inherited, selected_by.get(node, _NO_RULE))
 
-    @cache
+    # For each node, the rules that are the last on some path down from it. Children go first.
+    rules_below: dict[Node, set[int]] = {}
+    for node in reversed(tree.parents_first()):
+        rules_below[node] = {
+            rule_at(child, rule)
+            for child in node.children.values()
+            for rule in (_NO_RULE, *rules_below[child])
+        }
+
     def is_uniform(node: Node, rule: int) -> bool:
-        below = ((child, rule_at(child, rule)) for child in node.children.values())
-        return all(
-            (own == rule or settings[own] == settings[rule]) and is_uniform(c, own) for c, own in below
-        )
+        return all(own <= rule or settings[own] == settings[rule] for own in rules_below[node])
 
     wrappers = _wrappers(tree)
     regions: dict[Node, Settings] = {}

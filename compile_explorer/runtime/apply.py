@@ -7,8 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
@@ -16,15 +15,20 @@ from torch import nn
 from compile_explorer.errors import ExplorerWarning, ModelError, PlanError, SelectorError, did_you_mean
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
-from compile_explorer.runtime.attachment import Attachment
-from compile_explorer.runtime.backends import check_settings
-from compile_explorer.runtime.entry import forget_entries
-from compile_explorer.runtime.region import Observers, RegionRunner, Watcher
+from compile_explorer.runtime.attachment import Attachment, inner_forward
+from compile_explorer.runtime.backends import check_settings, uses_cuda_graphs
+from compile_explorer.runtime.changes import Changes
+from compile_explorer.runtime.observers import Observers, Watcher
+from compile_explorer.runtime.side_entrances import side_entrances, with_side_calls
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.runtime.steps import StepRunner, Steps
+from compile_explorer.runtime.step_marks import StepHandler, StepMarks
 from compile_explorer.runtime.user_compiles import without_user_compiles
-from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.structure.tree import ModuleTree, Node
+from compile_explorer.torch_private import support
 from compile_explorer.torch_private.modules import without_lasting_marks
+
+if TYPE_CHECKING:
+    from compile_explorer.runtime.region import RegionRunner
 
 _in_force: "weakref.WeakSet[Applied]" = weakref.WeakSet()
 originals: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
@@ -32,7 +36,7 @@ originals: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDict
 
 
 class Applied:
-    """A plan that is on a model. As a context manager, it undoes itself."""
+    """A plan that is on a model. As a context manager, it undoes itself, unless it was on before."""
 
     def __init__(self, model: nn.Module, plan: Plan, tree: ModuleTree, regions: Mapping[str, Region]) -> None:
         self.model = model
@@ -40,24 +44,25 @@ class Applied:
         self._root = tree.root.inner.module
         self._regions = _modules_and_settings(regions)
         self._observers = Observers()
-        self._runners = {
-            path: RegionRunner(
-                path,
-                region.node.module,
-                region.settings,
-                self._observers,
-                owner=self._root,
-                variant=region.node.variant,
-                device=_device(region.node.module, model),
+        self._runners: dict[str, RegionRunner] = {}
+        self._sides: dict[str, list[RegionRunner]] = {}
+        self._modules: dict[RegionRunner, nn.Module] = {}
+        variants = Counter(node.variant for node in tree.nodes.values())
+        devices = _devices(model, regions)
+        for path, region in regions.items():
+            nodes = (region.node, *side_entrances(region.node))
+            self._runners[path], *self._sides[path] = (
+                self._new_runner(node, region, devices[path], variants[node.variant] > 1) for node in nodes
             )
-            for path, region in regions.items()
-        }
-        self._steps = Steps(
-            nvtx=any(runner.settings.nvtx for runner in self._runners.values()),
-            cuda_graphs=any(runner.entry.cuda_graphs for runner in self._runners.values()),
+        used = {(region.settings, devices[path]) for path, region in regions.items()}
+        self._marks = StepMarks(
+            nvtx=any(settings.nvtx for settings, _ in used),
+            cuda_graphs=any(uses_cuda_graphs(s, self._observers.choose_backend(s, d)[0]) for s, d in used),
         )
         self._attachments: list[Attachment] = []
         self._cleanup = ExitStack()
+        self._was_on_already = False
+        self._keep_on_exit: list[bool] = []
 
     @property
     def original(self) -> nn.Module:
@@ -70,20 +75,23 @@ class Applied:
         return self._observers.compilations
 
     def status(self) -> dict[str, RegionStatus]:
-        """What each region has done so far. It stays readable after `undo`."""
-        statuses = {path: runner.status() for path, runner in self._runners.items()}
-        for (path, status), attachment in zip(statuses.items(), self._attachments, strict=False):
-            is_covered = attachment.is_on and not isinstance(attachment.module.forward, Attachment)
-            if status.state == "pending" and is_covered:
-                reason = "Its forward was replaced after the plan was applied. If it stays so, apply the plan again."
-                statuses[path] = replace(status, reason=reason)
+        """What each region has done so far, if it still can. It stays readable after `undo`."""
+        changes, statuses = Changes(self.model), {}
+        for path, runner in self._runners.items():
+            status = with_side_calls(runner.status(), [side.status() for side in self._sides[path]])
+            statuses[path] = changes.applied_to(status, runner.attachment)
         return statuses
 
     def artifacts(self, path: str) -> dict[str, str]:
         """The FX graphs that a region ran, and Inductor's code or Thunder's trace for them, by title."""
         if path not in self._runners:
             raise SelectorError(f"{path!r} is no region of this plan. {did_you_mean(path, self._runners)}")
-        return self._runners[path].artifacts()
+        parts: dict[str, list[str]] = {}
+        for runner in (self._runners[path], *self._sides[path]):
+            for graph in runner.graphs:
+                for title, text in graph.artifacts().items():
+                    parts.setdefault(title, []).append(f"# Graph {graph.number}\n{text}")
+        return {title: "\n\n".join(texts) for title, texts in parts.items()}
 
     def watch(self, watcher: Watcher) -> None:
         """Calls `watcher(status, compiling)` when a region starts to compile, and when its state may change."""
@@ -91,7 +99,7 @@ class Applied:
 
     def step(self) -> AbstractContextManager[None]:
         """Makes its body one step, for NVTX and CUDA graphs: several calls of the model, or a backward."""
-        return self._steps.step()
+        return self._marks.step()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -111,18 +119,42 @@ class Applied:
         self._cleanup.close()
 
     def __enter__(self) -> Self:
+        self._keep_on_exit.append(self._was_on_already)
+        self._was_on_already = False
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.undo()
+        if not (self._keep_on_exit and self._keep_on_exit.pop()):
+            self.undo()
 
     def __repr__(self) -> str:
         counts = Counter(status.state for status in self.status().values())
         return f"<Applied: {', '.join(f'{count} {state}' for state, count in counts.items()) or 'eager'}>"
 
+    def _new_runner(
+        self, node: Node, region: Region, device: torch.device, has_twins: bool
+    ) -> "RegionRunner":
+        from compile_explorer.runtime.region import (
+            RegionRunner,
+        )  # It needs the frame hook, which is checked first.
+
+        runner = RegionRunner(
+            node.path,
+            node.module,
+            region.settings,
+            self._observers,
+            owner=self._root,
+            variant=node.variant,
+            device=device,
+            has_twins=has_twins,
+        )
+        self._modules[runner] = node.module
+        return runner
+
     def _already_runs(self, regions: Mapping[str, Region]) -> bool:
-        is_intact = all(isinstance(attachment.module.forward, Attachment) for attachment in self._attachments)
-        return is_intact and self._regions == _modules_and_settings(regions)
+        is_intact = all(each.is_on and each.reach != "bypassed" for each in self._attachments)
+        is_alike = self._observers.switched_off == support.switched_off()
+        return is_intact and is_alike and self._regions == _modules_and_settings(regions)
 
     def _reaches(self, modules: set[nn.Module]) -> bool:
         held = (part for module, _ in self._regions.values() for part in module.modules())
@@ -136,17 +168,21 @@ class Applied:
             )
             warnings.warn(message, ExplorerWarning, stacklevel=4)
         self._cleanup.enter_context(without_lasting_marks(modules))
-        for module, runner in zip(modules, self._runners.values(), strict=True):
-            self._attach(module, runner)
-        if self._steps.is_needed:
-            self._attach(self._root, StepRunner(self._steps, self._root.forward))
+        for runner, module in self._modules.items():
+            handler: RegionRunner | StepHandler = runner
+            if self._marks.is_needed and module is self._root:
+                handler = StepHandler(self._marks, inner_forward(module), runner)
+            runner.attachment = self._attach(Attachment(module, handler, self, runner.follow))
+        if self._marks.is_needed and self._root not in modules:
+            handler = StepHandler(self._marks, inner_forward(self._root), None)
+            self._attach(Attachment(self._root, handler, self, handler.follow))
         _in_force.add(self)
 
-    def _attach(self, module: nn.Module, runner: RegionRunner | StepRunner) -> None:
-        attachment = Attachment(module, runner, owner=self)
+    def _attach(self, attachment: Attachment) -> Attachment:
         attachment.attach()
         self._attachments.append(attachment)
         self._cleanup.callback(attachment.detach)
+        return attachment
 
 
 def apply(model: nn.Module, plan: Plan) -> Applied:
@@ -161,7 +197,7 @@ def apply_with_tree(model: nn.Module, tree: ModuleTree, plan: Plan) -> Applied:
     modules = set(model.modules())
     for earlier in list(_in_force):
         if earlier.model is model and earlier._already_runs(regions):
-            earlier.plan = plan
+            earlier.plan, earlier._was_on_already = plan, True
             return earlier
         if earlier._reaches(modules):
             earlier.undo()
@@ -192,12 +228,19 @@ def plans_set_aside(model: nn.Module) -> Iterator[None]:
 
 def forget_graphs(model: nn.Module) -> None:
     """Makes the next `apply` compile anew. Nothing else that Dynamo has compiled is touched."""
+    support.require_frame_hook()
+    from compile_explorer.runtime.entry import forget_entries
+
     forget_entries(ModuleTree(model).root.inner.module)
 
 
 def _check(model: nn.Module, regions: Mapping[str, Region]) -> None:
     check_wrappers(model, regions)
-    for settings, device in {(r.settings, _device(r.node.module, model)) for r in regions.values()}:
+    support.switched_off()  # A misspelt name is refused before an earlier plan is undone.
+    if regions:
+        support.require_frame_hook()
+    devices = _devices(model, regions)
+    for settings, device in {(region.settings, devices[path]) for path, region in regions.items()}:
         check_settings(settings, device)
 
 
@@ -222,9 +265,11 @@ def _modules_and_settings(regions: Mapping[str, Region]) -> dict[str, tuple[nn.M
     return {path: (region.node.module, region.settings) for path, region in regions.items()}
 
 
-def _device(*modules: nn.Module) -> torch.device:
-    """That of the first tensor that these modules hold."""
-    tensors = (
-        tensor for module in modules for tensor in itertools.chain(module.parameters(), module.buffers())
-    )
-    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+def _devices(model: nn.Module, regions: Mapping[str, Region]) -> dict[str, torch.device]:
+    """For each region, that of its first tensor, or else of the model's."""
+    otherwise = _device(model) or torch.device("cpu")
+    return {path: _device(region.node.module) or otherwise for path, region in regions.items()}
+
+
+def _device(module: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in itertools.chain(module.parameters(), module.buffers())), None)

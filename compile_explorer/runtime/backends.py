@@ -15,6 +15,8 @@ from compile_explorer.runtime import thunder
 from compile_explorer.torch_private import compilers
 
 Device = torch.device | str
+GUARD_FILTER = "guard_filter_fn"
+"""The one option that `torch.compile` gives to Dynamo, and not to the backend."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ def choose_backend(settings: Settings, device: Device) -> tuple[str, tuple[str, 
 
 def check_settings(settings: Settings, device: Device) -> None:
     """Raises `BackendError` unless the backend, its mode and its options can be used on `device`."""
+    guard_filter = (settings.options or {}).get(GUARD_FILTER)
+    if guard_filter is not None and not callable(guard_filter):
+        raise BackendError(f"The option {GUARD_FILTER} takes a function, but got {guard_filter!r:.80}.")
     name = settings.backend
     if not isinstance(name, str):
         return
@@ -83,7 +88,7 @@ def compiler_for(settings: Settings, name: str) -> compilers.Compiler:
     if isinstance(settings.backend, str) and name == "inductor":
         return _inductor(settings)
     if settings.backend == "thunder":
-        return partial(thunder.compile_graph, options=settings.options or {}, nvtx=settings.nvtx)
+        return partial(thunder.compile_graph, options=_options(settings), nvtx=settings.nvtx)
     return partial(_function(settings, name), **_taken_keywords(settings, name))
 
 
@@ -115,11 +120,11 @@ def _why_unavailable(name: str, device: Device) -> str | None:
 def _inductor(settings: Settings) -> compilers.Compiler:
     if settings.mode and settings.mode not in (modes := compilers.inductor_modes()):
         raise BackendError(f"Inductor has no mode {settings.mode!r}. Its modes are {', '.join(modes)}.")
-    for option in settings.options or ():
+    for option in _options(settings):
         if option.replace("-", "_") not in (known := compilers.inductor_options()):
             raise BackendError(f"Inductor has no option {option!r}. {did_you_mean(option, known)}")
     try:
-        return compilers.inductor(settings.mode, settings.options, settings.dynamic)
+        return compilers.inductor(settings.mode, _options(settings), settings.dynamic)
     except RuntimeError as error:
         raise BackendError(f"Inductor rejects these options: {error}.") from error
 
@@ -128,9 +133,13 @@ def _function(settings: Settings, name: str) -> Callable[..., Any]:
     return compilers.registered(name) if isinstance(settings.backend, str) else settings.backend
 
 
+def _options(settings: Settings) -> dict[str, Any]:
+    return {name: value for name, value in (settings.options or {}).items() if name != GUARD_FILTER}
+
+
 def _keywords(settings: Settings) -> dict[str, Any]:
     mode = None if settings.mode == "default" else settings.mode
-    return {key: value for key, value in (("mode", mode), ("options", settings.options)) if value}
+    return {key: value for key, value in (("mode", mode), ("options", _options(settings))) if value}
 
 
 def _taken_keywords(settings: Settings, name: str) -> dict[str, Any]:

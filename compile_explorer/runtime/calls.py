@@ -1,15 +1,16 @@
 """What happens during one call of a region, collected from wherever it happens."""
 
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import torch
+
+from compile_explorer.plans.settings import Settings
+from compile_explorer.runtime.graph import Graph
+from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import GraphBreak, Recompile
-
-if TYPE_CHECKING:
-    from compile_explorer.runtime.graph import Graph
 
 
 @dataclass
@@ -20,47 +21,71 @@ class Failure:
 
 @dataclass
 class History:
-    """All that one region has compiled. Graphs and entries are shared, so they write here."""
+    """One region, and all that it has compiled. Graphs and entries are shared, so they read and write here."""
 
+    path: str
+    settings: Settings
+    observers: Observers
+    device: torch.device
+    """Where it was when the plan was applied."""
     identity: Callable[[], Any]
     """A weak reference to the module or function, by which a graph remembers who built it."""
-    forward_code: tuple[CodeType, ...]
-    """The code of `forward` and of its decorators, outermost first."""
-    argument_names: tuple[str, ...]
-    recompile_limit: int
     is_root: bool
-    is_checkpointed: Callable[[], bool]
-    on_compile: Callable[[], None]
-    compiling_calls: int = 0
+    on_compile: Callable[["CallRecord"], None]
+    forward_code: tuple[CodeType, ...] = ()
+    """The code of `forward` and of its decorators, outermost first."""
+    argument_names: tuple[str, ...] = ()
+    graphs: dict[Graph, None] = field(default_factory=dict)
+    """Those that it has run."""
+    calls: int = 0
+    spent: int = 0
+    """Toward `recompile_limit`: the calls that compiled, or ran a graph that it had not run before."""
+    limit_reason: str = ""
+    """Set once a call has run eager because the limit was reached."""
     compile_s: float = 0.0
     is_split: bool = False
     """Set for a stock layer that breaks its graph; see `Entry`."""
     breaks: dict[GraphBreak, None] = field(default_factory=dict)
     recompiles: list[Recompile] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return repr(self.path) if self.path else "The model"
 
 
-class Call:
+class CallRecord:
     # Class attributes, since a call that compiles nothing should set as little as it can.
     has_compiled = False
+    built: tuple[Any, ...] = ()
+    """The versions that it compiled and kept."""
     failure: Failure | None = None
     failure_is_certain = False
     """Whether it counts even if the call raises, when eager has had no say."""
-    guard: Recompile | None = None
+    refusal = ""
+    """Why a frame was not compiled at the recompile limit."""
     why_eager = ""
+    forward: "CallRecord | None" = None
+    """In a checkpoint's recomputation, the call that it has to repeat graph for graph."""
+    watcher_error: Exception | None = None
 
-    def __init__(self, history: History) -> None:
-        self.history = history
+    def __init__(self, region: History, settled: int) -> None:
+        self.region = region
+        self.settled = settled
+        """`Versions.settled` when the call began."""
         self.graphs: list[Graph] = []
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a frame ran eager that another call might compile."""
+        return bool(self.failure or self.refusal or self.why_eager)
+
+    @property
+    def graph_to_repeat(self) -> Graph | None:
+        ran = self.forward.graphs if self.forward else []
+        return ran[len(self.graphs)] if len(self.graphs) < len(ran) else None
 
     def start_compiling(self) -> None:
         if not self.has_compiled:
             self.has_compiled = True
-            self.history.on_compile()
-
-
-class _Current(threading.local):
-    call: Call
-
-
-current = _Current()
-"""`current.call` is the innermost call of a region in this thread."""
+            self.region.on_compile(self)

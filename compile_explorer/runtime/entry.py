@@ -4,26 +4,30 @@ import itertools
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType
+from functools import partial
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import fx
 
+from compile_explorer.errors import CompileError
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime import explain
-from compile_explorer.runtime.backends import compiler_for, uses_cuda_graphs
-from compile_explorer.runtime.calls import Call, Failure, current
+from compile_explorer.runtime.admission import may_compile
+from compile_explorer.runtime.backends import GUARD_FILTER
+from compile_explorer.runtime.calls import CallRecord, Failure, History
+from compile_explorer.runtime.compiled_graph import CompiledGraph
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
+from compile_explorer.runtime.optimised_compile import compile_frame
 from compile_explorer.runtime.status import GraphBreak
-from compile_explorer.torch_private import frames
-from compile_explorer.torch_private.shortcuts import Shortcut
+from compile_explorer.runtime.versions import Version, Versions
+from compile_explorer.torch_private import current as current_module
+from compile_explorer.torch_private import frames, support
+from compile_explorer.torch_private.compiled_code import CompiledCode
+from compile_explorer.torch_private.current import current
 
 _numbers = itertools.count(1)
 _entries: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], "Entry"]] = weakref.WeakKeyDictionary()
-
-
-class _LimitReached(BaseException):
-    """Stops a recompile from inside Dynamo's guard callback, which swallows any `Exception`."""
 
 
 def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -36,28 +40,28 @@ class Entry:
     It refers to no module, so that its graphs keep no model alive.
     """
 
-    def __init__(self, settings: Settings, backend: str, is_on_cuda: bool) -> None:
-        self.cuda_graphs = uses_cuda_graphs(settings, backend)
+    def __init__(self, settings: Settings, has_twins: bool) -> None:
         self.breaks: dict[GraphBreak, None] = {}
-        self.shortcuts: dict[Graph, Shortcut] = {}
-        self._is_functional = isinstance(settings.backend, str) and backend in ("inductor", "aot_eager")
+        self.versions = Versions()
+        self.shortcuts: dict[Graph, Any] = {}
+        self._has_twins = has_twins
         self._globals = {"__name__": __name__, "__builtins__": __builtins__}
-        self._compiler = compiler_for(settings, backend)
-        self._copies_outputs = self.cuda_graphs and is_on_cuda
-        self._new_graphs: list[Graph] = []
+        self._given_up: set[CodeType] = set()
+        self._new_graphs: list[CompiledGraph] = []
         self._backend_error: Exception | None = None
         # Dynamo keeps graphs by code object, and the history of shapes by name.
         name = f"region_{next(_numbers)}"
         self._code = _enter.__code__.replace(co_name=name, co_qualname=name)
+        guard_filter = (settings.options or {}).get(GUARD_FILTER)
         # Dynamo never lets go of a backend, so it gets one that does not hold us.
         entry = weakref.proxy(self)
-        self.run = frames.optimize(
+        self.run, self.run_despite_stance = frames.optimize(
             FunctionType(self._code, self._globals),
             lambda graph, inputs: entry._compile_graph(graph, inputs),
             fullgraph=settings.fullgraph,
             dynamic=settings.dynamic,
+            guard_filter=guard_filter and partial(_keeping_cache_guards, guard_filter),
             on_frame=lambda frame: entry._on_frame(frame),
-            on_guard_failure=_on_guard_failure,
         )
         weakref.finalize(self, frames.drop_compiled_code, self._code).atexit = False
 
@@ -65,7 +69,7 @@ class Entry:
         if not any(node.op.startswith("call") for node in traced.graph.nodes):
             return traced.forward  # An empty graph must not count as having run compiled.
         try:
-            graph = Graph(traced, inputs, self._compiler, self._copies_outputs)
+            graph = CompiledGraph(traced, inputs, current.call.region)
         except frames.RESTART_SIGNALS:
             raise
         except Exception as error:
@@ -77,99 +81,125 @@ class Entry:
 
     def _on_frame(self, frame: frames.Frame) -> None:
         call = current.call
-        if call.failure:
-            return
-        if frame.code is self._code and call.history.is_split:
+        if (frame.code is self._code and call.region.is_split) or frame.code in self._given_up:
             frame.compile_only_callees()
         elif why := frames.why_dynamo_is_off():
             call.why_eager = why
-        elif frames.in_dispatch_mode():
-            call.why_eager = (
-                "It was called under a dispatch mode such as FlopCounterMode, where nothing is traced."
-            )
-        else:
-            start = time.perf_counter()
-            with frames.compile_lock:
-                self._compile_or_fall_back(frame, call)
-            call.history.compile_s += time.perf_counter() - start
+        elif not call.is_cut_short:
+            self.versions.forget_dropped(frame, call)
+            # Asked before the lock too, so that an eager call does not wait for another thread's compile.
+            if self._is_unserved(frame, call):
+                with frames.compile_lock:
+                    if self._is_unserved(frame, call):
+                        self._compile_or_fall_back(frame, call)
 
-    def _compile_or_fall_back(self, frame: frames.Frame, call: Call) -> None:
-        history = call.history
-        call.guard = None
+    def _is_unserved(self, frame: frames.Frame, call: CallRecord) -> bool:
+        """Whether the frame is for this call to compile."""
+        if version := self.versions.just_built(frame, call):
+            frame.run(version.code)
+            return False
+        return may_compile(frame, call, self.versions)
+
+    def _compile_or_fall_back(self, frame: frames.Frame, call: CallRecord) -> None:
+        region, start = call.region, time.perf_counter()
         try:
             self._compile(frame, call)
-        except _LimitReached:
-            assert call.guard
-            call.failure = Failure(
-                f"It compiled in {history.compiling_calls} calls, which is its recompile_limit, "
-                f"and would compile again because {call.guard.cause} (guard: {call.guard.guard})"
-            )
         except Exception as error:  # noqa: BLE001 - it becomes the region's reason
             if is_out_of_memory(cause := frames.root_cause(error)):
                 raise cause from None
-            reason = explain.describe_error(error, history.forward_code[-1])
-            call.failure = Failure(f"Compiling failed with {reason}", error)
+            reason = f"Compiling failed with {explain.describe_error(error, region.forward_code[-1])}"
+            call.failure = Failure(explain.describe_own_fault(error) or reason, error)
         finally:
-            self._new_graphs.clear()
-            self._backend_error = None
+            self._start_anew()
+            region.compile_s += time.perf_counter() - start
+        if call.failure and call.forward:
+            raise CompileError(
+                f"{region.name} ran compiled in a checkpoint's forward, and its gradients would be wrong if the "
+                f"recomputation ran eager. {call.failure.reason}"
+            ) from call.failure.error
 
-    def _compile(self, frame: frames.Frame, call: Call) -> None:
-        history = call.history
-        is_entry = frame.code is self._code
+    def _start_anew(self) -> None:
+        self._new_graphs.clear()
+        self._backend_error = None
+
+    def _compile(self, frame: frames.Frame, call: CallRecord) -> None:
+        region, is_entry = call.region, frame.code is self._code
         if is_entry:
             call.start_compiling()
-        has_code = frame.compile(
-            is_entry=is_entry, split_for_ddp=history.is_root, checkpointed=history.is_checkpointed()
+        guard = self.versions.why_none_fits(frame, call)
+        outcome = compile_frame(
+            frame, region, is_entry=is_entry, has_twins=self._has_twins, before_each_try=self._start_anew
         )
         if self._backend_error:
             raise self._backend_error
-        breaks = {explain.describe_break(found, history.forward_code[-1]): found for found in frame.breaks}
+        breaks = {explain.describe_break(found, region.forward_code[-1]): found for found in frame.breaks}
         for described, found in breaks.items():
             if found.is_exception:
                 # Code compiled around a bad input's error would go on serving good inputs.
                 call.failure = Failure(f"Tracing raised an error that eager does not raise, at {described}")
                 return
-        if has_code or breaks:
+        if outcome.code or breaks:
             call.start_compiling()
-        if call.guard:
-            history.recompiles.append(call.guard)
-        self._note_breaks(breaks, call)
-        for graph in self._new_graphs:
-            graph.is_whole = not breaks and (is_entry or frame.code in history.forward_code)
-            if is_entry and has_code and graph.is_whole and self._needs_no_dynamo(graph):
-                self.shortcuts[graph] = frame.shortcut(self._globals, graph.run)
-        if is_entry and (breaks or not has_code) and frames.is_library_code(history.forward_code[-1]):
+        if guard:
+            region.recompiles.append(guard)
+        self._note_breaks(breaks, region)
+        for built in self._new_graphs:
+            built.graph.is_whole = not breaks and (is_entry or frame.code in region.forward_code)
+            built.graph.notes = outcome.notes
+        if is_entry and (breaks or not outcome.code) and frames.is_library_code(region.forward_code[-1]):
             # Code that breaks at its first call matches every region. Those that do not break would be
             # compiled from their `forward` instead, which Dynamo does not do for stock layers.
-            history.is_split = True
+            region.is_split = True
+            frame.compile_only_callees()
+        elif outcome.code:
+            first = self._new_graphs[0].graph if self._new_graphs else None
+            self.versions.add(
+                frame, Version(outcome.code, first, frame, region.identity(), outcome.bind), call
+            )
+            if is_entry and len(self._new_graphs) == 1:
+                self._offer_shortcut(self._new_graphs[0], outcome.code, region)
+            frame.keep()
+        elif self.versions.of(frame.code):
+            # Dynamo would skip this code from now on, and with it the graphs that it has for other inputs.
+            self._given_up.add(frame.code)
             frame.compile_only_callees()
         else:
             frame.keep()
 
-    def _needs_no_dynamo(self, graph: Graph) -> bool:
-        """Dynamo restores torch's modes after an error, and CUDA graphs tell steps apart by its count of calls."""
-        return not self.cuda_graphs and (self._is_functional or not graph.may_change_modes)
+    def _offer_shortcut(self, built: CompiledGraph, code: CompiledCode, region: History) -> None:
+        # Dynamo restores torch's modes after an error, and CUDA graphs tell steps apart by its count of calls.
+        if not built.graph.is_whole or built.enters_modes or built.wants_cuda_graph:
+            return
+        if region.observers.why_off("shortcut") is None:
+            try:
+                shortcut = support.load("shortcut").Shortcut(self._code, code, self._globals, built.run)
+            except Exception as error:  # noqa: BLE001 - it becomes a note
+                built.graph.notes += (support.stepped_aside("shortcut", error),)
+            else:
+                self.shortcuts[built.graph] = shortcut
 
-    def _note_breaks(self, breaks: Iterable[GraphBreak], call: Call) -> None:
+    def _note_breaks(self, breaks: Iterable[GraphBreak], region: History) -> None:
         """Each enclosing frame reports the same line again, with a vaguer cause."""
         for found in breaks:
             same_line = (
                 known for known in self.breaks if (known.file, known.line) == (found.file, found.line)
             )
             first = next(same_line, found)
-            self.breaks[first] = call.history.breaks[first] = None
+            self.breaks[first] = region.breaks[first] = None
 
 
-def entry_for(owner: Any, variant: str, settings: Settings, backend: str, is_on_cuda: bool) -> Entry:
+def entry_for(owner: Any, variant: str, region: History, has_twins: bool) -> Entry:
     """The same entry for as long as `owner` lives, so that going back to a setting compiles nothing."""
+    settings = region.settings
+    backend, _ = region.observers.choose_backend(settings, region.device)
     # These settings leave the graph as it is, except that Thunder compiles its NVTX ranges in.
     ignored = {"recompile_limit": 1, "on_error": "fallback", "nvtx": settings.nvtx and backend == "thunder"}
     if isinstance(settings.backend, str):
         ignored["backend"] = backend
-    key = (variant, settings.model_copy(update=ignored), is_on_cuda)
+    key = (variant, settings.model_copy(update=ignored), has_twins, region.observers.switched_off)
     entries = _entries.setdefault(owner, {})
     if key not in entries:
-        entries[key] = Entry(settings, backend, is_on_cuda)
+        entries[key] = Entry(settings, has_twins)
     return entries[key]
 
 
@@ -177,10 +207,7 @@ def forget_entries(owner: Any) -> None:
     _entries.pop(owner, None)
 
 
-def _on_guard_failure(reason: str) -> None:
-    call = current.call
-    history = call.history
-    # Dynamo reports one failure for each graph that it has, the most recently used first.
-    call.guard = call.guard or explain.describe_guard(reason, history.argument_names)
-    if history.compiling_calls >= history.recompile_limit:
-        raise _LimitReached
+def _keeping_cache_guards(guard_filter: Callable[..., Any], guards: Sequence[Any]) -> list[bool]:
+    """The cache view makes a cache's items look like globals, which a filter may take for constants."""
+    ours = current_module.__name__.replace(".", "_dot_")
+    return [keep or ours in guard.name for keep, guard in zip(guard_filter(guards), guards, strict=True)]

@@ -1,17 +1,21 @@
 """Dynamo's messages, in plain words."""
 
 import linecache
+import os
 import re
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import CodeType
 
 import torch
 
+from compile_explorer.errors import ExplorerError
 from compile_explorer.runtime.status import GraphBreak, Recompile
-from compile_explorer.torch_private import frames
+from compile_explorer.torch_private import frames, support
 
-_NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
+_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", _OURS)
 _LONGEST_MESSAGE = 600
 
 _GUARD_WORDS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
@@ -56,10 +60,12 @@ def describe_guard(reason: str, argument_names: Sequence[str]) -> Recompile:
     def argument(match: re.Match[str]) -> str:
         return argument_names[int(match[1])] if int(match[1]) < len(argument_names) else match[0]
 
-    text = re.sub(r"\bargs\[(\d+)\]", argument, guard)
+    text = re.sub(r"\bL\['(\w+)'\]", r"\1", guard)
+    text = re.sub(r"\bargs\[(\d+)\]", argument, text)
     text = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", text)
     text = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", text)
-    text = re.sub(r"\._view_alone\.layers\[0\]|\.layers\.own", ".layers[i]", text).replace("._view_whole", "")
+    text = re.sub(r"G\['\w+'\]\.current\.call\.own_(\w+?)_[0-9a-f]{8}", r"cache.\1[i]", text)
+    text = text.replace("cache.length[i]", "len(cache)")
     for pattern, words in _GUARD_WORDS:
         if match := re.match(pattern, text):
             return Recompile(words(match) if callable(words) else match.expand(words), guard)
@@ -72,6 +78,19 @@ def describe_error(error: BaseException, otherwise_at: CodeType) -> str:
     cause = frames.root_cause(error)
     message = re.split(r"\n\s*(?:from user code:|Set TORCH)", str(cause))[0]
     return _shortened(f"{type(cause).__name__}: {' '.join(message.split())}")
+
+
+def describe_own_fault(error: BaseException) -> str | None:
+    """Where this package raised `error` by accident, as when a private part of torch has changed."""
+    cause = frames.root_cause(error)
+    stack = traceback.extract_tb(cause.__traceback__)
+    if isinstance(cause, ExplorerError) or not stack or not stack[-1].filename.startswith(_OURS):
+        return None
+    place = f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
+    return (
+        f"compile_explorer itself failed on torch {torch.__version__}, with {support.one_line(cause)} ({place}). "
+        "Neither the module nor the backend is at fault. Please report it."
+    )
 
 
 def _shortened(text: str) -> str:

@@ -14,10 +14,10 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import require_plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import check_settings, default_device
-from compile_explorer.runtime.region import Observers, RegionRunner
+from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.torch_private import frames
-from compile_explorer.torch_private.lazy_index import tell_if_traced
+from compile_explorer.torch_private.enclosing import never_compile, tell_if_traced
+from compile_explorer.torch_private.support import require_frame_hook
 
 
 class CompiledFunction:
@@ -31,6 +31,9 @@ class CompiledFunction:
         self._observers = Observers()
         self._runner = None
         if settings is not None:
+            require_frame_hook()
+            from compile_explorer.runtime.region import RegionRunner  # It imports that hook.
+
             device = default_device()
             check_settings(settings, device)
             owner = function if isinstance(function, FunctionType) else self
@@ -82,4 +85,4 @@ def compile_function(
     return CompiledFunction(function, require_plan(plan).function_settings)
 
 
-frames.never_compile(CompiledFunction.__call__)
+never_compile(CompiledFunction.__call__)

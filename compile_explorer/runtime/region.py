@@ -1,10 +1,8 @@
-"""Running one region, and keeping count of what it did."""
+"""Running one region: each call goes to its graphs, or runs eager for a reason that the status gives."""
 
 import inspect
-import logging
 import weakref
 from collections.abc import Callable
-from functools import cache
 from types import CodeType, MethodType
 from typing import Any
 
@@ -13,28 +11,21 @@ from torch import nn
 
 from compile_explorer.errors import CompileError
 from compile_explorer.plans.settings import Settings
-from compile_explorer.runtime import cuda_graphs, nvtx_ranges
-from compile_explorer.runtime.backends import choose_backend
-from compile_explorer.runtime.cache_view import cache_viewer
-from compile_explorer.runtime.calls import Call, Failure, History, current
+from compile_explorer.runtime import nvtx_ranges, recomputation
+from compile_explorer.runtime.attachment import Attachment, inner_forward
+from compile_explorer.runtime.calls import CallRecord, Failure, History
 from compile_explorer.runtime.entry import entry_for
 from compile_explorer.runtime.graph import Graph
-from compile_explorer.runtime.status import GraphBreak, RegionStatus, State
-from compile_explorer.torch_private import frames
-from compile_explorer.torch_private.shortcuts import Shortcut
+from compile_explorer.runtime.observers import Observers
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.runtime.tally import Tally
+from compile_explorer.torch_private import checkpoints, frames, modes, support
+from compile_explorer.torch_private.current import current
 
-Watcher = Callable[[RegionStatus, bool], None]
-_log = logging.getLogger("compile_explorer")
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
-
-class Observers:
-    """What the regions of one plan share."""
-
-    def __init__(self) -> None:
-        self.watchers: list[Watcher] = []
-        self.compilations = 0
-        self.logged: set[str] = set()
-        self.choose_backend = cache(choose_backend)
+_PRECOMPILE_NOTE = "Dynamo's precompile cache is not used for regions, so each process traces anew."
 
 
 class RegionRunner:
@@ -48,198 +39,185 @@ class RegionRunner:
         owner: Any,
         variant: str,
         device: torch.device,
+        has_twins: bool = False,
     ) -> None:
         """`target` is a module or a function. Its graphs live as long as `owner`."""
         self.path = path
         self.settings = settings
+        self.attachment: Attachment | None = None
         self._observers = observers
-        self._backend, self._notes = observers.choose_backend(settings, device)
-        self.entry = entry_for(owner, variant, settings, self._backend, device.type == "cuda")
-        module = target if isinstance(target, nn.Module) else None
-        self._eager = target if module is None else module.forward
-        # With `self` as a plain argument, alike modules pass the same guards.
-        self._forward = self._eager.__func__ if isinstance(self._eager, MethodType) else self._eager
-        self._self = (self._eager.__self__,) if isinstance(self._eager, MethodType) else ()
-        self._viewer = None if module is None else cache_viewer(module)
-        self._shortcut: Shortcut | None = None
-        code = _code_chain(self._forward) or _code_chain(type(target).__call__) or (_code_chain.__code__,)
+        is_module = isinstance(target, nn.Module)
+        identity = weakref.ref(target if is_module else owner)
         self._history = History(
-            identity=weakref.ref(owner if module is None else module),
-            forward_code=code,
-            argument_names=code[-1].co_varnames[
-                int(not self._self and module is not None) : code[-1].co_argcount
-            ],
-            recompile_limit=settings.recompile_limit,
-            is_root=target is owner,
-            is_checkpointed=lambda: module is not None and _is_checkpointed(module),
-            on_compile=self._on_compile,
+            path, settings, observers, device, identity, target is owner, self._on_compile
         )
-        self._calls = self._eager_calls = 0
-        self._graphs: dict[Graph, None] = {}
-        self._last_graphs: list[Graph] | None = None
-        self._ran_in_pieces = False
-        self._why_eager = ""
-        self._failure: Failure | None = None
-        self._is_inlined = False
+        self.entry = entry_for(owner, variant, self._history, has_twins)
+        self._tally = Tally(self._history, self.entry.breaks)
+        self._shortcut: Any = None
+        self._why_no_shortcut = observers.why_off("shortcut")
+        if frames.is_set("caching_precompile"):
+            self._history.notes[_PRECOMPILE_NOTE] = None
+        self.follow(inner_forward(target) if isinstance(target, nn.Module) else target)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def follow(self, forward: Callable[..., Any]) -> None:
+        """Makes `forward` what the region runs."""
+        self._eager = forward
+        # With `self` as a plain argument, alike modules pass the same guards.
+        self._forward = forward.__func__ if isinstance(forward, MethodType) else forward
+        self._self = (forward.__self__,) if isinstance(forward, MethodType) else ()
+        history = self._history
+        code = _code_chain(self._forward) or _code_chain(type(forward).__call__) or (_code_chain.__code__,)
+        lacks_self = not self._self and isinstance(history.identity(), nn.Module)
+        history.forward_code = code
+        history.argument_names = code[-1].co_varnames[int(lacks_self) : code[-1].co_argcount]
+        history.is_split = False
+
+    def run(self, args: Args, kwargs: Kwargs) -> Any:
         if self.settings.nvtx:
             return nvtx_ranges.run_region(self.path, self._run, args, kwargs)
         return self._run(args, kwargs)
 
     def traced(self) -> None:
-        self._is_inlined = True
+        self._tally.is_inlined = True
 
     def status(self) -> RegionStatus:
-        history = self._history
-        state, reason = self._state()
-        thunder = [graph.thunder for graph in self._graphs if graph.thunder]
-        skipped = any(graph.skipped_cuda_graph for graph in self._graphs)
-        return RegionStatus(
-            path=self.path,
-            state=state,
-            reason=reason,
-            backend=self._backend,
-            notes=(*self._notes, cuda_graphs.SKIPPED_NOTE) if skipped else self._notes,
-            calls=self._calls,
-            eager_calls=self._eager_calls,
-            compile_s=history.compile_s,
-            graphs=tuple(graph.number for graph in self._graphs),
-            graphs_built=sum(map(self._has_built, self._graphs)),
-            breaks=self._breaks() if state in ("partial", "no_graph") else (),
-            recompiles=tuple(history.recompiles),
-            splits=tuple(line for graph in thunder for line in graph.splits()),
-            executors=tuple(sorted({name for graph in thunder for name in graph.executors()})),
+        if self._why_no_shortcut:
+            self._history.notes[support.stepped_aside("shortcut", self._why_no_shortcut)] = None
+        return self._tally.status()
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return list(self._history.graphs)
+
+    def _run(self, args: Args, kwargs: Kwargs) -> Any:
+        call = CallRecord(self._history, self.entry.versions.settled)
+        if torch.is_grad_enabled() and checkpoints.saves_tensors_through_hooks():
+            if problem := checkpoints.why_unrecognised():
+                why = f"It may be inside a checkpoint, which compile_explorer cannot follow here ({problem})."
+                return self._run_eager(call, why, args, kwargs)
+            checkpoint = checkpoints.innermost()
+            if checkpoint and checkpoint.is_recomputing:
+                return self._recompute(call, checkpoint, args, kwargs)
+            if checkpoint:
+                recomputation.remember(checkpoint, recomputation.Forward(call, self._repeat), self.attachment)
+        if self._tally.failure:
+            self._raise_if_asked(Failure(self._tally.failure))
+            return self._run_eager(call, self._tally.failure, args, kwargs)
+        if why_eager := modes.why_eager():
+            return self._run_eager(call, why_eager, args, kwargs)
+        return self._run_compiled(call, args, kwargs)
+
+    def _recompute(
+        self, call: CallRecord, checkpoint: checkpoints.Checkpoint, args: Args, kwargs: Kwargs
+    ) -> Any:
+        forward = recomputation.recall(checkpoint, self._history.identity())
+        if forward and forward.call.graphs:
+            return forward.repeat(forward.call, args, kwargs)
+        why = (
+            forward.call.why_eager if forward else "It repeated a checkpoint's forward from before the plan."
         )
+        return self._run_eager(call, why, args, kwargs)
 
-    def artifacts(self) -> dict[str, str]:
-        """The code of its graphs, by title."""
-        parts: dict[str, list[str]] = {}
-        for graph in self._graphs:
-            for title, text in graph.artifacts().items():
-                parts.setdefault(title, []).append(f"# Graph {graph.number}\n{text}")
-        return {title: "\n\n".join(texts) for title, texts in parts.items()}
+    def _repeat(self, forward: CallRecord, args: Args, kwargs: Kwargs) -> Any:
+        call = CallRecord(self._history, self.entry.versions.settled)
+        call.forward = forward
+        with modes.without_watching_modes():
+            return self._run_compiled(call, args, kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._failure:
-            return self._run_fallen_back(self._failure, args, kwargs)
-        outer = getattr(current, "call", None)
-        call = current.call = Call(self._history)
-        # A checkpoint's recomputation must get the graph that its forward got.
-        is_training = torch.is_grad_enabled()
-        if is_training:
-            frames.try_newest_graph_first(False)
-        enter = self.entry.run if self._shortcut is None else self._enter_by_shortcut
+    def _run_eager(self, call: CallRecord, why: str, args: Args, kwargs: Kwargs) -> Any:
+        call.why_eager = why
+        result = self._eager(*args, **kwargs)
+        self._history.calls += 1
+        self._record(call)
+        return result
+
+    def _run_compiled(self, call: CallRecord, args: Args, kwargs: Kwargs) -> Any:
+        outer, current.call = current.call, call
+        args = self._self + args
         try:
-            if self._viewer is None:
-                result = enter(self._forward, self._self + args, kwargs)
-            else:
-                result = self._viewer.call(enter, self._forward, self._self + args, kwargs)
+            result = self._way_in(args, kwargs)(self._forward, args, kwargs)
         except BaseException:
-            if call.failure_is_certain:
-                self._fall_back(call)
+            self._history.spent += bool(call.built) and not call.forward
+            if call.failure and call.failure_is_certain:
+                self._fall_back(call.failure)
             if call.has_compiled or call.failure_is_certain:
-                self._tell_watchers(compiling=False)
+                self._tell_watchers(call, compiling=False)
+            if call.watcher_error:
+                self._observers.log_once(support.one_line(call.watcher_error), "A watcher raised as well:")
             raise
         finally:
-            current.call = outer  # type: ignore[assignment]
-            if is_training:
-                frames.try_newest_graph_first(True)
-        self._calls += 1
-        if call.graphs != self._last_graphs or not call.graphs or call.has_compiled or call.failure:
+            current.call = outer
+            if call.built:
+                self.entry.versions.settle(call)
+        self._history.calls += 1
+        is_as_before = call.graphs and call.graphs == self._tally.last_graphs
+        if not is_as_before or call.has_compiled or call.failure or call.refusal:
             self._record(call)
         return result
 
-    def _enter_by_shortcut(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _way_in(self, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
+        if modes.stance() != "default":
+            return self.entry.run_despite_stance
         shortcut = self._shortcut
-        enter = shortcut.run if shortcut and shortcut.holds(forward, args, kwargs) else self.entry.run
-        return enter(forward, args, kwargs)
+        try:
+            if shortcut is not None and shortcut.holds(self._forward, args, kwargs):
+                return shortcut.run  # type: ignore[no-any-return]
+        except Exception as error:  # noqa: BLE001 - it becomes a note, and Dynamo runs the same guards
+            self._shortcut, self._why_no_shortcut = None, f"it failed with {support.one_line(error)}"
+        return self.entry.run
 
-    def _run_fallen_back(self, failure: Failure, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._raise_if_asked(failure)
-        result = self._eager(*args, **kwargs)
-        self._calls += 1
-        self._eager_calls += 1
-        return result
-
-    def _record(self, call: Call) -> None:
-        is_news = call.graphs != self._last_graphs or call.has_compiled
-        self._history.compiling_calls += call.has_compiled
-        self._last_graphs = call.graphs
-        self._shortcut = self.entry.shortcuts.get(call.graphs[0]) if len(call.graphs) == 1 else None
-        self._graphs.update(dict.fromkeys(call.graphs))
-        self._ran_in_pieces |= not all(graph.is_whole for graph in call.graphs)
-        if not call.graphs:
-            self._eager_calls += 1
-            self._why_eager = call.why_eager or frames.why_dynamo_is_off() or ""
+    def _record(self, call: CallRecord) -> None:
+        history, tally = self._history, self._tally
+        is_news = call.graphs != tally.last_graphs or call.has_compiled or call.failure
+        is_new_here = call.built or any(graph not in history.graphs for graph in call.graphs)
+        history.spent += bool(is_new_here) and not call.forward
+        if not call.graphs and not call.why_eager:
+            call.why_eager = frames.why_dynamo_is_off() or ""
+        tally.add(call)
+        if len(call.graphs) == 1 and not self._why_no_shortcut:
+            self._shortcut = self.entry.shortcuts.get(call.graphs[0])
+        # Only now is it known that eager accepts these inputs, and so that they were not at fault.
         if call.failure:
-            # Only now is it known that eager accepts these inputs, and so that the fault was the compiler's.
-            self._fall_back(call)
-        if is_news or call.failure:
-            self._tell_watchers(compiling=False)
-        if call.failure:
-            self._raise_if_asked(call.failure)
+            self._fall_back(call.failure)
+        elif call.refusal and not history.limit_reason:
+            history.limit_reason, is_news = call.refusal, True
+            self._log(call.refusal, "runs eager where none of its graphs fits, as does any alike region.")
+        if is_news:
+            self._tell_watchers(call, compiling=False)
+        if call.watcher_error:
+            raise call.watcher_error
+        if call.failure or call.refusal:
+            self._raise_if_asked(call.failure or Failure(call.refusal))
 
-    def _fall_back(self, call: Call) -> None:
-        assert call.failure
-        reason = call.failure.reason
-        # The exception's frames would keep the call's tensors alive.
-        self._failure = Failure(reason)
-        is_first_rank = not (torch.distributed.is_available() and torch.distributed.is_initialized()) or (
-            torch.distributed.get_rank() == 0
-        )
-        if self.settings.on_error == "fallback" and is_first_rank and reason not in self._observers.logged:
-            self._observers.logged.add(reason)
-            _log.warning("%s runs eager, as does any region that fails alike. %s", self._name, reason)
+    def _fall_back(self, failure: Failure) -> None:
+        self._tally.failure = failure.reason
+        self._log(failure.reason, "runs eager, as does any region that fails alike.")
+
+    def _log(self, reason: str, consequence: str) -> None:
+        if self.settings.on_error == "fallback":
+            self._observers.log_once(reason, f"{self._history.name} {consequence}")
 
     def _raise_if_asked(self, failure: Failure) -> None:
         if self.settings.on_error == "raise":
             raise CompileError(
-                f"{self._name} cannot run compiled. {failure.reason}\n"
+                f"{self._history.name} cannot run compiled. {failure.reason}\n"
                 "Leave it eager in the plan, or pass on_error='fallback'."
             ) from failure.error
 
-    def _state(self) -> tuple[State, str]:
-        if self._failure:
-            return "fell_back", self._failure.reason
-        if not self._calls:
-            inlined = (
-                "An enclosing compiled call traced it into its own graph, so these settings did not apply."
-            )
-            return "pending", inlined if self._is_inlined else ""
-        breaks = "\n".join(map(str, self._breaks()))
-        if not self._last_graphs:
-            return "no_graph", self._why_eager or breaks or "Dynamo found no tensor operation to capture."
-        if self._ran_in_pieces:
-            return "partial", breaks or "Dynamo skipped its forward, and compiled functions that it calls."
-        causes = dict.fromkeys(recompile.cause for recompile in self._history.recompiles)
-        reason = f"It needed another graph because {'; '.join(causes)}." if causes else ""
-        return "compiled" if any(map(self._has_built, self._graphs)) else "reused", reason
-
-    def _breaks(self) -> tuple[GraphBreak, ...]:
-        return tuple(self._history.breaks or self.entry.breaks)
-
-    def _has_built(self, graph: Graph) -> bool:
-        return graph.builder() is self._history.identity()
-
-    def _on_compile(self) -> None:
+    def _on_compile(self, call: CallRecord) -> None:
         self._observers.compilations += 1
-        self._tell_watchers(compiling=True)
+        self._tell_watchers(call, compiling=True)
 
-    def _tell_watchers(self, compiling: bool) -> None:
+    def _tell_watchers(self, call: CallRecord, compiling: bool) -> None:
+        """A watcher's error waits for the end of the call, so that it costs the region no graph."""
         for watcher in self._observers.watchers:
-            watcher(self.status(), compiling)
-
-    @property
-    def _name(self) -> str:
-        return repr(self.path) if self.path else "The model"
+            try:
+                watcher(self.status(), compiling)
+            except Exception as error:  # noqa: BLE001
+                call.watcher_error = call.watcher_error or error
 
 
 def _code_chain(function: Any) -> tuple[CodeType, ...]:
     chain: list[Any] = []
     chain.append(inspect.unwrap(function, stop=lambda wrapper: chain.append(wrapper)))
     return tuple(link.__code__ for link in chain if isinstance(getattr(link, "__code__", None), CodeType))
-
-
-def _is_checkpointed(module: nn.Module) -> bool:
-    return any(getattr(part, "gradient_checkpointing", False) is True for part in module.modules())

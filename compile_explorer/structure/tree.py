@@ -12,6 +12,12 @@ from compile_explorer.errors import ModelError
 from compile_explorer.structure.wrappers import declared_class, wrapped_model
 from compile_explorer.torch_private import modules as private
 
+MOST_LEVELS = 500
+"""Torch's own methods recurse, and Python's stack is soon full beyond this."""
+
+_Level = tuple[nn.Module, str, Iterator[tuple[str, nn.Module]], dict[str, int]]
+"""A module that is being read: its path, its unread children, and the others' ids by name."""
+
 
 @dataclass(frozen=True, eq=False)
 class Node:
@@ -67,7 +73,7 @@ class ModuleTree:
         self._by_id: dict[int, Node] = {}
         self._sizes: dict[Node, dict[int, int]] = {}
         self._variants: dict[tuple[object, ...], str] = {}
-        self.root = self._read(require_module(model), "", set())
+        self.root = self._read(require_module(model))
         self._sizes.clear()
         self.nodes: Mapping[str, Node] = {node.path: node for node in self.root.walk()}
         """Every node by path, in `named_modules()` order."""
@@ -93,18 +99,35 @@ class ModuleTree:
                 tied[path].update((other, None) for other in paths if other != path)
         return {path: tuple(others) for path, others in tied.items() if others}
 
-    def _read(self, held: nn.Module, path: str, ancestors: set[int]) -> Node:
-        module = private.without_compile_wrapper(held)
-        if id(module) in self._by_id:
-            return self._by_id[id(module)]
-        ancestors.add(id(module))
-        children = {
-            name: self._read(child, join(path, name), ancestors)
-            for name, child in private.children(module)
-            if id(private.without_compile_wrapper(child)) not in ancestors
-        }
-        ancestors.remove(id(module))
+    def _read(self, model: nn.Module) -> Node:
+        """Depth first, with a stack of its own: Python's would overflow sooner than torch's does."""
+        root = private.without_compile_wrapper(model)
+        stack: list[_Level] = [(model, "", iter(private.children(root)), {})]
+        ancestors = {id(root)}
+        while stack:
+            held, path, unread, children = stack[-1]
+            for name, child in unread:
+                module = private.without_compile_wrapper(child)
+                if id(module) in ancestors:
+                    continue
+                children[name] = id(module)
+                if id(module) not in self._by_id:
+                    if len(stack) > MOST_LEVELS:
+                        raise ModelError(
+                            f"The model's modules are nested more than {MOST_LEVELS} levels deep, "
+                            f"below {path:.60}…. Flatten it, or pass a part of it."
+                        )
+                    ancestors.add(id(module))
+                    stack.append((child, join(path, name), iter(private.children(module)), {}))
+                    break
+            else:
+                node = self._add(held, path, {name: self._by_id[key] for name, key in children.items()})
+                ancestors.remove(id(node.module))
+                stack.pop()
+        return node
 
+    def _add(self, held: nn.Module, path: str, children: dict[str, Node]) -> Node:
+        module = private.without_compile_wrapper(held)
         sizes: dict[int, int] = {}
         shapes = []
         for name, tensor in private.own_tensors(module):

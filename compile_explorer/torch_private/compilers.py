@@ -24,7 +24,10 @@ def registered(name: str) -> Callable[..., Any]:
 
 def inductor(mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> Compiler:
     """Inductor as `torch.compile` sets it up. Raises `RuntimeError` for an unknown mode or option."""
-    return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+    options = dict(options or {})
+    is_aot = options.pop("use_aoti", False)
+    wrapper = torch._TorchCompileAOTInductorWrapper if is_aot else torch._TorchCompileInductorWrapper
+    return wrapper(mode, options, dynamic)
 
 
 def inductor_modes() -> list[str]:
@@ -36,7 +39,7 @@ def inductor_modes() -> list[str]:
 def inductor_options() -> list[str]:
     from torch._inductor import list_options
 
-    return list_options()
+    return [*list_options(), "use_aoti"]
 
 
 def uses_cuda_graphs(compiler: Any) -> bool:
@@ -85,7 +88,7 @@ def recording_generated_code(sources: list[str]) -> Iterator[None]:
     """Collects the code that Inductor writes, or reads from its cache."""
     from torch._inductor.graph import GraphLowering
 
-    with patch.object(GraphLowering, "save_output_code", sources.append):
+    with patch.object(GraphLowering, "save_output_code", sources.append, create=True):
         yield
 
 
@@ -104,11 +107,9 @@ def without_lazy_graph_modules() -> AbstractContextManager[Any]:
 
 def changes_its_inputs(graph: fx.GraphModule) -> bool:
     """Whether a graph that Dynamo has just traced writes to an input, a parameter or a buffer."""
+    if any(not example.is_inference() and example._version for _, example in _tensor_inputs(graph)):
+        return True
     for node in graph.graph.nodes:
-        example = node.meta.get("example_value")
-        is_input = node.op == "placeholder" and isinstance(example, torch.Tensor)
-        if is_input and not example.is_inference() and example._version:
-            return True
         # Inference tensors count no writes, and these norms update their statistics without counting.
         name = getattr(node.target, "__name__", str(node.target))
         if name in ("batch_norm", "instance_norm") and (len(node.args) < 6 or node.args[5]):
@@ -117,6 +118,21 @@ def changes_its_inputs(graph: fx.GraphModule) -> bool:
         if writes and node.op.startswith("call") and torch.is_inference_mode_enabled():
             return True
     return False
+
+
+def unchanged_parameters(graph: fx.GraphModule) -> set[int]:
+    """The positions of the weights that a graph certainly only reads."""
+    return {
+        position
+        for position, example in _tensor_inputs(graph)
+        if isinstance(example, torch.nn.Parameter) and not example.is_inference() and not example._version
+    }
+
+
+def _tensor_inputs(graph: fx.GraphModule) -> Iterator[tuple[int, torch.Tensor]]:
+    for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+        if isinstance(example := node.meta.get("example_value"), torch.Tensor):
+            yield position, example
 
 
 def may_change_modes(graph: fx.GraphModule) -> bool:

@@ -1,38 +1,54 @@
 """Dynamo's frame callback: where a frame is compiled, or handed back to run eager."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from traceback import FrameSummary
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 import torch._dynamo
-import torch._functorch.config
 from torch._C._dynamo import eval_frame as c_eval_frame
 from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert, trace_rules
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
-from torch.utils.checkpoint import CheckpointError, _StopRecomputationError
 
-from compile_explorer.torch_private.kernel_batches import batched_cpp_kernels
-from compile_explorer.torch_private.lazy_index import lazy_subscripts
-from compile_explorer.torch_private.shortcuts import Shortcut
+from compile_explorer.errors import CompileError
+from compile_explorer.torch_private import backward, checkpoints, modes, support
+from compile_explorer.torch_private.compiled_code import CompiledCode
 
 RESTART_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)
 """What a backend raises to steer Dynamo; these are no failures."""
-
-CHECKPOINT_SIGNALS = (_StopRecomputationError, CheckpointError)
-"""What checkpointing raises through a running graph."""
 
 compile_lock = convert_frame.compile_lock
 """Hold it around `Frame.compile`, which patches process-wide state."""
 
 _NO_LIMIT = 2**31
 _ERRORS_OF_TRACED_CODE = ("Observed exception", "RuntimeError when making fake tensor call")
+_DYNAMO_SETTINGS = {
+    # Regions count their own recompiles, and raise for them by name.
+    "recompile_limit": _NO_LIMIT,
+    "accumulated_recompile_limit": _NO_LIMIT,
+    "error_on_recompile": False,
+    "suppress_errors": False,
+    # Or a hook added later never fires.
+    "skip_nnmodule_hook_guards": False,
+    # Or a weight that is frozen, unfrozen or given other `.data` may pass for what it was.
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    # Two profiler marks in every call would cost about a twentieth of a small block's time.
+    "record_runtime_overhead": False,
+    # Or `.to()` cannot swap a quantised weight. Torch does this by itself only for its own backends.
+    "invalidate_compile_context_weakrefs": True,
+    # Code loaded from Dynamo's precompile cache would bypass the frame callback, and so the status.
+    "caching_precompile": False,
+}
+
+
+class RecompileError(CompileError, exc.RecompileError):
+    """A region would compile where the user has told torch to raise instead."""
 
 
 @dataclass(frozen=True)
@@ -48,52 +64,80 @@ class Break:
 
 
 class Frame:
-    """A frame for which Dynamo has no compiled code. It runs eager, this once, unless `keep` is called."""
+    """A frame for which Dynamo has no compiled code. It runs eager, this once, unless told otherwise."""
 
-    def __init__(self, code: CodeType, convert: Callable[[], ConvertFrameReturn]) -> None:
-        self.code = code
+    def __init__(self, frame: Any, is_first: bool, convert: Callable[[], ConvertFrameReturn]) -> None:
+        self.code: CodeType = frame.f_code
+        self.locals: dict[str, Any] = frame.f_locals
+        self.is_first = is_first
+        """Whether Dynamo holds nothing at all for this code, as after `torch.compiler.reset()`."""
         self.breaks: list[Break] = []
         self.answer = _eager_once(FrameAction.SKIP)
+        self._frame = frame
         self._convert = convert
 
-    def compile(self, *, is_entry: bool, split_for_ddp: bool, checkpointed: bool) -> bool:
-        """Traces and compiles; returns whether that gave compiled code."""
+    @property
+    def has_tensors(self) -> bool:
+        return bool(convert_frame.has_tensor_in_frame(self._frame))
+
+    def compile(self, *, is_entry: bool, split_for_ddp: bool, checkpointed: bool) -> CompiledCode | None:
+        """Traces and compiles. None means that Dynamo skips the frame."""
         settings = {
-            # Regions count their own recompiles.
-            "recompile_limit": _NO_LIMIT,
-            "accumulated_recompile_limit": _NO_LIMIT,
-            "suppress_errors": False,
-            # Or a hook added later never fires.
-            "skip_nnmodule_hook_guards": False,
-            # Or a weight that is frozen, unfrozen or given other `.data` may pass for what it was.
-            "skip_tensor_guards_with_matching_dict_tags": False,
-            # Two profiler marks in every call would cost about a twentieth of a small block's time.
-            "record_runtime_overhead": False,
+            **_DYNAMO_SETTINGS,
             # Or one call without tensor work would switch the entry off for every region that shares it.
             **({"allow_empty_graphs": True} if is_entry else {}),
             **({} if split_for_ddp else {"optimize_ddp": False}),
             **({"skip_fwd_side_effects_in_bwd_under_checkpoint": True} if checkpointed else {}),
         }
+        self.breaks.clear()
         with (
-            torch._dynamo.config.patch(settings),
-            # Or a backward that cannot be compiled fails in `.backward()`, too late to fall back.
-            torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+            _dynamo_settings(settings),
+            backward.compiled_with_forward(),
             _recording_breaks(self.breaks),
-            lazy_subscripts(),
-            batched_cpp_kernels(),
         ):
             self._converted = self._convert()
-        return self._converted.guarded_code is not None
+        return CompiledCode(self._converted) if self._converted.guarded_code else None
 
     def keep(self) -> None:
         """Use what `compile` gave, now and in later calls."""
         self.answer = self._converted
 
-    def shortcut(self, frame_globals: dict[str, Any], graph: Callable[..., Any]) -> Shortcut:
-        return Shortcut(self.code, self._converted.guarded_code, frame_globals, graph)
+    def run(self, code: CompiledCode) -> None:
+        """Use code that another thread has just compiled."""
+        self.answer = code.for_one_call()
 
     def compile_only_callees(self) -> None:
         self.answer = _eager_once(FrameAction.DEFAULT)
+
+
+class Optimized(NamedTuple):
+    run: Callable[..., Any]
+    run_despite_stance: Callable[..., Any]
+    """Under a stance, Dynamo puts a frame callback of its own in the place of ours. This keeps ours."""
+
+
+def check() -> None:
+    """Raises unless this torch has all that running a plan needs."""
+    support.require_names(
+        [
+            "torch._C._dynamo.eval_frame:set_code_exec_strategy",
+            "torch._C._dynamo.eval_frame:set_eval_frame",
+            "torch._C._dynamo.eval_frame:set_skip_guard_eval_unsafe",
+            "torch._C._dynamo.eval_frame:reset_code",
+            "torch._C._dynamo.guards:RootGuardManager.add_lambda_guard",
+            "torch._dynamo:optimize",
+            "torch._dynamo.convert_frame:has_tensor_in_frame",
+            "torch._dynamo.eval_frame:_optimize",
+            "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break",
+            "torch._dynamo.trace_rules:check",
+        ]
+    )
+    _eager_once(FrameAction.SKIP)
+    modes.why_eager()
+    modes.stance()
+    checkpoints.innermost()
+    with backward.compiled_with_forward():
+        pass
 
 
 def optimize(
@@ -102,38 +146,39 @@ def optimize(
     *,
     fullgraph: bool,
     dynamic: bool | None,
+    guard_filter: Callable[..., Any] | None,
     on_frame: Callable[[Frame], None],
-    on_guard_failure: Callable[[str], None],
-) -> Callable[..., Any]:
+) -> Optimized:
     """Like `torch.compile(function)`, but `on_frame` decides what happens to each new frame."""
-
-    def guard_failed(failure: Any) -> None:
-        # Before torch 2.13 this also hears of graphs that other backends built for the same code.
-        if "BACKEND_MATCH" not in failure.reason:
-            on_guard_failure(failure.reason)
-
-    isolation = {}
+    keywords = {"nopython": fullgraph, "dynamic": dynamic, "guard_filter_fn": guard_filter}
     if "isolate_recompiles" in inspect.signature(eval_frame._optimize).parameters:
-        isolation["isolate_recompiles"] = True
-    context: Any = torch._dynamo.optimize(
-        backend, nopython=fullgraph, dynamic=dynamic, guard_fail_fn=guard_failed, **isolation
-    )
+        keywords["isolate_recompiles"] = True
+    with _dynamo_settings({"caching_precompile": False}):
+        context: Any = torch._dynamo.optimize(backend, **keywords)
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
-        return function
+        return Optimized(function, function)
     convert = context.callback
 
-    def callback(frame: Any, *state: Any) -> ConvertFrameReturn:
+    def callback(frame: Any, cached: Any, *state: Any) -> ConvertFrameReturn:
         if is_library_code(frame.f_code):
-            return convert(frame, *state)  # type: ignore[no-any-return]
-        new_frame = Frame(frame.f_code, lambda: convert(frame, *state))
+            return convert(frame, cached, *state)  # type: ignore[no-any-return]
+        new_frame = Frame(frame, cached is None, lambda: convert(frame, cached, *state))
         on_frame(new_frame)
         return new_frame.answer
 
+    def with_our_callback(*args: Any) -> Any:
+        c_eval_frame.set_skip_guard_eval_unsafe(False)
+        c_eval_frame.set_eval_frame(callback)  # type: ignore[arg-type]
+        return function(*args)
+
+    c_eval_frame.set_code_exec_strategy(
+        with_our_callback.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT)
+    )
     callback._torchdynamo_orig_backend = convert  # type: ignore[attr-defined]
     context.callback = callback
     # `convert` still refuses graph breaks. This only stops Dynamo from raising after a frame ran eager.
     context.fullgraph = False
-    return context(function)  # type: ignore[no-any-return]
+    return Optimized(context(function), context(with_our_callback))
 
 
 def is_library_code(code: CodeType) -> bool:
@@ -142,30 +187,24 @@ def is_library_code(code: CodeType) -> bool:
 
 
 def why_dynamo_is_off() -> str | None:
-    if torch._dynamo.config.disable:
-        return "Dynamo is disabled (TORCH_COMPILE_DISABLE)."
-    if eval_frame._stance.stance != "default":
-        return f"torch.compiler.set_stance({eval_frame._stance.stance!r}) is in force."
+    if torch._dynamo.config.disable or os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return "Dynamo is disabled (TORCH_COMPILE_DISABLE or TORCHDYNAMO_DISABLE)."
     return None
 
 
-def in_dispatch_mode() -> bool:
-    return is_in_torch_dispatch_mode(include_infra_modes=False)
+def is_set(setting: str) -> bool:
+    """Whether the user has switched on this setting of `torch._dynamo.config`."""
+    return bool(getattr(torch._dynamo.config, setting, False))
 
 
 def never_compile(function: Callable[..., Any]) -> None:
-    """Keeps an enclosing compiled call from treating `function`, or what it calls, as its own frames."""
+    """Keeps a compiled call from treating `function`, or what it calls, as its own frames."""
     skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     c_eval_frame.set_code_exec_strategy(function.__code__, skip)
 
 
 def drop_compiled_code(code: CodeType) -> None:
     c_eval_frame.reset_code(code)
-
-
-def try_newest_graph_first(enabled: bool) -> None:
-    """On by default. Off, the graph that served an input keeps serving it when more graphs are built."""
-    c_eval_frame._set_lru_cache(enabled)  # type: ignore[attr-defined]
 
 
 def root_cause(error: BaseException) -> BaseException:
@@ -183,6 +222,12 @@ def as_break(error: BaseException) -> Break | None:
 def _break(error: Any) -> Break:
     stack = getattr(error, "real_stack", None) or torch._guards.TracingContext.extract_stack()
     return Break(list(stack), getattr(error, "gb_type", ""), str(getattr(error, "msg", error)))
+
+
+def _dynamo_settings(settings: Mapping[str, Any]) -> AbstractContextManager[Any]:
+    """A setting that a newer torch has dropped is one that it no longer needs."""
+    config = torch._dynamo.config
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})  # type: ignore[no-any-return]
 
 
 def _eager_once(callees: Any) -> ConvertFrameReturn:

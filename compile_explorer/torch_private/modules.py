@@ -9,11 +9,19 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 _MARK = "_dynamo_static_input_type"
+REPLICATE = "_replicate_for_data_parallel"
+"""The method that makes `DataParallel`'s shallow copies."""
 
 
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Like `named_children()`, but a child held under two names appears under both."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    """Without the wrapper of `torch.compile`, as in a path."""
+    found = module._modules[name] if name in module._modules else None  # noqa: SIM401 - a scripted one has no `get`
+    return None if found is None else without_compile_wrapper(found)
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:

@@ -91,7 +91,7 @@ def test_the_shortcut_yields_to_a_stance_a_dispatch_mode_and_a_reset(taken):
     model(x)
     torch.compiler.reset()
     model(x)
-    assert taken == [True, False, False, False]
+    assert taken == [True, True, True, False]  # Under the stance and the mode it is not even tried.
     assert counter.get_total_flops() == 2 * 4 * 8 * 8
     assert (applied.status()["layers.0"].eager_calls, applied.compilations) == (2, 2)
 
@@ -125,20 +125,21 @@ def test_a_graph_that_enters_a_mode_takes_no_shortcut_and_a_plain_one_does(taken
 
     for block, expected in ((Maps, []), (Scales, [True])):
         model, x = stack(block, 1), rows().detach()
+        eager = model(x)
         applied = ce.apply(model, ce.Plan().compile("layers", backend="eager"))
-        assert_close(model(x), model(x))
+        assert_close([model(x), model(x)], [eager, eager])
         assert (states(applied), taken) == ({"compiled": 1}, expected)
 
 
 @torch.enable_grad()
-def test_with_gradients_only_the_oldest_graph_has_a_shortcut_and_gradients_equal_eagers(taken):
+def test_with_gradients_each_graph_has_a_shortcut_and_gradients_equal_eagers(taken):
     model, reference = stack(depth=1), stack(depth=1)
     ce.apply(model, ce.Plan().compile("layers", backend="aot_eager"))
     for each in (model, reference):
         for count in (4, 4, 6, 6):
             each(rows(count)).sum().backward()
     assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
-    assert taken == [True, False, False]
+    assert taken == [True, False, True]
 
 
 @torch.enable_grad()

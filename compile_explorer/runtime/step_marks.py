@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from compile_explorer.runtime import nvtx_ranges
+from compile_explorer.runtime.stand_in import Handler
 
 
-class Steps:
+class StepMarks:
     """A step is one call of the model, unless the user draws it wider with `applied.step()`."""
 
     def __init__(self, nvtx: bool, cuda_graphs: bool) -> None:
@@ -35,16 +36,22 @@ class Steps:
             self._thread.in_step = False
 
 
-class StepRunner:
-    """Runs the model's `forward` as a step."""
+class StepHandler:
+    """Runs the model's `forward` as a step: through `region` where the model is one, and else eager."""
 
-    def __init__(self, steps: Steps, forward: Callable[..., Any]) -> None:
-        self._steps = steps
+    def __init__(self, marks: StepMarks, forward: Callable[..., Any], region: Handler | None) -> None:
+        self._marks = marks
         self._forward = forward
+        self._region = region
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._steps.step():
-            return self._forward(*args, **kwargs)
+        with self._marks.step():
+            return self._region.run(args, kwargs) if self._region else self._forward(*args, **kwargs)
 
     def traced(self) -> None:
         """An enclosing `torch.compile` marks its own steps."""
+        if self._region:
+            self._region.traced()
+
+    def follow(self, forward: Callable[..., Any]) -> None:
+        self._forward = forward

@@ -1,0 +1,45 @@
+"""Whether a frame that no graph fits may be compiled: the recompile limit, and what the user has told torch."""
+
+from compile_explorer.runtime.calls import CallRecord
+from compile_explorer.runtime.status import Recompile
+from compile_explorer.runtime.versions import Versions
+from compile_explorer.torch_private import frames, modes
+
+
+def may_compile(frame: frames.Frame, call: CallRecord, versions: Versions) -> bool:
+    """Where not, `call` is told why. Raises `RecompileError` where the user has asked torch for that."""
+    region, known, stance = call.region, versions.of(frame.code), modes.stance()
+    if not known and not frame.has_tensors:
+        return True  # Dynamo skips it without tracing.
+    if stance in ("fail_on_recompile", "skip_guard_eval_unsafe"):
+        raise _error(f"torch.compiler.set_stance has set {stance!r}", frame, call, versions)
+    if known and frames.is_set("error_on_recompile"):
+        raise _error("torch._dynamo.config.error_on_recompile is set", frame, call, versions)
+    if call.forward:
+        # Past the limit too: the gradients would be wrong without a graph like the forward's.
+        is_repeated = any(version.graph is call.graph_to_repeat for version in known if version.graph)
+        return is_repeated or not call.forward.is_cut_short
+    if stance == "eager_on_recompile" or (stance.endswith("eager_then_compile") and not region.calls):
+        call.why_eager = f"torch.compiler.set_stance({stance!r}) is in force."
+    elif region.spent >= region.settings.recompile_limit:
+        if frames.is_set("fail_on_recompile_limit_hit"):
+            setting = "torch._dynamo.config.fail_on_recompile_limit_hit is set"
+            raise _error(f"it is at its recompile_limit and {setting}", frame, call, versions)
+        # Finding the guard takes longer than many an eager call, so only an error gets a fresh one.
+        is_known = region.limit_reason and region.settings.on_error == "fallback"
+        call.refusal = region.limit_reason if is_known else _limit_reason(frame, call, versions)
+    return not call.is_cut_short
+
+
+def _limit_reason(frame: frames.Frame, call: CallRecord, versions: Versions) -> str:
+    limit, guard = call.region.settings.recompile_limit, versions.why_none_fits(frame, call)
+    return f"It reached its recompile_limit of {limit}, and would compile again because {_because(guard)}."
+
+
+def _error(ban: str, frame: frames.Frame, call: CallRecord, versions: Versions) -> frames.RecompileError:
+    cause = _because(versions.why_none_fits(frame, call))
+    return frames.RecompileError(f"{call.region.name} would recompile because {cause}, but {ban}.")
+
+
+def _because(guard: Recompile | None) -> str:
+    return f"{guard.cause} (guard: {guard.guard})" if guard else "the call reaches code that has no graph yet"

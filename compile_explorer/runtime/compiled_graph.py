@@ -1,0 +1,97 @@
+"""Building one FX graph with a backend, running it, and telling a compiler's fault from a bad input."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from compile_explorer.errors import BackendError
+from compile_explorer.runtime import explain
+from compile_explorer.runtime.backends import compiler_for, uses_cuda_graphs
+from compile_explorer.runtime.calls import CallRecord, Failure, History
+from compile_explorer.runtime.cuda_graphs import CudaGraphed
+from compile_explorer.runtime.graph import Graph, is_out_of_memory
+from compile_explorer.runtime.thunder import ThunderGraph
+from compile_explorer.torch_private import checkpoints, compilers, modes
+from compile_explorer.torch_private.current import current
+
+
+class CompiledGraph:
+    def __init__(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> None:
+        # Read from the inputs, since a model may move after the plan is applied.
+        devices = [value.device for value in inputs if isinstance(value, Tensor)] or [region.device]
+        device = next((device for device in devices if device.type != "cpu"), devices[0])
+        backend, _ = region.observers.choose_backend(region.settings, device)
+        self._changes_inputs = compilers.changes_its_inputs(traced)
+        self._unchanged = compilers.unchanged_parameters(traced)
+        # Inductor and aot_eager turn what a mode does into operators; other backends may enter the mode.
+        is_functional = isinstance(region.settings.backend, str) and backend in ("inductor", "aot_eager")
+        self.enters_modes = compilers.may_change_modes(traced) and not is_functional
+        compilers.materialize(traced)
+        # Backends rewrite the graph that they are given, and may replace its `forward`.
+        self._eager = traced.forward
+        self.graph = graph = Graph(region.identity, backend, device, traced.code.strip())
+        skips = compilers.cuda_graph_skips()
+        with compilers.recording_generated_code(graph.generated_code):
+            self._compiled = compiler_for(region.settings, backend)(traced, inputs)
+        if not callable(self._compiled):
+            raise BackendError(f"the backend returned {self._compiled!r:.80}, not a callable")
+        if isinstance(self._compiled, ThunderGraph):
+            graph.thunder = self._compiled
+        self.wants_cuda_graph = uses_cuda_graphs(region.settings, backend)
+        if self.wants_cuda_graph and device.type == "cuda":
+            self._compiled = graph.cuda_graph = CudaGraphed(self._compiled, skips)
+
+    def run(self, *inputs: Any) -> Any:
+        call = current.call
+        try:
+            if self.graph.thunder:
+                outputs = self._run_thunder(self.graph.thunder, call, inputs)
+            elif self.enters_modes:
+                outputs = _leaving_modes_on_error(self._compiled, inputs)
+            else:
+                outputs = self._compiled(*inputs)
+        except checkpoints.SIGNALS:
+            raise
+        except Exception as error:
+            if is_out_of_memory(error) or call.forward:
+                raise
+            reason = explain.describe_error(error, call.region.forward_code[-1])
+            reason = explain.describe_own_fault(error) or f"Its compiled graph failed with {reason}"
+            failure = call.failure = Failure(reason, error)
+        else:
+            call.graphs.append(self.graph)
+            return outputs
+        if not self._changes_inputs:
+            return _leaving_modes_on_error(self._eager, inputs)
+        self._raise_if_eager_does(inputs)
+        call.failure_is_certain = True
+        raise failure.error  # type: ignore[misc]
+
+    def _raise_if_eager_does(self, inputs: Sequence[Any]) -> None:
+        """The graph may have written to its inputs already, so eager is only asked on copies."""
+        with torch.no_grad():
+            copies = [
+                value.clone() if isinstance(value, Tensor) and position not in self._unchanged else value
+                for position, value in enumerate(inputs)
+            ]
+            _leaving_modes_on_error(self._eager, copies)
+
+    def _run_thunder(self, thunder: ThunderGraph, call: CallRecord, inputs: Sequence[Any]) -> Any:
+        before, start = thunder.compilations(), time.perf_counter()
+        outputs = self._compiled(*inputs)
+        if thunder.compilations() > before:
+            call.region.compile_s += time.perf_counter() - start
+            call.start_compiling()
+        return outputs
+
+
+def _leaving_modes_on_error(graph: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    restore = modes.snapshot()
+    try:
+        return graph(*inputs)
+    except BaseException:
+        restore()
+        raise

@@ -1,0 +1,33 @@
+"""What the regions of one plan share."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from compile_explorer.runtime.backends import choose_backend
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.torch_private import support
+
+Watcher = Callable[[RegionStatus, bool], None]
+_log = logging.getLogger("compile_explorer")
+
+
+class Observers:
+    def __init__(self) -> None:
+        self.watchers: list[Watcher] = []
+        self.compilations = 0
+        self.choose_backend = cache(choose_backend)
+        self.switched_off = support.switched_off()
+        self._logged: set[str] = set()
+
+    def why_off(self, optimisation: str) -> str | None:
+        """The environment counts as it was when the plan was applied."""
+        return support.why_off(optimisation, self.switched_off)
+
+    def log_once(self, reason: str, message: str) -> None:
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if reason not in self._logged and not (is_distributed and torch.distributed.get_rank()):
+            self._logged.add(reason)
+            _log.warning("%s %s", message, reason)

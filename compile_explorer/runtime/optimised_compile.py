@@ -1,0 +1,67 @@
+"""Compiling one frame with the optimisations that can work, each stepping aside with a note if it fails."""
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from compile_explorer.runtime.calls import History
+from compile_explorer.runtime.versions import Bind
+from compile_explorer.torch_private import frames, support
+from compile_explorer.torch_private.compiled_code import CompiledCode
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: CompiledCode | None
+    """None where Dynamo skips the frame."""
+    bind: Bind | None
+    """The cache view's guard, which the code cannot run without."""
+    notes: tuple[str, ...]
+
+
+def compile_frame(
+    frame: frames.Frame,
+    region: History,
+    *,
+    is_entry: bool,
+    has_twins: bool,
+    before_each_try: Callable[[], None],
+) -> Outcome:
+    notes: dict[str, None] = {}
+    module = region.identity()
+    parts = module.modules() if isinstance(module, nn.Module) else ()
+    checkpointed = any(getattr(part, "gradient_checkpointing", False) is True for part in parts)
+
+    def attempt() -> CompiledCode | None:
+        before_each_try()
+        with _kernel_batching(region, notes.setdefault):
+            return frame.compile(is_entry=is_entry, split_for_ddp=region.is_root, checkpointed=checkpointed)
+
+    may_have_cache = has_twins and "transformers.cache_utils" in sys.modules
+    if may_have_cache and (view := _loaded("cache_view", region, notes.setdefault)):
+        try:
+            code, bind = view.trace(frame, attempt, notes.setdefault)
+            return Outcome(code, bind, tuple(notes))
+        except view.ViewFailed as failure:
+            notes[support.stepped_aside("cache_view", failure.__cause__)] = None
+    return Outcome(attempt(), None, tuple(notes))
+
+
+def _kernel_batching(region: History, note: Callable[[str], Any]) -> AbstractContextManager[None]:
+    # Importing Inductor's builder takes a second, and these backends generate no kernels.
+    if region.settings.backend in ("eager", "aot_eager"):
+        return nullcontext()
+    if not (batches := _loaded("kernel_batching", region, note)):
+        return nullcontext()
+    return batches.batched_cpp_kernels(lambda error: note(support.stepped_aside("kernel_batching", error)))  # type: ignore[no-any-return]
+
+
+def _loaded(name: str, region: History, note: Callable[[str], Any]) -> Any:
+    if why := region.observers.why_off(name):
+        note(support.stepped_aside(name, why))
+        return None
+    return support.load(name)

@@ -1,0 +1,155 @@
+"""The compiled versions of an entry's frames: our own guard on each, and why none of them fits a call."""
+
+import math
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compile_explorer.runtime import explain
+from compile_explorer.runtime.calls import CallRecord
+from compile_explorer.runtime.graph import Graph
+from compile_explorer.runtime.status import Recompile
+from compile_explorer.structure.wrappers import declared_class
+from compile_explorer.torch_private import frames, modes
+from compile_explorer.torch_private.compiled_code import CompiledCode, Locals
+from compile_explorer.torch_private.current import current
+
+Bind = Callable[[Locals], str | None]
+
+
+class Version:
+    """What Dynamo compiled for one frame, with guards on what Dynamo takes for granted."""
+
+    def __init__(
+        self, code: CompiledCode, graph: Graph | None, frame: frames.Frame, region: Any, bind: Bind | None
+    ) -> None:
+        self.code = code
+        self.frame_code = frame.code
+        """Held so that its id, by which versions are found, is not used again."""
+        self.graph = graph
+        """The first that it runs."""
+        self.siblings: list[Version] = []
+        self.circumstances = _circumstances(frame.locals)
+        self.thread = threading.get_ident()
+        self.settled = math.inf
+        """`Versions.settled` when the call that built it ended. Only from then on is it surely in Dynamo's cache."""
+        self._bind = bind
+        self._global_hooks = modes.global_hooks()
+        classes = set(map(declared_class, region.modules())) if isinstance(region, nn.Module) else set()
+        forwards = ((cls, _plain_forward(cls)) for cls in classes)
+        self._forwards: list[Any] = [(cls, forward, forward.__code__) for cls, forward in forwards if forward]
+        alive = weakref.ref(self)
+        code.add_guard(
+            lambda frame_locals: (version := alive()) is not None and version._admits(frame_locals)
+        )
+
+    def why_not(self, frame_locals: Locals, argument_names: tuple[str, ...]) -> Recompile:
+        if changed := self._changed():
+            return Recompile(changed, changed)
+        # Our guard binds the cache's items, without which Dynamo's cannot be evaluated.
+        unmet = self._bind and self._bind(frame_locals)
+        return explain.describe_guard(unmet or self.code.failed_guard(frame_locals), argument_names)
+
+    def _admits(self, frame_locals: Locals) -> bool:
+        call = current.call
+        if call is None or (
+            self._is_not_the_forwards(call, frame_locals) if call.forward else self._changed()
+        ):
+            return False
+        return self._bind is None or self._bind(frame_locals) is None
+
+    def _changed(self) -> str | None:
+        for cls, forward, code in self._forwards:
+            if cls.forward is not forward or forward.__code__ is not code:
+                return f"{cls.__name__}.forward was replaced"
+        return None if modes.global_hooks() == self._global_hooks else "the global module hooks changed"
+
+    def _is_not_the_forwards(self, call: CallRecord, frame_locals: Locals) -> bool:
+        """Another graph saves other tensors, and a checkpoint would take them for the forward's."""
+        wanted = call.graph_to_repeat
+        if self.graph is None or self.graph is wanted:
+            return False
+        if rival := next((other for other in self.siblings if wanted and other.graph is wanted), None):
+            return rival.code.holds(frame_locals)
+        return bool(call.forward and call.forward.is_cut_short)
+
+
+class Versions:
+    """By frame, oldest first. They are added under the compile lock."""
+
+    def __init__(self) -> None:
+        self.settled = 0
+        """Grows whenever a call ends that has built a version."""
+        self._by_code: dict[int, list[Version]] = defaultdict(list)
+
+    def of(self, code: CodeType) -> list[Version]:
+        return self._by_code[id(code)]
+
+    def add(self, frame: frames.Frame, version: Version, call: CallRecord) -> None:
+        version.siblings = self.of(frame.code)
+        version.siblings.append(version)
+        call.built += (version,)
+
+    def settle(self, call: CallRecord) -> None:
+        self.settled += 1
+        for version in call.built:
+            version.settled = self.settled
+
+    def forget_dropped(self, frame: frames.Frame, call: CallRecord) -> None:
+        """After `torch.compiler.reset()`, a frame's next compile is no recompile."""
+        if frame.is_first:
+            versions = self.of(frame.code)
+            versions[:] = [version for version in versions if version.settled > call.settled]
+
+    def just_built(self, frame: frames.Frame, call: CallRecord) -> Version | None:
+        """One that fits, and that another thread built after Dynamo had looked."""
+        for version in self.of(frame.code):
+            is_new = version.settled > call.settled and version.thread != threading.get_ident()
+            if is_new and version.code.holds(frame.locals):
+                return version
+        return None
+
+    def why_none_fits(self, frame: frames.Frame, call: CallRecord) -> Recompile | None:
+        """The failed guard of the nearest: one that this region has run, under circumstances most like these."""
+        now = _circumstances(frame.locals)
+
+        def distance(version: Version) -> tuple[bool, int]:
+            differences = sum(then != kind for then, kind in zip(version.circumstances, now, strict=True))
+            return version.graph not in call.region.graphs, differences
+
+        nearest = min(reversed(self.of(frame.code)), key=distance, default=None)
+        return nearest.why_not(frame.locals, call.region.argument_names) if nearest else None
+
+
+def _plain_forward(cls: type) -> FunctionType | None:
+    """Dynamo inlines such a function without a guard. Any other kind of attribute it reads under guards."""
+    forward = next((vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)), None)
+    return forward if isinstance(forward, FunctionType) else None
+
+
+def _circumstances(frame_locals: Locals) -> tuple[Any, ...]:
+    """One item for each kind of change that people make, however many arguments it touches."""
+    values = list(_arguments(frame_locals, depth=4))
+    tensors = [value for value in values if isinstance(value, Tensor) and not value.is_nested]
+    return (
+        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), [t.requires_grad for t in tensors]),
+        [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")],
+        [str(tensor.shape) for tensor in tensors],
+        [(tensor.dtype, tensor.device) for tensor in tensors],
+        [value for value in values if type(value) in (bool, int, float, str, type(None))],
+        [value.training for value in values if isinstance(value, nn.Module)],
+    )
+
+
+def _arguments(value: Any, depth: int) -> Iterator[Any]:
+    if depth and type(value) in (dict, list, tuple):
+        for item in value.values() if type(value) is dict else value:
+            yield from _arguments(item, depth - 1)
+    else:
+        yield value

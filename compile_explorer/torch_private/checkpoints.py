@@ -1,0 +1,74 @@
+"""Telling which `torch.utils.checkpoint` a call belongs to, and whether it is the forward or a recomputation."""
+
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
+from torch.utils import checkpoint as torch_checkpoint
+
+from compile_explorer.torch_private.support import one_line
+
+SIGNALS = (torch_checkpoint._StopRecomputationError, torch_checkpoint.CheckpointError)
+"""What checkpointing raises through a running graph."""
+
+
+class Checkpoint(NamedTuple):
+    state: Any
+    """Torch's object for it, which lives from the forward to the last recomputation."""
+    is_recomputing: bool
+
+
+def saves_tensors_through_hooks() -> bool:
+    return saved_tensor_hooks(True) is not None
+
+
+def innermost() -> Checkpoint | None:
+    """The checkpoint that gets the tensors which autograd saves now. A reentrant one gets none."""
+    pack: Any = (saved_tensor_hooks(True) or [None])[0]
+    pack = getattr(pack, "__wrapped__", pack)
+    if getattr(pack, "__module__", None) != torch_checkpoint.__name__:
+        return None
+    for cell in pack.__closure__ or ():
+        # The forward's hook holds that object, and the recomputation's a weak reference to it.
+        held = cell.cell_contents
+        state = held() if isinstance(held, weakref.ref) else held
+        if hasattr(state, "recompute_fn"):
+            return Checkpoint(state, is_recomputing=state is not held)
+    return None
+
+
+def around_each_recomputation(state: Any, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    recompute = state.recompute_fn
+
+    def recompute_in_context(*args: Any) -> Any:
+        with context():
+            return recompute(*args)
+
+    state.recompute_fn = recompute_in_context
+
+
+@cache
+def why_unrecognised() -> str | None:
+    """Tries the functions above on a real checkpoint, in a thread that has none of the user's modes."""
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(_try_out).exception()
+    return one_line(error) if error else None
+
+
+def _try_out() -> None:
+    seen = []
+
+    def function(x: torch.Tensor) -> torch.Tensor:
+        seen.append(innermost())
+        return x.exp()
+
+    x = torch.ones(1, requires_grad=True)
+    y = torch_checkpoint.checkpoint(function, x, use_reentrant=False, preserve_rng_state=False)
+    y.grad_fn._saved_result  # noqa: B018 - reading it recomputes
+    if not seen[0] or seen != [(seen[0].state, False), (seen[0].state, True)]:
+        raise LookupError("its saved-tensor hooks are not those that we know")
