@@ -67,12 +67,11 @@ class CallRecord:
     why_eager = ""
     forward: "CallRecord | None" = None
     """In a checkpoint's recomputation, the call that it has to repeat graph for graph."""
+    lookups = 1
     watcher_error: Exception | None = None
 
-    def __init__(self, region: History, settled: int) -> None:
+    def __init__(self, region: History) -> None:
         self.region = region
-        self.settled = settled
-        """`Versions.settled` when the call began."""
         self.graphs: list[Graph] = []
 
     @property

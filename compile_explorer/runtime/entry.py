@@ -28,6 +28,13 @@ from compile_explorer.torch_private.current import current
 
 _numbers = itertools.count(1)
 _entries: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], "Entry"]] = weakref.WeakKeyDictionary()
+_MOST_LOOKUPS = 8
+_MOST_REPAIRS = 32
+"""Each leaves a dead entry in Dynamo's cache."""
+
+
+class LookAgain(BaseException):
+    """Out of `Entry.run`, before anything has run: call it again."""
 
 
 def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -85,20 +92,24 @@ class Entry:
             frame.compile_only_callees()
         elif why := frames.why_dynamo_is_off():
             call.why_eager = why
-        elif not call.is_cut_short:
-            self.versions.forget_dropped(frame, call)
-            # Asked before the lock too, so that an eager call does not wait for another thread's compile.
-            if self._is_unserved(frame, call):
-                with frames.compile_lock:
-                    if self._is_unserved(frame, call):
-                        self._compile_or_fall_back(frame, call)
+        # Asked before the lock too, so that an eager call does not wait for another thread's compile.
+        elif not call.is_cut_short and self._is_unserved(frame, call):
+            with frames.compile_lock:
+                if self._is_unserved(frame, call):
+                    self._compile_or_fall_back(frame, call)
 
     def _is_unserved(self, frame: frames.Frame, call: CallRecord) -> bool:
         """Whether the frame is for this call to compile."""
-        if version := self.versions.just_built(frame, call):
+        if not (version := self.versions.overlooked(frame)):
+            return may_compile(frame, call, self.versions)
+        if frame.code is self._code and not version.is_new and call.lookups < _MOST_LOOKUPS:
+            raise LookAgain
+        version.times_overlooked += 1
+        if call.forward or version.is_new or version.times_overlooked <= _MOST_REPAIRS:
             frame.run(version.code)
-            return False
-        return may_compile(frame, call, self.versions)
+        else:
+            call.why_eager = "Dynamo missed its graph, because another thread was using the same code."
+        return False
 
     def _compile_or_fall_back(self, frame: frames.Frame, call: CallRecord) -> None:
         region, start = call.region, time.perf_counter()
@@ -153,9 +164,7 @@ class Entry:
             frame.compile_only_callees()
         elif outcome.code:
             first = self._new_graphs[0].graph if self._new_graphs else None
-            self.versions.add(
-                frame, Version(outcome.code, first, frame, region.identity(), outcome.bind), call
-            )
+            self.versions.add(Version(outcome.code, first, frame, region.identity(), outcome.bind), call)
             if is_entry and len(self._new_graphs) == 1:
                 self._offer_shortcut(self._new_graphs[0], outcome.code, region)
             frame.keep()

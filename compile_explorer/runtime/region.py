@@ -14,7 +14,7 @@ from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime import nvtx_ranges, recomputation
 from compile_explorer.runtime.attachment import Attachment, inner_forward
 from compile_explorer.runtime.calls import CallRecord, Failure, History
-from compile_explorer.runtime.entry import entry_for
+from compile_explorer.runtime.entry import LookAgain, entry_for
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import RegionStatus
@@ -90,7 +90,7 @@ class RegionRunner:
         return list(self._history.graphs)
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
-        call = CallRecord(self._history, self.entry.versions.settled)
+        call = CallRecord(self._history)
         if torch.is_grad_enabled() and checkpoints.saves_tensors_through_hooks():
             if problem := checkpoints.why_unrecognised():
                 why = f"It may be inside a checkpoint, which compile_explorer cannot follow here ({problem})."
@@ -119,7 +119,7 @@ class RegionRunner:
         return self._run_eager(call, why, args, kwargs)
 
     def _repeat(self, forward: CallRecord, args: Args, kwargs: Kwargs) -> Any:
-        call = CallRecord(self._history, self.entry.versions.settled)
+        call = CallRecord(self._history)
         call.forward = forward
         with modes.without_watching_modes():
             return self._run_compiled(call, args, kwargs)
@@ -135,7 +135,12 @@ class RegionRunner:
         outer, current.call = current.call, call
         args = self._self + args
         try:
-            result = self._way_in(args, kwargs)(self._forward, args, kwargs)
+            while True:
+                try:
+                    result = self._way_in(args, kwargs)(self._forward, args, kwargs)
+                    break
+                except LookAgain:
+                    call.lookups += 1
         except BaseException:
             self._history.spent += bool(call.built) and not call.forward
             if call.failure and call.failure_is_certain:
@@ -147,8 +152,8 @@ class RegionRunner:
             raise
         finally:
             current.call = outer
-            if call.built:
-                self.entry.versions.settle(call)
+            for version in call.built:
+                version.is_new = False
         self._history.calls += 1
         is_as_before = call.graphs and call.graphs == self._tally.last_graphs
         if not is_as_before or call.has_compiled or call.failure or call.refusal:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.runtime.status import INLINED_NOTE, RegionStatus
 from compile_explorer.structure.tree import Node
 
 _MODALITIES = ("image", "audio")
@@ -41,7 +41,11 @@ def with_side_calls(status: RegionStatus, sides: Iterable[RegionStatus]) -> Regi
             note = f"{side.path!r} is called past the region's forward, and ran by itself, {how}"
             status = replace(
                 status,
-                notes=tuple(dict.fromkeys((*status.notes, f"{note.rstrip('.')}.", *side.notes))),
+                notes=tuple(
+                    dict.fromkeys(
+                        (*status.notes, f"{note.rstrip('.')}.", *(n for n in side.notes if n != INLINED_NOTE))
+                    )
+                ),
                 compile_s=status.compile_s + side.compile_s,
                 graphs=(*status.graphs, *side.graphs),
                 graphs_built=status.graphs_built + side.graphs_built,

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 State = Literal["pending", "compiled", "reused", "partial", "no_graph", "fell_back"]
+INLINED = "An enclosing compiled call traced it into its own graph, so these settings did not apply."
+INLINED_NOTE = f"In other calls: {INLINED}"
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from compile_explorer.runtime import cuda_graphs
 from compile_explorer.runtime.calls import CallRecord, History
 from compile_explorer.runtime.graph import Graph
-from compile_explorer.runtime.status import GraphBreak, RegionStatus, State
-
-_INLINED = "An enclosing compiled call traced it into its own graph, so these settings did not apply."
+from compile_explorer.runtime.status import INLINED, INLINED_NOTE, GraphBreak, RegionStatus, State
 
 
 class Tally:
@@ -40,7 +38,7 @@ class Tally:
         if any(graph.cuda_graph and graph.cuda_graph.was_skipped for graph in graphs):
             notes += (cuda_graphs.SKIPPED_NOTE,)
         if self.is_inlined and region.calls:
-            notes += (f"In other calls: {_INLINED}",)
+            notes += (INLINED_NOTE,)
         thunder = [graph.thunder for graph in graphs if graph.thunder]
         return RegionStatus(
             path=region.path,
@@ -69,7 +67,7 @@ class Tally:
         if region.limit_reason:
             return "fell_back", f"{region.limit_reason} The graphs that it has go on serving; {share}"
         if not region.calls:
-            return "pending", _INLINED if self.is_inlined else ""
+            return "pending", INLINED if self.is_inlined else ""
         breaks = "\n".join(map(str, self._breaks()))
         why_eager = self._why_eager or breaks or "Dynamo found no tensor operation to capture."
         if not self.last_graphs:

@@ -1,10 +1,9 @@
 """The compiled versions of an entry's frames: our own guard on each, and why none of them fits a call."""
 
-import math
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -36,9 +35,9 @@ class Version:
         """The first that it runs."""
         self.siblings: list[Version] = []
         self.circumstances = _circumstances(frame.locals)
-        self.thread = threading.get_ident()
-        self.settled = math.inf
-        """`Versions.settled` when the call that built it ended. Only from then on is it surely in Dynamo's cache."""
+        self.is_new = True
+        """Until the call that built it ends. Only from then on is it surely in Dynamo's cache."""
+        self.times_overlooked = 0
         self._bind = bind
         self._global_hooks = modes.global_hooks()
         classes = set(map(declared_class, region.modules())) if isinstance(region, nn.Module) else set()
@@ -81,38 +80,35 @@ class Version:
 
 
 class Versions:
-    """By frame, oldest first. They are added under the compile lock."""
+    """By frame, oldest first."""
 
     def __init__(self) -> None:
-        self.settled = 0
-        """Grows whenever a call ends that has built a version."""
         self._by_code: dict[int, list[Version]] = defaultdict(list)
 
     def of(self, code: CodeType) -> list[Version]:
         return self._by_code[id(code)]
 
-    def add(self, frame: frames.Frame, version: Version, call: CallRecord) -> None:
-        version.siblings = self.of(frame.code)
+    def add(self, version: Version, call: CallRecord) -> None:
+        version.siblings = self.of(version.frame_code)
         version.siblings.append(version)
         call.built += (version,)
 
-    def settle(self, call: CallRecord) -> None:
-        self.settled += 1
-        for version in call.built:
-            version.settled = self.settled
+    def overlooked(self, frame: frames.Frame) -> Version | None:
+        """One that fits, although Dynamo found none: another thread built it, or moved it, while Dynamo looked.
 
-    def forget_dropped(self, frame: frames.Frame, call: CallRecord) -> None:
-        """After `torch.compiler.reset()`, a frame's next compile is no recompile."""
-        if frame.is_first:
-            versions = self.of(frame.code)
-            versions[:] = [version for version in versions if version.settled > call.settled]
-
-    def just_built(self, frame: frames.Frame, call: CallRecord) -> Version | None:
-        """One that fits, and that another thread built after Dynamo had looked."""
-        for version in self.of(frame.code):
-            is_new = version.settled > call.settled and version.thread != threading.get_ident()
-            if is_new and version.code.holds(frame.locals):
-                return version
+        It also forgets those that Dynamo has dropped, as on `torch.compiler.reset()`.
+        """
+        versions = self.of(frame.code)
+        known = [(version, version.is_new) for version in versions]
+        cached = frame.cached_guards() if known else None
+        for version, is_new in known:
+            if is_new or any(guards is version.code.guards for guards in cached or ()):
+                # With guard collectives, a rank compiles whenever another one has to.
+                if not frames.is_set("enable_guard_collectives") and version.code.holds(frame.locals):
+                    return version
+            elif cached is not None:
+                with suppress(ValueError):  # Another thread has been quicker.
+                    versions.remove(version)
         return None
 
     def why_none_fits(self, frame: frames.Frame, call: CallRecord) -> Recompile | None:

@@ -33,7 +33,7 @@ class CompiledCode:
 
     def for_one_call(self) -> ConvertFrameReturn:
         """An answer to Dynamo that runs this code without putting it into Dynamo's cache a second time."""
-        never = DeletedGuardManagerWrapper("It served one call, which had waited for another thread.")
-        never.root.add_lambda_guard(lambda _: False, [never.invalidation_reason], None)
+        never = DeletedGuardManagerWrapper("It served one call, in which another thread hid it.")
+        never.root.add_false_match_guard([never.invalidation_reason], None)
         guarded = dataclasses.replace(self.guarded, guard_manager=never)
         return dataclasses.replace(self.converted, guarded_code=guarded)

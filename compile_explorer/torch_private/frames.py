@@ -66,11 +66,9 @@ class Break:
 class Frame:
     """A frame for which Dynamo has no compiled code. It runs eager, this once, unless told otherwise."""
 
-    def __init__(self, frame: Any, is_first: bool, convert: Callable[[], ConvertFrameReturn]) -> None:
+    def __init__(self, frame: Any, convert: Callable[[], ConvertFrameReturn]) -> None:
         self.code: CodeType = frame.f_code
         self.locals: dict[str, Any] = frame.f_locals
-        self.is_first = is_first
-        """Whether Dynamo holds nothing at all for this code, as after `torch.compiler.reset()`."""
         self.breaks: list[Break] = []
         self.answer = _eager_once(FrameAction.SKIP)
         self._frame = frame
@@ -79,6 +77,11 @@ class Frame:
     @property
     def has_tensors(self) -> bool:
         return bool(convert_frame.has_tensor_in_frame(self._frame))
+
+    def cached_guards(self) -> list[object] | None:
+        """Those of all the code that Dynamo holds for this frame. None where torch does not tell."""
+        entries = getattr(c_eval_frame, "_debug_get_cache_entry_list", None)
+        return [entry.guard_manager for entry in entries(self.code)] if entries else None
 
     def compile(self, *, is_entry: bool, split_for_ddp: bool, checkpointed: bool) -> CompiledCode | None:
         """Traces and compiles. None means that Dynamo skips the frame."""
@@ -103,7 +106,7 @@ class Frame:
         self.answer = self._converted
 
     def run(self, code: CompiledCode) -> None:
-        """Use code that another thread has just compiled."""
+        """Use code that Dynamo has, but that another thread made it miss."""
         self.answer = code.for_one_call()
 
     def compile_only_callees(self) -> None:
@@ -125,6 +128,7 @@ def check() -> None:
             "torch._C._dynamo.eval_frame:set_skip_guard_eval_unsafe",
             "torch._C._dynamo.eval_frame:reset_code",
             "torch._C._dynamo.guards:RootGuardManager.add_lambda_guard",
+            "torch._C._dynamo.guards:RootGuardManager.add_false_match_guard",
             "torch._dynamo:optimize",
             "torch._dynamo.convert_frame:has_tensor_in_frame",
             "torch._dynamo.eval_frame:_optimize",
@@ -159,10 +163,10 @@ def optimize(
         return Optimized(function, function)
     convert = context.callback
 
-    def callback(frame: Any, cached: Any, *state: Any) -> ConvertFrameReturn:
+    def callback(frame: Any, *state: Any) -> ConvertFrameReturn:
         if is_library_code(frame.f_code):
-            return convert(frame, cached, *state)  # type: ignore[no-any-return]
-        new_frame = Frame(frame, cached is None, lambda: convert(frame, cached, *state))
+            return convert(frame, *state)  # type: ignore[no-any-return]
+        new_frame = Frame(frame, lambda: convert(frame, *state))
         on_frame(new_frame)
         return new_frame.answer
 

@@ -16,6 +16,17 @@ class Block(nn.Module):
         return x + self.linear(x).tanh()
 
 
+class Gated(Block):
+    """Eager and a graph save other tensors of the same shapes, so that mixing them up raises no error."""
+
+    def __init__(self, index=0):
+        super().__init__(index)
+        self.out = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x + self.out(nn.functional.silu(self.linear(x)) * x.sin()).sigmoid() * x
+
+
 class BranchesOnIndex(Block):
     def forward(self, x):
         return self.linear(x) * 0.5 if self.index % 2 else self.linear(x) + self.index
@@ -71,3 +82,7 @@ def rows(count=4, width=8):
 
 def states(applied):
     return Counter(status.state for status in applied.status().values())
+
+
+def gradients(model):
+    return [parameter.grad for parameter in model.parameters()]
