@@ -1,9 +1,11 @@
 """The quick part of `make sweep`."""
 
+import json
+
 import pytest
 import torch
 
-from benchmarks import sweep
+from benchmarks import causal_models, causal_sweep, compatibility_page, sweep
 from compile_explorer.runtime.region import RegionRunner
 
 QUICK = ["mixtral", "jamba", "lfm2", "bart", "modernbert", "swin", "whisper", "DiTTransformer2DModel"]
@@ -30,3 +32,22 @@ def test_the_sweep_catches_a_wrong_output():
 
     [finding] = sweep.examine("bert", "adds_noise")
     assert not finding.is_equal
+
+
+def test_a_model_of_the_registry_shares_graphs(tmp_path, capsys):
+    path = tmp_path / "figures.json"
+    assert sweep.main(["--registry", "gemma2", "--json", str(path)]) == 0
+    figures = json.loads(path.read_text())["registry"]["gemma2"]
+    assert figures["forward"]["states"] == {"compiled": 2, "reused": 2}
+    assert figures["generate"]["is_equal"]
+    assert "1 of 1 models ran, and 1 of them share graphs" in capsys.readouterr().out
+
+
+def test_the_page_says_why_a_model_is_left_out_or_shares_nothing(monkeypatch):
+    registry = {"rwkv": causal_sweep.examine("rwkv")}
+    monkeypatch.setattr(causal_models, "MOST_VALUES", 1000)
+    registry["llama"] = causal_sweep.examine("llama")
+    page = compatibility_page.page({}, registry, "inductor", 4)
+    assert "1 of 2 models ran, and 0 of them share graphs" in page
+    assert "- llama, cannot be built small (TooLargeError" in page
+    assert "layer_id is no longer" in page

@@ -1,0 +1,155 @@
+"""The text of docs/compatibility.md."""
+
+from collections.abc import Iterable
+
+import torch
+import transformers
+
+from benchmarks import causal_sweep
+from benchmarks.architectures import ARCHITECTURES
+from benchmarks.causal_sweep import Outcome
+from benchmarks.findings import TOLERANCE, Finding
+
+_INTRODUCTION = """\
+# Compatibility
+
+`make sweep` writes this page. It builds models small, with random weights, and runs them under `Plan.regional()` on
+the CPU. No code in the package depends on a model's name, so the lists show what was tried, not what is supported.
+
+Graphs and their calls are counted by the sweep's own backend. A region is **silently eager** if it was called, ran no
+graph, and its status does not say so and why. Outputs are **equal** if they differ from eager's by at most {tolerance}
+of the largest value; for `generate` that covers the tokens and the logits of every step.
+
+The figures are for torch {torch} and transformers {transformers}.
+
+| `make sweep ARGS=...` | Runs, and leaves this page as it is |
+|---|---|
+| `"llama rwkv"` | These models, each as in the first table that lists it |
+| `"--registry"`, `"--registry llama"` | The causal language models alone, or those named |
+| `"--registry --json figures.json"` | The same, and writes each model's figures and failed guards, for `diff` |
+"""
+
+_ARCHITECTURES = """\
+## Architectures of every kind
+
+One forward pass with {backend} and the model's default cache, then, where the model can, {tokens} tokens of greedy
+`generate` with aot_eager: **{count} models, {silent} silently eager regions, {wrong} wrong outputs.**
+
+| Model | Family | Regions | States | Graphs | Equal | Graphs in `generate` | Equal | Silently eager |
+|---|---|--:|---|--:|---|--:|---|--:|"""
+
+_REGISTRY = """\
+## Every causal language model in transformers
+
+Each class that `AutoModelForCausalLM` knows is built from its default configuration, shrunk to about four layers, with
+each kind of layer twice. It runs one forward pass with its default cache, then {tokens} tokens of greedy `generate`,
+both with the {backend} backend, which traces but generates no code. A model **shares** graphs if, in both steps, some
+graph ran in more than one region.
+
+**{summary}.**
+
+| Model | Regions | States | Graphs | Equal | More graphs in `generate` | Equal | Silently eager | Shares |
+|---|--:|---|--:|---|--:|---|--:|---|"""
+
+# What the status cannot tell: why the model is written so. Shown only while its status has something to explain.
+_CAUSES: dict[str, str] = {}
+
+
+def page(
+    architectures: dict[str, list[Finding]], registry: dict[str, Outcome], backend: str, tokens: int
+) -> str:
+    findings = [finding for each in architectures.values() for finding in each]
+    lines = [
+        _INTRODUCTION.format(
+            tolerance=TOLERANCE, torch=torch.__version__, transformers=transformers.__version__
+        ),
+        _ARCHITECTURES.format(
+            backend=backend,
+            tokens=tokens,
+            count=len(architectures),
+            silent=_silent(findings),
+            wrong=_wrong(findings),
+        ),
+        *(architecture_row(name, each) for name, each in architectures.items()),
+        *_section(
+            "Regions that did not run as one graph",
+            [note for name, each in architectures.items() for note in state_notes(name, each)],
+        ),
+        "",
+        _REGISTRY.format(
+            backend=causal_sweep.BACKEND, tokens=causal_sweep.NEW_TOKENS, summary=summary(registry)
+        ),
+        *(registry_row(name, outcome) for name, outcome in registry.items() if outcome.findings),
+        *_section(
+            "Models that share no graph, or do not run a region as one graph",
+            [note for name, outcome in registry.items() for note in registry_notes(name, outcome)],
+        ),
+        *_section(
+            "Left out",
+            [f"- {name}, {outcome.left_out}" for name, outcome in registry.items() if outcome.left_out],
+        ),
+    ]
+    return "\n".join([*lines, ""])
+
+
+def summary(registry: dict[str, Outcome]) -> str:
+    outcomes = registry.values()
+    findings = [finding for outcome in outcomes for finding in outcome.findings]
+    return (
+        f"{sum(bool(outcome.findings) for outcome in outcomes)} of {len(outcomes)} models ran, "
+        f"and {sum(outcome.shares_graphs for outcome in outcomes)} of them share graphs, "
+        f"with {_silent(findings)} silently eager regions "
+        f"and {_wrong(findings) + sum(bool(outcome.error) for outcome in outcomes)} wrong outputs"
+    )
+
+
+def architecture_row(name: str, findings: list[Finding]) -> str:
+    return _row([name, ARCHITECTURES[name].family, *_figures(findings)])
+
+
+def registry_row(name: str, outcome: Outcome) -> str:
+    return _row([name, *_figures(outcome.findings), _yes(outcome.shares_graphs)])
+
+
+def state_notes(name: str, findings: list[Finding]) -> list[str]:
+    return [f"- {name}, {reason}" for reason in sorted({r for finding in findings for r in finding.reasons})]
+
+
+def registry_notes(name: str, outcome: Outcome) -> list[str]:
+    notes = state_notes(name, outcome.findings)
+    if unshared := next((finding for finding in outcome.findings if not finding.shared_graphs), None):
+        causes = "; ".join(f"`{cause}`" for cause in unshared.recompiles) or "no two regions are alike"
+        notes.append(f"- {name}, not shared: {causes}")
+    if outcome.error:
+        notes.append(f"- {name}, {outcome.error}")
+    if notes and name in _CAUSES:
+        notes.append(f"  - {_CAUSES[name]}")
+    return notes
+
+
+def _figures(findings: list[Finding]) -> list[object]:
+    states = findings[0].states
+    cells: list[object] = [sum(states.values()), ", ".join(f"{n} {state}" for state, n in states.items())]
+    for finding in findings:
+        cells += [finding.graphs, _yes(finding.is_equal)]
+    return [*cells, *["", ""] * (2 - len(findings)), _silent(findings)]
+
+
+def _section(title: str, notes: list[str]) -> list[str]:
+    return ["", f"### {title}", "", *notes] if notes else []
+
+
+def _row(cells: Iterable[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
+def _yes(holds: bool) -> str:
+    return "yes" if holds else "**no**"
+
+
+def _silent(findings: list[Finding]) -> int:
+    return sum(len(finding.silently_eager) for finding in findings)
+
+
+def _wrong(findings: list[Finding]) -> int:
+    return sum(not finding.is_equal for finding in findings)
