@@ -135,7 +135,8 @@ def _per_layer(default: Any) -> dict[str, Any]:
     lists = {
         field.name: _limited(field.name, value)
         for field in dataclasses.fields(default)
-        if isinstance(value := attributes.get(field.name), list) and len(value) == depth
+        if isinstance(value := attributes.get(field.name), list)
+        and len(value) == depth
         and not field.name.endswith(_LAYER_NUMBERS)
     }
     if not lists:

@@ -75,7 +75,9 @@ def main(arguments: list[str] | None = None) -> int:
         if name in ARCHITECTURES and not options.registry
     }
     causal = [name for name in options.names if name not in architectures]
-    registry = {name: _sweep_causal_model(name) for name in (causal if options.names else causal_models.names())}
+    registry = {
+        name: _sweep_causal_model(name) for name in (causal if options.names else causal_models.names())
+    }
     if registry:
         print(compatibility_page.summary(registry))
     if options.json:

@@ -18,6 +18,7 @@ from compile_explorer.runtime.backends import GUARD_FILTER
 from compile_explorer.runtime.calls import CallRecord, Failure, History
 from compile_explorer.runtime.compiled_graph import CompiledGraph
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
+from compile_explorer.runtime.inlined_methods import inlined_methods
 from compile_explorer.runtime.optimised_compile import compile_frame
 from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.runtime.versions import Version, Versions
@@ -55,6 +56,7 @@ class Entry:
         self._globals = {"__name__": __name__, "__builtins__": __builtins__}
         self._given_up: set[CodeType] = set()
         self._new_graphs: list[CompiledGraph] = []
+        self._traced_code: set[CodeType] = set()
         self._backend_error: Exception | None = None
         # Dynamo keeps graphs by code object, and the history of shapes by name.
         name = f"region_{next(_numbers)}"
@@ -84,6 +86,7 @@ class Entry:
             self._backend_error = error
             raise
         self._new_graphs.append(graph)
+        self._traced_code |= frames.traced_code()
         return graph.run
 
     def _on_frame(self, frame: frames.Frame) -> None:
@@ -131,6 +134,7 @@ class Entry:
 
     def _start_anew(self) -> None:
         self._new_graphs.clear()
+        self._traced_code.clear()
         self._backend_error = None
 
     def _compile(self, frame: frames.Frame, call: CallRecord) -> None:
@@ -164,7 +168,8 @@ class Entry:
             frame.compile_only_callees()
         elif outcome.code:
             first = self._new_graphs[0].graph if self._new_graphs else None
-            self.versions.add(Version(outcome.code, first, frame, region.identity(), outcome.bind), call)
+            methods = inlined_methods(region.identity(), frame.locals, self._traced_code)
+            self.versions.add(Version(outcome.code, first, frame, methods, outcome.bind), call)
             if is_entry and len(self._new_graphs) == 1:
                 self._offer_shortcut(self._new_graphs[0], outcome.code, region)
             frame.keep()

@@ -174,8 +174,10 @@ class RegionRunner:
     def _record(self, call: CallRecord) -> None:
         history, tally = self._history, self._tally
         is_news = call.graphs != tally.last_graphs or call.has_compiled or call.failure
-        is_new_here = call.built or any(graph not in history.graphs for graph in call.graphs)
-        history.spent += bool(is_new_here) and not call.forward
+        is_new_here = any(graph not in history.graphs for graph in call.graphs) or any(
+            version.graph is None and version is not version.siblings[0] for version in call.built
+        )
+        history.spent += is_new_here and not call.forward
         if not call.graphs and not call.why_eager:
             call.why_eager = frames.why_dynamo_is_off() or ""
         tally.add(call)

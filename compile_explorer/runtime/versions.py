@@ -2,9 +2,9 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from compile_explorer.runtime import explain
 from compile_explorer.runtime.calls import CallRecord
 from compile_explorer.runtime.graph import Graph
+from compile_explorer.runtime.inlined_methods import Method, arguments
 from compile_explorer.runtime.status import Recompile
-from compile_explorer.structure.wrappers import declared_class
 from compile_explorer.torch_private import frames, modes
 from compile_explorer.torch_private.compiled_code import CompiledCode, Locals
 from compile_explorer.torch_private.current import current
@@ -26,7 +26,12 @@ class Version:
     """What Dynamo compiled for one frame, with guards on what Dynamo takes for granted."""
 
     def __init__(
-        self, code: CompiledCode, graph: Graph | None, frame: frames.Frame, region: Any, bind: Bind | None
+        self,
+        code: CompiledCode,
+        graph: Graph | None,
+        frame: frames.Frame,
+        methods: list[Method],
+        bind: Bind | None,
     ) -> None:
         self.code = code
         self.frame_code = frame.code
@@ -40,9 +45,7 @@ class Version:
         self.times_overlooked = 0
         self._bind = bind
         self._global_hooks = modes.global_hooks()
-        classes = set(map(declared_class, region.modules())) if isinstance(region, nn.Module) else set()
-        forwards = ((cls, _plain_forward(cls)) for cls in classes)
-        self._forwards: list[Any] = [(cls, forward, forward.__code__) for cls, forward in forwards if forward]
+        self._methods = methods
         alive = weakref.ref(self)
         code.add_guard(
             lambda frame_locals: (version := alive()) is not None and version._admits(frame_locals)
@@ -64,9 +67,9 @@ class Version:
         return self._bind is None or self._bind(frame_locals) is None
 
     def _changed(self) -> str | None:
-        for cls, forward, code in self._forwards:
-            if cls.forward is not forward or forward.__code__ is not code:
-                return f"{cls.__name__}.forward was replaced"
+        for cls, name, function, code in self._methods:
+            if getattr(cls, name, None) is not function or function.__code__ is not code:
+                return f"{cls.__name__}.{name} was replaced"
         return None if modes.global_hooks() == self._global_hooks else "the global module hooks changed"
 
     def _is_not_the_forwards(self, call: CallRecord, frame_locals: Locals) -> bool:
@@ -123,15 +126,9 @@ class Versions:
         return nearest.why_not(frame.locals, call.region.argument_names) if nearest else None
 
 
-def _plain_forward(cls: type) -> FunctionType | None:
-    """Dynamo inlines such a function without a guard. Any other kind of attribute it reads under guards."""
-    forward = next((vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base)), None)
-    return forward if isinstance(forward, FunctionType) else None
-
-
 def _circumstances(frame_locals: Locals) -> tuple[Any, ...]:
     """One item for each kind of change that people make, however many arguments it touches."""
-    values = list(_arguments(frame_locals, depth=4))
+    values = list(arguments(frame_locals))
     tensors = [value for value in values if isinstance(value, Tensor) and not value.is_nested]
     return (
         (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), [t.requires_grad for t in tensors]),
@@ -141,11 +138,3 @@ def _circumstances(frame_locals: Locals) -> tuple[Any, ...]:
         [value for value in values if type(value) in (bool, int, float, str, type(None))],
         [value.training for value in values if isinstance(value, nn.Module)],
     )
-
-
-def _arguments(value: Any, depth: int) -> Iterator[Any]:
-    if depth and type(value) in (dict, list, tuple):
-        for item in value.values() if type(value) is dict else value:
-            yield from _arguments(item, depth - 1)
-    else:
-        yield value

@@ -134,6 +134,7 @@ def check() -> None:
             "torch._dynamo.eval_frame:_optimize",
             "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break",
             "torch._dynamo.trace_rules:check",
+            "torch._guards:TracingContext.get_traced_code",
         ]
     )
     _eager_once(FrameAction.SKIP)
@@ -209,6 +210,11 @@ def never_compile(function: Callable[..., Any]) -> None:
 
 def drop_compiled_code(code: CodeType) -> None:
     c_eval_frame.reset_code(code)
+
+
+def traced_code() -> frozenset[CodeType]:
+    """For a backend: the code of every function that went into the graph that it is given."""
+    return frozenset(torch._guards.TracingContext.get_traced_code() or ())
 
 
 def root_cause(error: BaseException) -> BaseException:

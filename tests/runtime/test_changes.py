@@ -61,9 +61,26 @@ def test_a_forward_patched_on_the_class_counts_until_it_is_taken_back(
         assert_close([model(rows()), model(rows())], [reference(rows())] * 2)
         assert not torch.allclose(reference(rows()), before)
     assert_close(model(rows()), before)
-    assert all(s.ran_compiled for s in applied.status().values())
+    # Dynamo cannot trace a child's `partialmethod`.
+    assert all(s.ran_compiled or "functools.py" in s.reason for s in applied.status().values())
     applied.undo()
     assert vars(model.layers[0]).keys() == vars(reference.layers[0]).keys()
+
+
+def test_any_other_method_patched_on_the_class_counts_too(monkeypatch):
+    class Helped(Block):
+        def forward(self, x):
+            return self.scaled(self.linear(x))
+
+        def scaled(self, x):
+            return x * 2
+
+    model = stack(Helped)
+    applied = ce.apply(model, ce.Plan.regional(backend="eager"))
+    model(rows())
+    monkeypatch.setattr(Helped, "scaled", lambda self, x: x * 3)
+    assert_close(model(rows()), stack(Helped)(rows()))
+    assert "Helped.scaled was replaced" in applied.status()["layers.0"].reason
 
 
 def test_a_patched_class_counts_inside_the_users_own_compile(monkeypatch):
