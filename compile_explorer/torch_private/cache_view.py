@@ -277,7 +277,9 @@ class _View:
         if len(stack) < -position or not is_unread(stack[position]):
             return False
         owner = translator.symbolic_locals.get("self")
-        is_in_cache = owner is not None and issubclass(type(peek(owner)), self._cache_class)
+        is_in_cache = translator.f_globals.get("__name__") == self._cache_class.__module__ or (
+            owner is not None and issubclass(type(peek(owner)), self._cache_class)
+        )
         is_none = position == -1 or (type(stack[-1]) is ConstantVariable and stack[-1].value is None)
         if is_in_cache and is_none and trace.names.number(stack[position]):
             stack[position] = ConstantVariable.create(0)

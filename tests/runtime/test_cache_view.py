@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from transformers.cache_utils import DynamicLayer
 
 import compile_explorer as ce
+from benchmarks import causal_models
 from tests.models import CountingBackend, build, tokens
 from tests.runtime.blocks import states
 
@@ -81,6 +82,15 @@ def test_generate_gives_eagers_tokens_for_two_prompts_and_only_one_block_of_each
     assert backend.calls == 2 * (4 * NEW_TOKENS + (4 if name == "t5" else 0))
     assert states(applied) == {"compiled": builders, "reused": len(applied.status()) - builders}
     assert sum(status.graphs_built for status in applied.status().values()) == len(backend.graphs)
+
+
+@pytest.mark.parametrize("name", ["mamba2", "falcon_h1"])
+@torch.no_grad()
+def test_layers_with_a_recurrent_state_share_one_graph(name):
+    model = causal_models.build(name)
+    applied = ce.apply(model, ce.Plan.regional(backend="eager"))
+    model(tokens())
+    assert states(applied) == {"compiled": 1, "reused": 3}
 
 
 def test_a_cache_that_grows_its_layers_on_demand_is_shared_too():
