@@ -1,5 +1,6 @@
 """A list or dict of a KV cache, as one trace sees it: item by item, whatever each item's index is."""
 
+import re
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,10 @@ class _Item:
     """None where the container has no such item."""
     is_appended: bool = False
     writes: Any = None
+
+
+def is_within_item(expression: str) -> bool:
+    return re.search(r"\.current\.call\.own_(?!length_)\w+", expression) is not None
 
 
 class Names:

@@ -22,12 +22,12 @@ from torch._dynamo.symbolic_convert import (
     InstructionTranslator,
     InstructionTranslatorBase,
 )
-from torch._dynamo.variables import ConstantVariable, LambdaVariable
+from torch._dynamo.variables import ConstantVariable, LambdaVariable, builder
 from torch._dynamo.variables.builder import VariableBuilder
 
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.cache_bindings import Bindings
-from compile_explorer.torch_private.cache_containers import Container, Names, NotProven
+from compile_explorer.torch_private.cache_containers import Container, Names, NotProven, is_within_item
 from compile_explorer.torch_private.compiled_code import CompiledCode, Locals
 from compile_explorer.torch_private.frames import Frame
 from compile_explorer.torch_private.variables import is_unread, origin, peek
@@ -46,6 +46,7 @@ def check() -> None:
             "torch._dynamo.symbolic_convert:InstructionTranslatorBase._load_attr",
             "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
             "torch._dynamo.symbolic_convert:InstructionTranslatorBase.import_source",
+            "torch._dynamo.variables.builder:is_int_specialization_case",
             "torch._dynamo.variables:LazyVariableTracker.peek_value",
         ]
     )
@@ -159,6 +160,7 @@ class _View:
                 (base, "call_function", self._before(base.call_function, self._call)),
                 (base, "_load_attr", self._loading_attributes(base._load_attr)),
                 (VariableBuilder, "__call__", self._reading_values(VariableBuilder.__call__)),
+                (builder, "is_int_specialization_case", _sparing_items(builder.is_int_specialization_case)),
             ):
                 patches.enter_context(patch.object(owner, name, wrapper))
             yield
@@ -196,9 +198,9 @@ class _View:
         return load
 
     def _reading_values(self, usual: Callable[..., Any]) -> Callable[..., Any]:
-        def read(builder: Any, value: Any) -> Any:
-            self._handle(self._notice_read, builder.tx, value, builder.source)
-            return usual(builder, value)
+        def read(reader: Any, value: Any) -> Any:
+            self._handle(self._notice_read, reader.tx, value, reader.source)
+            return usual(reader, value)
 
         return read
 
@@ -310,6 +312,11 @@ class _Method(LambdaVariable):
     def reconstruct(self, codegen: Any) -> None:
         """Asked for if the graph breaks before the method is called."""
         raise NotProven(self.attribute)
+
+
+def _sparing_items(is_constant: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+    """Dynamo takes any int under a global for a constant, but a cache's layer may count its tokens."""
+    return lambda value, source: not is_within_item(source.name) and is_constant(value, source)
 
 
 def _replace(translator: Any, count: int, result: Any) -> bool:
