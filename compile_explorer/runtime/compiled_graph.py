@@ -25,6 +25,7 @@ class CompiledGraph:
         device = next((device for device in devices if device.type != "cpu"), devices[0])
         backend, _ = region.observers.choose_backend(region.settings, device)
         self._changes_inputs = compilers.changes_its_inputs(traced)
+        self.input_sources = compilers.input_sources(traced)
         self._unchanged = compilers.unchanged_parameters(traced)
         # Inductor and aot_eager turn what a mode does into operators; other backends may enter the mode.
         is_functional = isinstance(region.settings.backend, str) and backend in ("inductor", "aot_eager")

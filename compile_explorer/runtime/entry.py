@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import fx
 
-from compile_explorer.errors import CompileError
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime import explain
 from compile_explorer.runtime.admission import may_compile
@@ -20,6 +19,7 @@ from compile_explorer.runtime.compiled_graph import CompiledGraph
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
 from compile_explorer.runtime.inlined_methods import inlined_methods
 from compile_explorer.runtime.optimised_compile import compile_frame
+from compile_explorer.runtime.recomputation import Replay, unrepeatable
 from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.runtime.versions import Version, Versions
 from compile_explorer.torch_private import current as current_module
@@ -38,6 +38,10 @@ class LookAgain(BaseException):
     """Out of `Entry.run`, before anything has run: call it again."""
 
 
+class GuardsChanged(BaseException):
+    """Out of `Entry.run`, before anything has run: a recomputation no longer fits its forward's one graph."""
+
+
 def _enter(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return forward(*args, **kwargs)
 
@@ -52,6 +56,7 @@ class Entry:
         self.breaks: dict[GraphBreak, None] = {}
         self.versions = Versions()
         self.shortcuts: dict[Graph, Any] = {}
+        self.replays: dict[Graph, Replay] = {}
         self._has_twins = has_twins
         self._globals = {"__name__": __name__, "__builtins__": __builtins__}
         self._given_up: set[CodeType] = set()
@@ -91,6 +96,8 @@ class Entry:
 
     def _on_frame(self, frame: frames.Frame) -> None:
         call = current.call
+        if frame.code is self._code and call.graph_to_repeat in self.replays:
+            raise GuardsChanged
         if (frame.code is self._code and call.region.is_split) or frame.code in self._given_up:
             frame.compile_only_callees()
         elif why := frames.why_dynamo_is_off():
@@ -127,10 +134,7 @@ class Entry:
             self._start_anew()
             region.compile_s += time.perf_counter() - start
         if call.failure and call.forward:
-            raise CompileError(
-                f"{region.name} ran compiled in a checkpoint's forward, and its gradients would be wrong if the "
-                f"recomputation ran eager. {call.failure.reason}"
-            ) from call.failure.error
+            raise unrepeatable(region.name, call.failure.reason) from call.failure.error
 
     def _start_anew(self) -> None:
         self._new_graphs.clear()
@@ -153,6 +157,13 @@ class Entry:
                 # Code compiled around a bad input's error would go on serving good inputs.
                 call.failure = Failure(f"Tracing raised an error that eager does not raise, at {described}")
                 return
+        if (
+            call.forward
+            and self._new_graphs
+            and not self._new_graphs[0].graph.saves_like(call.graph_to_repeat)
+        ):
+            call.failure = Failure(f"It has changed since: {guard.cause if guard else 'it runs other code'}.")
+            return
         if outcome.code or breaks:
             call.start_compiling()
         if guard:
@@ -172,6 +183,8 @@ class Entry:
             self.versions.add(Version(outcome.code, first, frame, methods, outcome.bind), call)
             if is_entry and len(self._new_graphs) == 1:
                 self._offer_shortcut(self._new_graphs[0], outcome.code, region)
+                if first and first.is_whole:
+                    self.replays[first] = Replay(self._new_graphs[0], outcome.code, outcome.bind)
             frame.keep()
         elif self.versions.of(frame.code):
             # Dynamo would skip this code from now on, and with it the graphs that it has for other inputs.

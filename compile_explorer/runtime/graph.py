@@ -29,6 +29,10 @@ class Graph:
     """Which optimisation stepped aside while it was built, and why."""
     number: int = field(default_factory=lambda: next(_numbers))
 
+    def saves_like(self, other: "Graph | None") -> bool:
+        """Whether its backward takes the same tensors, in the same order."""
+        return other is not None and self.fx_code == other.fx_code
+
     def artifacts(self) -> dict[str, str]:
         texts = {
             "FX graph": self.fx_code,

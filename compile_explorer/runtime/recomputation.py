@@ -9,9 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
+from compile_explorer.errors import CompileError
 from compile_explorer.runtime.attachment import Attachment
 from compile_explorer.runtime.calls import CallRecord
+from compile_explorer.runtime.compiled_graph import CompiledGraph
+from compile_explorer.runtime.versions import Bind
 from compile_explorer.torch_private import checkpoints
+from compile_explorer.torch_private.compiled_code import CompiledCode, Locals
 
 _ATTRIBUTE = "compile_explorer_ledger"
 
@@ -52,3 +58,37 @@ def recall(checkpoint: checkpoints.Checkpoint, target: object) -> Forward | None
     """The next call of this module or function. None if the forward ran without a plan on it."""
     ledger: _Ledger | None = getattr(checkpoint.state, _ATTRIBUTE, None)
     return next(ledger.still_to_repeat.get(id(target), iter(())), None) if ledger else None
+
+
+class Replay:
+    """Runs a region's one graph where its guards no longer hold, as after a hook was removed or a table built."""
+
+    def __init__(self, built: CompiledGraph, code: CompiledCode, bind: Bind | None) -> None:
+        self._built = built
+        self._code = code
+        self._bind = bind
+
+    def save_again(self, frame_locals: Locals, name: str) -> None:
+        """Gives the checkpoint the tensors that the forward saved. If it wants no others, it stops us here."""
+        try:
+            if self._bind and (unmet := self._bind(frame_locals)):
+                raise LookupError(unmet)
+            inputs = [self._code.evaluate(source, frame_locals) for source in self._built.input_sources]
+        except (AttributeError, LookupError, NameError, TypeError) as error:
+            raise unrepeatable(name, f"An input of its graph is gone ({error!r}).") from error
+        before = _random_state(self._built.graph.device)
+        self._built.run(*inputs)
+        if not all(map(torch.equal, before, _random_state(self._built.graph.device))):
+            raise unrepeatable(name, "It has changed since, and draws random numbers.")
+
+
+def unrepeatable(name: str, why: str) -> CompileError:
+    return CompileError(
+        f"{name} ran compiled in a checkpoint's forward, and its gradients would be wrong if the recomputation "
+        f"ran anything else. {why}"
+    )
+
+
+def _random_state(device: torch.device) -> list[torch.Tensor]:
+    on_device = [torch.get_device_module(device).get_rng_state(device)] if device.type != "cpu" else []
+    return [torch.get_rng_state(), *on_device]

@@ -14,7 +14,7 @@ from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime import nvtx_ranges, recomputation
 from compile_explorer.runtime.attachment import Attachment, inner_forward
 from compile_explorer.runtime.calls import CallRecord, Failure, History
-from compile_explorer.runtime.entry import LookAgain, entry_for
+from compile_explorer.runtime.entry import GuardsChanged, LookAgain, entry_for
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import RegionStatus
@@ -54,6 +54,7 @@ class RegionRunner:
         self.entry = entry_for(owner, variant, self._history, has_twins)
         self._tally = Tally(self._history, self.entry.breaks)
         self._shortcut: Any = None
+        self._hooks_at_failure: list[int] = []
         self._why_no_shortcut = observers.why_off("shortcut")
         if frames.is_set("caching_precompile"):
             self._history.notes[_PRECOMPILE_NOTE] = None
@@ -100,6 +101,8 @@ class RegionRunner:
                 return self._recompute(call, checkpoint, args, kwargs)
             if checkpoint:
                 recomputation.remember(checkpoint, recomputation.Forward(call, self._repeat), self.attachment)
+        if self._hooks_at_failure and self._hooks_at_failure != modes.global_hooks():
+            self._tally.failure, self._hooks_at_failure = "", []
         if self._tally.failure:
             self._raise_if_asked(Failure(self._tally.failure))
             return self._run_eager(call, self._tally.failure, args, kwargs)
@@ -122,7 +125,19 @@ class RegionRunner:
         call = CallRecord(self._history)
         call.forward = forward
         with modes.without_watching_modes():
-            return self._run_compiled(call, args, kwargs)
+            try:
+                return self._run_compiled(call, args, kwargs)
+            except GuardsChanged:
+                pass
+            outer, current.call = current.call, call
+            try:
+                frame_locals = {"forward": self._forward, "args": self._self + args, "kwargs": kwargs}
+                self.entry.replays[forward.graphs[0]].save_again(frame_locals, self._history.name)
+            finally:
+                current.call = outer
+        # The rest of the checkpoint needs the outputs, but none of the tensors that eager saves.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            return self._eager(*args, **kwargs)
 
     def _run_eager(self, call: CallRecord, why: str, args: Args, kwargs: Kwargs) -> Any:
         call.why_eager = why
@@ -198,6 +213,8 @@ class RegionRunner:
 
     def _fall_back(self, failure: Failure) -> None:
         self._tally.failure = failure.reason
+        # They also see torch's own graph modules, which they may not expect.
+        self._hooks_at_failure = modes.global_hooks()
         self._log(failure.reason, "runs eager, as does any region that fails alike.")
 
     def _log(self, reason: str, consequence: str) -> None:

@@ -43,6 +43,8 @@ class Version:
         self.is_new = True
         """Until the call that built it ends. Only from then on is it surely in Dynamo's cache."""
         self.times_overlooked = 0
+        self.is_past_limit = False
+        """Built for a recomputation, which the limit does not stop. It serves no other call."""
         self._bind = bind
         self._global_hooks = modes.global_hooks()
         self._methods = methods
@@ -61,7 +63,7 @@ class Version:
     def _admits(self, frame_locals: Locals) -> bool:
         call = current.call
         if call is None or (
-            self._is_not_the_forwards(call, frame_locals) if call.forward else self._changed()
+            self._is_not_the_forwards(call) if call.forward else self.is_past_limit or self._changed()
         ):
             return False
         return self._bind is None or self._bind(frame_locals) is None
@@ -72,14 +74,9 @@ class Version:
                 return f"{cls.__name__}.{name} was replaced"
         return None if modes.global_hooks() == self._global_hooks else "the global module hooks changed"
 
-    def _is_not_the_forwards(self, call: CallRecord, frame_locals: Locals) -> bool:
+    def _is_not_the_forwards(self, call: CallRecord) -> bool:
         """Another graph saves other tensors, and a checkpoint would take them for the forward's."""
-        wanted = call.graph_to_repeat
-        if self.graph is None or self.graph is wanted:
-            return False
-        if rival := next((other for other in self.siblings if wanted and other.graph is wanted), None):
-            return rival.code.holds(frame_locals)
-        return bool(call.forward and call.forward.is_cut_short)
+        return self.graph is not None and not self.graph.saves_like(call.graph_to_repeat)
 
 
 class Versions:
@@ -94,6 +91,9 @@ class Versions:
     def add(self, version: Version, call: CallRecord) -> None:
         version.siblings = self.of(version.frame_code)
         version.siblings.append(version)
+        version.is_past_limit = call.region.spent >= call.region.settings.recompile_limit and bool(
+            call.forward
+        )
         call.built += (version,)
 
     def overlooked(self, frame: frames.Frame) -> Version | None:

@@ -21,6 +21,10 @@ class CompiledCode:
         """The globals in which Dynamo's expressions for a value can be evaluated, given the locals as `L`."""
         return {**self.guards.closure_vars, "G": self.guards.global_scope["G"]}
 
+    def evaluate(self, expression: str, frame_locals: Locals) -> Any:
+        """One of Dynamo's own, such as that for a graph's input."""
+        return eval(expression, self.guard_scope | {"L": frame_locals})
+
     def add_guard(self, holds: Callable[[Locals], bool]) -> None:
         """It runs before Dynamo's guards on values. The garbage collector cannot see what it refers to."""
         self.guards.root.add_lambda_guard(holds, ["compile_explorer's own guard"], None)

@@ -120,6 +120,12 @@ def changes_its_inputs(graph: fx.GraphModule) -> bool:
     return False
 
 
+def input_sources(graph: fx.GraphModule) -> list[str]:
+    """Dynamo's expression for each input. One without, such as a traced random number, cannot be evaluated."""
+    sources = (getattr(node, "_dynamo_source", None) for node in graph.graph.find_nodes(op="placeholder"))
+    return [source.name if source else "L['an input without a source']" for source in sources]
+
+
 def unchanged_parameters(graph: fx.GraphModule) -> set[int]:
     """The positions of the weights that a graph certainly only reads."""
     return {

@@ -93,6 +93,14 @@ def test_layers_with_a_recurrent_state_share_one_graph(name):
     assert states(applied) == {"compiled": 1, "reused": 3}
 
 
+@torch.no_grad()
+def test_a_sliding_windows_count_of_tokens_costs_no_graph_for_each_token():
+    model = build("gemma2", num_hidden_layers=2)
+    applied = ce.apply(model, ce.Plan.regional(backend="eager"))
+    model.generate(tokens(), min_new_tokens=16, max_new_tokens=16)
+    assert [status.eager_calls for status in applied.status().values()] == [0, 0]
+
+
 def test_a_cache_that_grows_its_layers_on_demand_is_shared_too():
     model, backend = build("llama", num_hidden_layers=4), CountingBackend()
     expected = generate(model, past_key_values=transformers.DynamicCache())

@@ -82,6 +82,15 @@ def test_a_default_device_is_a_function_mode_that_leaves_regions_compiled():
     assert backend.calls == 3
 
 
+def test_a_global_hook_that_makes_compiling_fail_costs_nothing_once_it_is_gone():
+    model = stack()
+    applied = ce.apply(model, ce.Plan.regional(backend="aot_eager"))
+    with torch.nn.modules.module.register_module_forward_hook(lambda _, __, output: output.contiguous()):
+        assert_close(model(rows()), stack()(rows()))
+    model(rows())
+    assert all(status.ran_compiled for status in applied.status().values())
+
+
 def test_a_region_that_ran_mostly_eager_is_partial():
     model = stack()
     applied = ce.apply(model, ce.Plan.regional(backend="eager"))

@@ -97,21 +97,85 @@ def test_what_comes_between_forward_and_backward(event):
     assert ("forward" in vars(model.layers[0])) == (ce.applied_to(model) is not None)
 
 
-def test_a_recomputation_that_fails_its_forwards_guards_compiles_even_at_the_limit():
-    class CountsAndGates(Gated, CountsItsCalls):
-        def forward(self, x):
-            self.calls += 1
-            return super().forward(x)
+class CountsAndGates(Gated, CountsItsCalls):
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
 
-    model = stack(CountsAndGates, 2)
-    ce.apply(model, ce.Plan.regional(backend="aot_eager", recompile_limit=1))
-    loss(model, 8).backward()
-    assert_close(gradients(model), eager_gradients(CountsAndGates, [8]))
+
+class CountsAndBreaks(CountsAndGates, BreaksAndGates):
+    pass
+
+
+class BuildsATable(Gated):
+    table = None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(64.0).view(8, 8).sin()
+        return super().forward(x * self.table)
+
+
+@pytest.mark.parametrize(
+    ("block", "most_graphs"), [(CountsAndGates, 2), (CountsAndBreaks, 8), (BuildsATable, 2)]
+)
+def test_a_block_that_changes_itself_has_eagers_gradients_and_stays_within_its_limit(block, most_graphs):
+    model, backend = stack(block, 2), CountingBackend("aot_eager")
+    ce.apply(model, ce.Plan.regional(backend=backend, recompile_limit=2))
+    for _ in range(12):
+        loss(model, 8).backward()
+    assert_close(gradients(model), eager_gradients(block, [8] * 12), rtol=1e-4, atol=1e-4)
+    assert len(backend.graphs) <= most_graphs
+
+
+@pytest.mark.parametrize("is_one_checkpoint", [False, True])
+@pytest.mark.parametrize("hooked", ["forward", "backward"])
+def test_a_logging_hook_that_is_there_for_one_half_of_the_step(hooked, is_one_checkpoint):
+    def during(half):
+        hooks = ExitStack()
+        for layer in model.layers if half == hooked else ():
+            hooks.enter_context(
+                layer.linear.register_forward_hook(lambda *call: seen.append(call[2].detach()))
+            )
+        return hooks
+
+    model, seen = stack(Gated, 2), []
+    ce.apply(model, ce.Plan.regional(backend="aot_eager"))
+    model(rows(8))
+    with during("forward"):
+        whole = is_one_checkpoint and checkpoint(model, rows(8), use_reentrant=False).square().sum()
+        pending = whole if is_one_checkpoint else loss(model, 8)
+    with during("backward"):
+        pending.backward()
+    assert_close(gradients(model), eager_gradients(Gated, [8]))
+
+
+class DropsOut(BuildsATable):
+    def forward(self, x):
+        return nn.functional.dropout(super().forward(x))
+
+
+class BuildsAndBreaks(BuildsATable):
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(64.0).view(8, 8).sin()
+        x = Gated.forward(self, x * self.table)
+        torch._dynamo.graph_break()
+        return x.exp()
+
+
+@pytest.mark.parametrize(("block", "why"), [(DropsOut, "draws random numbers"), (BuildsAndBreaks, "table")])
+def test_a_recomputation_that_cannot_save_what_its_forward_did_raises_and_names_the_layer(block, why):
+    model = stack(block, 2)
+    ce.apply(model, ce.Plan.regional(backend="aot_eager"))
+    pending = checkpoint(model, rows(8), use_reentrant=False).sum()
+    with pytest.raises(ce.ExplorerError, match=rf"'layers\.0'.*gradients would be wrong.*{why}"):
+        pending.backward()
 
 
 def test_a_recomputation_that_cannot_compile_raises_and_names_the_layer():
-    inner, model = CountingBackend("aot_eager"), stack(Gated, 2)
-    ce.apply(model, ce.Plan.regional(backend=lambda *graph: 1 / 0 if inner.graphs else inner(*graph)))
+    inner, model = CountingBackend("aot_eager"), stack(BreaksAndGates, 2)
+    ce.apply(model, ce.Plan.regional(backend=lambda *graph: 1 / 0 if inner.graphs[1:] else inner(*graph)))
     pending = loss(model, 8)
     torch.compiler.reset()
     with pytest.raises(ce.ExplorerError, match=r"'layers\.1'.*gradients would be wrong.*ZeroDivisionError"):
