@@ -4,7 +4,7 @@ READY := .venv/.ready
 # Notebook kernels and Inductor's tools are looked up on PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test test-quick lint notebooks screenshot sweep bench bench-quick gpu-check test-versions
+.PHONY: lab test test-quick lint notebooks screenshot sweep bench bench-quick gpu-kit gpu-check test-versions
 
 lab: $(READY)
 	$(BIN)/jupyter lab --allow-root notebooks/01_quickstart.ipynb $(ARGS)
@@ -45,6 +45,9 @@ bench: $(READY)
 
 bench-quick: $(READY)
 	$(BIN)/python -m benchmarks.side_by_side --quick
+
+gpu-kit:
+	$(PYTHON) -m benchmarks.gpu_kit $(ARGS)
 
 # It installs nothing, so that it runs on a machine without a network, beside the torch that is there.
 gpu-check:

@@ -1,114 +1,135 @@
-"""The GPU tests and a short benchmark, in parts of under ten minutes. It writes one JSON file.
+"""The GPU tests and short trials, in three stages of at most nine minutes. It ends with a table for a bug report.
 
-It needs no network, no browser and no ipywidgets. Without a GPU the same parts run on the CPU, at a small size.
+It needs no network, browser or ipywidgets. Without a GPU the same parts run on the CPU, at a small size.
 """
 
+# Only the standard library, since the rest may have to come from the kit.
 import argparse
 import json
+import os
+import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-import psutil
-import torch
-import transformers
-
-import compile_explorer as ce
-from compile_explorer.files import write_atomically
-from compile_explorer.results.result_file import result_to_data
+from benchmarks import gpu_kit
 
 ROOT = Path(__file__).parents[1]
-PART_LIMIT_S = 560
+STAGE_LIMIT_S = 520
+"""It leaves time to start, and to print the table."""
+STAGES = {
+    "1": ["cuda-graph-tests", "regional", "cuda-graphs", "whole-cuda-graphs"],
+    "2": ["decoding", "training", "trial-tests"],
+    "3": ["runtime-tests", "whole", "thunder", "eager"],
+}
 TESTS = {
-    "runtime-tests": [f"tests/runtime/test_{name}.py" for name in ("cuda_graphs", "nvtx", "thunder")],
+    "cuda-graph-tests": ["tests/runtime/test_cuda_graphs.py"],
+    "runtime-tests": ["tests/runtime/test_nvtx.py", "tests/runtime/test_thunder.py"],
     "trial-tests": [
         "tests/worker/test_device.py",
         "tests/trials/test_profile.py",
         "tests/trials/test_nsys.py",
     ],
 }
-PLANS = {
-    "eager": ce.Plan(),
-    "regional": ce.Plan.regional(backend="inductor"),
-    "cuda-graphs": ce.Plan.regional(backend="inductor", mode="reduce-overhead"),
-    "whole": ce.Plan.full(backend="inductor"),
-    "thunder": ce.Plan.regional(backend="thunder"),
-}
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_SIZE_NAMES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-# Those of Llama 3.2 1B, on a GPU.
-_SIZES = {"cuda": (128256, 2048, 8192, 16, 32), "cpu": (256, 128, 256, 3, 8)}
+PARTS = [part for parts in STAGES.values() for part in parts]
+_LONGEST_CELL = 150
+
+Found = dict[str, Any]
 
 
-def measure(part: str) -> dict[str, Any]:
-    sizes = dict(zip(_SIZE_NAMES, _SIZES[DEVICE], strict=True))
-    config = transformers.LlamaConfig(**sizes, num_key_value_heads=8, tie_word_embeddings=True)
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        inputs = {"input_ids": torch.randint(config.vocab_size, (1, 128))}
-    result = ce.measure(ce.Workload(model, inputs), PLANS[part], sampling_s=5, warm_compile=False)
-    print(result)
-    is_right = result.matches_eager and all(status.ran_compiled for status in result.regions.values())
-    return {"passed": bool(is_right), "result": result_to_data(result)}
-
-
-def run_part(part: str) -> dict[str, Any]:
+def run_part(part: str, environment: dict[str, str], limit_s: float) -> Found:
     """In a process of its own, so that a dead CUDA context or a hang costs one part."""
+    if limit_s <= 0:
+        return {"passed": False, "summary": f'not run, for lack of time: make gpu-check ARGS="{part}"'}
     with tempfile.TemporaryDirectory() as folder:
-        output, start = Path(folder, "output"), time.monotonic()
+        output, errors, start = Path(folder, "output"), Path(folder, "errors"), time.monotonic()
+        arguments = ["benchmarks.gpu_trials", part, str(output)]
         if part in TESTS:
-            arguments = ["pytest", "-q", f"--junitxml={output}", *TESTS[part]]
-        else:
-            arguments = ["benchmarks.gpu_check", "--in-this-process", "--output", str(output), part]
-        process = psutil.Popen([sys.executable, "-m", *arguments], cwd=ROOT)
+            arguments = ["pytest", "-q", "--tb=short", f"--junitxml={output}", *TESTS[part]]
         try:
-            status = process.wait(PART_LIMIT_S)
-        except psutil.TimeoutExpired:
-            for each in [*process.children(recursive=True), process]:
-                each.kill()
-            return {"passed": False, "error": f"not done after {PART_LIMIT_S} s"}
-        found = {"passed": status == 0, "exit_status": status, "seconds": round(time.monotonic() - start)}
+            with errors.open("wb") as stream:
+                command = [sys.executable, "-m", *arguments]
+                status = subprocess.call(command, cwd=ROOT, env=environment, stderr=stream, timeout=limit_s)
+        except subprocess.TimeoutExpired:
+            return {"passed": False, "summary": f"stopped after {limit_s:.0f} s"}
+        finally:
+            printed = errors.read_text(encoding="utf-8", errors="replace")
+            print(printed, end="", file=sys.stderr)
+        found = {"passed": status == 0, "seconds": round(time.monotonic() - start)}
         if not output.exists():
-            return found
-        return found | (_test_report(output) if part in TESTS else json.loads(output.read_text()))
+            return found | {"summary": f"exit code {status}: {printed.strip().rpartition(chr(10))[2]}"}
+        return found | (_test_report(output) if part in TESTS else json.loads(output.read_bytes()))
 
 
-def _test_report(path: Path) -> dict[str, Any]:
-    cases = ElementTree.parse(path).iter("testcase")
-    ends = {case.get("name"): [f"{end.tag}: {end.get('message')}" for end in case] for case in cases}
-    return {"tests": {name: "; ".join(end) or "passed" for name, end in ends.items()}}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(TESTS | PLANS)}; by default all")
-    parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check.json")
-    parser.add_argument("--in-this-process", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    parts = options.parts or [*TESTS, *PLANS]
-    if unknown := set(parts) - {*TESTS, *PLANS}:
-        parser.error(f"no such part: {', '.join(sorted(unknown))}")
-    if options.in_this_process:
-        options.output.write_text(json.dumps(measure(*parts)))
-        return 0
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    report = json.loads(options.output.read_text()) if options.output.exists() else {}
-    machine = {
-        "device": torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu",
-        "torch": torch.__version__,
-        "transformers": transformers.__version__,
-    }
-    for part in parts:
-        report[part] = machine | run_part(part)
-        write_atomically(options.output, json.dumps(report, indent=1))
-        print(
-            f"{part} on {machine['device']}: {'passed' if report[part]['passed'] else 'FAILED'}", flush=True
+def table(report: dict[str, Found]) -> str:
+    machines = dict.fromkeys(found["machine"] for found in report.values())
+    lines = [*machines, "", "| Part | Passed | Seconds | Found |", "|---|---|--:|---|"]
+    for part in filter(report.__contains__, PARTS):
+        found = report[part]
+        summary = " ".join(found["summary"].replace("|", "/").split())[:_LONGEST_CELL]
+        lines.append(
+            f"| {part} | {'yes' if found['passed'] else 'NO'} | {found.get('seconds', '')} | {summary} |"
         )
-    return 0 if all(report[part]["passed"] for part in parts) else 1
+    return "\n".join(lines)
+
+
+def _test_report(path: Path) -> Found:
+    cases = ElementTree.parse(path).iter("testcase")
+    ends = {case.get("name"): [(end.tag, end.get("message")) for end in case] for case in cases}
+    counts = Counter(end[0][0] if end else "passed" for end in ends.values())
+    failed = [name for name, end in ends.items() if end and end[0][0] != "skipped"]
+    summary = ", ".join(f"{count} {kind}" for kind, count in counts.items())
+    return {"summary": f"{summary}: {failed[0]}" if failed else summary, "tests": ends}
+
+
+def _earlier(path: Path) -> dict[str, Found]:
+    """What other stages have found."""
+    try:
+        report = json.loads(path.read_bytes()) if path.exists() else {}
+        table(report)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SystemExit(
+            f"{path} is no report of this check ({error!r}). Remove it, or give --output."
+        ) from None
+    return report
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "names", nargs="*", help=f"stages (1, 2, 3) or parts ({', '.join(PARTS)}); by default all"
+    )
+    parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check.json")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.names) - {*STAGES, *PARTS}:
+        parser.error(f"no such stage or part: {', '.join(sorted(unknown))}")
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    report, passed, start = _earlier(options.output), True, time.monotonic()
+    with tempfile.TemporaryDirectory() as site:
+        if unpacked := gpu_kit.unpack(Path(site)):
+            print(f"From the kit: {', '.join(unpacked)}", flush=True)
+        paths = filter(None, [site, str(ROOT), os.environ.get("PYTHONPATH")])
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+        if "machine" not in (found := run_part("machine", environment, STAGE_LIMIT_S)):
+            remedy = (
+                "Where a package is missing, run make gpu-kit for this Python, and copy build/gpu-kit here."
+            )
+            raise SystemExit(f"The check cannot start ({found['summary']}). {remedy}")
+        for name in options.names or STAGES:
+            for part in STAGES.get(name, [name]):
+                left_s = start + STAGE_LIMIT_S - time.monotonic()
+                report[part] = {"machine": found["machine"]} | run_part(part, environment, left_s)
+                passed &= report[part]["passed"]
+                partial = options.output.with_suffix(".partial")
+                partial.write_text(json.dumps(report, indent=1), encoding="utf-8")
+                partial.replace(options.output)
+            start = time.monotonic()
+    print(f"\n{table(report)}")
+    return 0 if passed else 1
 
 
 if __name__ == "__main__":

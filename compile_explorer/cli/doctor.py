@@ -140,9 +140,9 @@ def _triton(system: str) -> Check:
     if inductor.available:
         return Check("Triton", "ok", f"Inductor can generate kernels for {device.type}.")
     install = "pip install triton-windows" if system == "win32" else "pip install triton"
-    remedy = (
-        'Mend any compiler problem above. On a card that Triton does not support, use backend="cudagraphs".'
-    )
+    remedy = 'On a card that Triton does not support, use backend="cudagraphs".'
+    if "does not support" not in inductor.reason:
+        remedy = _COMPILER_REMEDIES.get(system, _COMPILER_REMEDIES["linux"])
     return Check("Triton", "problem", inductor.reason, remedy if is_installed else install)
 
 

@@ -57,7 +57,9 @@ class Applied:
         used = {(region.settings, devices[path]) for path, region in regions.items()}
         self._marks = StepMarks(
             nvtx=any(settings.nvtx for settings, _ in used),
-            cuda_graphs=any(uses_cuda_graphs(s, self._observers.choose_backend(s, d)[0]) for s, d in used),
+            has_cuda_graphs=any(
+                uses_cuda_graphs(s, self._observers.choose_backend(s, d)[0]) for s, d in used
+            ),
         )
         self._attachments: list[Attachment] = []
         self._cleanup = ExitStack()
@@ -98,7 +100,7 @@ class Applied:
         self._observers.watchers.append(watcher)
 
     def step(self) -> AbstractContextManager[None]:
-        """Makes its body one step, for NVTX and CUDA graphs: several calls of the model, or a backward."""
+        """Makes its body one step, for NVTX and CUDA graphs: several calls or models, or a backward."""
         return self._marks.step()
 
     @contextmanager

@@ -15,6 +15,7 @@ from compile_explorer.runtime import thunder
 from compile_explorer.torch_private import compilers
 
 Device = torch.device | str
+STOCK_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
 GUARD_FILTER = "guard_filter_fn"
 """The one option that `torch.compile` gives to Dynamo, and not to the backend."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from compile_explorer.plans.settings import Settings
+from compile_explorer.runtime.cuda_graphs import Usage
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import GraphBreak, Recompile
@@ -48,6 +49,7 @@ class History:
     breaks: dict[GraphBreak, None] = field(default_factory=dict)
     recompiles: list[Recompile] = field(default_factory=list)
     notes: dict[str, None] = field(default_factory=dict)
+    cuda_graphs: Usage | None = None
 
     @property
     def name(self) -> str:
@@ -68,6 +70,8 @@ class CallRecord:
     forward: "CallRecord | None" = None
     """In a checkpoint's recomputation, the call that it has to repeat graph for graph."""
     lookups = 1
+    skipped_marks = False
+    """Whether a graph stood in for code that marks static addresses."""
     watcher_error: Exception | None = None
 
     def __init__(self, region: History) -> None:

@@ -2,20 +2,23 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from compile_explorer.errors import BackendError
-from compile_explorer.runtime import explain
+from compile_explorer.runtime import explain, static_caches
 from compile_explorer.runtime.backends import compiler_for, uses_cuda_graphs
 from compile_explorer.runtime.calls import CallRecord, Failure, History
 from compile_explorer.runtime.cuda_graphs import CudaGraphed
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
 from compile_explorer.runtime.thunder import ThunderGraph
-from compile_explorer.torch_private import checkpoints, compilers, modes
+from compile_explorer.torch_private import checkpoints, compilers, frames, modes
 from compile_explorer.torch_private.current import current
+
+RECORDING_DEVICES = ("cuda",)
 
 
 class CompiledGraph:
@@ -34,16 +37,16 @@ class CompiledGraph:
         # Backends rewrite the graph that they are given, and may replace its `forward`.
         self._eager = traced.forward
         self.graph = graph = Graph(region.identity, backend, device, traced.code.strip())
-        skips = compilers.cuda_graph_skips()
+        self.traced_code = frames.traced_code()
+        self._skips_marks = static_caches.skips_marks(self.traced_code)
+        build = partial(compiler_for(region.settings, backend), traced, inputs)
         with compilers.recording_generated_code(graph.generated_code):
-            self._compiled = compiler_for(region.settings, backend)(traced, inputs)
+            is_recorded = device.type in RECORDING_DEVICES and uses_cuda_graphs(region.settings, backend)
+            self._compiled = CudaGraphed(build) if is_recorded else build()
         if not callable(self._compiled):
             raise BackendError(f"the backend returned {self._compiled!r:.80}, not a callable")
         if isinstance(self._compiled, ThunderGraph):
             graph.thunder = self._compiled
-        self.wants_cuda_graph = uses_cuda_graphs(region.settings, backend)
-        if self.wants_cuda_graph and device.type == "cuda":
-            self._compiled = graph.cuda_graph = CudaGraphed(self._compiled, skips)
 
     def run(self, *inputs: Any) -> Any:
         call = current.call
@@ -64,6 +67,8 @@ class CompiledGraph:
             failure = call.failure = Failure(reason, error)
         else:
             call.graphs.append(self.graph)
+            if self._skips_marks:
+                call.skipped_marks = True
             return outputs
         if not self._changes_inputs:
             return _leaving_modes_on_error(self._eager, inputs)

@@ -1,37 +1,146 @@
-"""Keeping chained regions right under CUDA graphs."""
+"""Keeping chained regions right under CUDA graphs, and counting what was recorded and replayed."""
 
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from compile_explorer.torch_private.compilers import cuda_graph_skips
+from compile_explorer.errors import BackendError
+from compile_explorer.runtime.status import CudaGraphs
+from compile_explorer.torch_private import support
+from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.trees import storage_addresses
 
-SKIPPED_NOTE = (
-    "Inductor ran some of it without a CUDA graph. TORCH_LOGS=cudagraphs,perf_hints gives the cause."
-)
+if TYPE_CHECKING:
+    from compile_explorer.torch_private.cuda_graphs import Watch
+
+_NEW_SHAPE = "torch runs a graph once for each new shape before it records it"
+_RECORDING = "it was being recorded"
+_PARTIAL = "only part of it can be recorded; TORCH_LOGS=cudagraphs names the other operations"
+
+
+class _Step(threading.local):
+    """One for all plans, so that a step may span several models."""
+
+    is_open = False
+    has_begun = False
+    held: list[Tensor] | None = None
+
+
+_step = _Step()
+
+
+@contextmanager
+def one_step() -> Iterator[None]:
+    """Torch may reuse a CUDA graph's memory once the next step has begun."""
+    was_open, _step.is_open = _step.is_open, True
+    try:
+        yield
+    finally:
+        _step.is_open = was_open
+        _step.has_begun &= was_open
+
+
+@contextmanager
+def one_chain() -> Iterator[None]:
+    """While one of their outputs lives, torch knows which recording follows which. Else each searches them all."""
+    outer = _step.held
+    _step.held = [] if outer is None else outer
+    try:
+        yield
+    finally:
+        _step.held = outer
+
+
+class Usage:
+    """What CUDA graphs have done in one region's calls."""
+
+    def __init__(self) -> None:
+        self._recorded = 0
+        self._replays = {False: 0, True: 0}
+        self._why_not = {False: "", True: ""}
+
+    def add(self, watch: "Watch", is_backward: bool) -> None:
+        outcomes = watch.take_outcomes(is_backward)
+        self._recorded += outcomes.count("recorded")
+        self._replays[is_backward] += "replayed" in outcomes
+        if not outcomes or "ran" in outcomes:
+            why = "; ".join(watch.refusals) or (_NEW_SHAPE if outcomes else "torch made no CUDA graph of it")
+        else:
+            why = _RECORDING if "recorded" in outcomes else _PARTIAL if watch.is_partial[is_backward] else ""
+        self._why_not[is_backward] = why
+
+    def status(self) -> CudaGraphs:
+        names = {False: "forward", True: "backward"}
+        reasons = (
+            f"Its last {names[side]} was no whole replay: {why}."
+            for side, why in self._why_not.items()
+            if why
+        )
+        return CudaGraphs(self._recorded, self._replays[False], self._replays[True], " ".join(reasons))
 
 
 class CudaGraphed:
-    """Copies a graph's outputs out of the CUDA-graph pool, where the next step would overwrite them.
+    """Copies a graph's outputs and gradients out of the CUDA-graph pool, where the next step would overwrite them.
 
-    A KV cache, or any output that the user keeps, outlives its step. Views of inputs are not in the pool.
+    A KV cache, an accumulated gradient or an output that the user keeps outlives its step.
     """
 
-    def __init__(self, graph: Callable[..., Any], skips_before_compiling: int) -> None:
-        self.was_skipped = cuda_graph_skips() > skips_before_compiling
-        self._graph = graph
-        self._is_in_pool: list[bool] = []
+    def __init__(self, compile_graph: Callable[[], Callable[..., Any]]) -> None:
+        if problem := support.why_unusable("cuda_graphs"):
+            raise BackendError(
+                f"compile_explorer cannot follow CUDA graphs on torch {torch.__version__} ({problem}). "
+                f"Use a mode without them, or torch {support.TESTED_TORCH}"
+            )
+        from compile_explorer.torch_private import cuda_graphs
+
+        self._begin_step = cuda_graphs.begin_step
+        self._watch = cuda_graphs.Watch()
+        with self._watch.compiling():
+            self._graph = compile_graph()
+        self._is_in_pool: list[bool] | None = None
 
     def __call__(self, *inputs: Any) -> Any:
-        skips = cuda_graph_skips()
+        region = current.call.region
+        usage = region.cuda_graphs = region.cuda_graphs or Usage()
+        if not _step.has_begun:
+            _step.has_begun = _step.is_open
+            self._begin_step()
         outputs = self._graph(*inputs)
-        self.was_skipped |= cuda_graph_skips() > skips
-        if not self._is_in_pool:
-            given = {value.untyped_storage().data_ptr() for value in inputs if isinstance(value, Tensor)}
+        usage.add(self._watch, is_backward=False)
+        if self._is_in_pool is None:
+            given = storage_addresses(inputs)  # Views of inputs are not in the pool.
             self._is_in_pool = [
-                isinstance(value, Tensor) and value.untyped_storage().data_ptr() not in given
+                isinstance(value, Tensor) and given.isdisjoint(storage_addresses([value]))
                 for value in outputs
             ]
-        pairs = zip(outputs, self._is_in_pool, strict=True)
+        pairs = list(zip(outputs, self._is_in_pool, strict=True))
+        if _step.held == []:
+            pooled = (value for value, is_in_pool in pairs if is_in_pool and value.numel())
+            _step.held += sorted(pooled, key=Tensor.numel)[:1]
+        if node := _backward_node(outputs, inputs):
+            node.register_hook(partial(_after_backward, self._watch, usage))
         return tuple(value.clone() if is_in_pool else value for value, is_in_pool in pairs)
+
+
+def _after_backward(
+    watch: "Watch", usage: Usage, gradients: Sequence[Tensor | None], _: Any
+) -> tuple[Tensor | None, ...]:
+    usage.add(watch, is_backward=True)
+    return tuple(None if gradient is None else gradient.clone() for gradient in gradients)
+
+
+def _backward_node(outputs: Iterable[Any], inputs: Iterable[Any]) -> Any:
+    """An output may be a view that was made of the graph's own."""
+    waiting = [value.grad_fn for value in outputs if isinstance(value, Tensor) and value.grad_fn]
+    earlier = {value.grad_fn for value in inputs if isinstance(value, Tensor)} if waiting else ()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in earlier:
+            if node.name() == "CompiledFunctionBackward":
+                return node
+            waiting += [following for following, _ in node.next_functions]
+    return None

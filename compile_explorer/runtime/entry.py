@@ -13,7 +13,7 @@ from torch import fx
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime import explain
 from compile_explorer.runtime.admission import may_compile
-from compile_explorer.runtime.backends import GUARD_FILTER
+from compile_explorer.runtime.backends import GUARD_FILTER, STOCK_BACKENDS
 from compile_explorer.runtime.calls import CallRecord, Failure, History
 from compile_explorer.runtime.compiled_graph import CompiledGraph
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
@@ -76,6 +76,8 @@ class Entry:
             dynamic=settings.dynamic,
             guard_filter=guard_filter and partial(_keeping_cache_guards, guard_filter),
             on_frame=lambda frame: entry._on_frame(frame),
+            # Another backend may record CUDA graphs that we know nothing of.
+            is_a_step=settings.backend not in STOCK_BACKENDS,
         )
         weakref.finalize(self, frames.drop_compiled_code, self._code).atexit = False
 
@@ -91,7 +93,7 @@ class Entry:
             self._backend_error = error
             raise
         self._new_graphs.append(graph)
-        self._traced_code |= frames.traced_code()
+        self._traced_code |= graph.traced_code
         return graph.run
 
     def _on_frame(self, frame: frames.Frame) -> None:
@@ -194,8 +196,7 @@ class Entry:
             frame.keep()
 
     def _offer_shortcut(self, built: CompiledGraph, code: CompiledCode, region: History) -> None:
-        # Dynamo restores torch's modes after an error, and CUDA graphs tell steps apart by its count of calls.
-        if not built.graph.is_whole or built.enters_modes or built.wants_cuda_graph:
+        if not built.graph.is_whole or built.enters_modes:  # Dynamo restores torch's modes after an error.
             return
         if region.observers.why_off("shortcut") is None:
             try:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from compile_explorer.runtime.cuda_graphs import CudaGraphed
 from compile_explorer.runtime.thunder import ThunderGraph
 
 _numbers = itertools.count(1)
@@ -22,7 +21,6 @@ class Graph:
     fx_code: str
     generated_code: list[str] = field(default_factory=list)
     thunder: ThunderGraph | None = None
-    cuda_graph: CudaGraphed | None = None
     is_whole: bool = False
     """Whether it covers a region's `forward` from start to end."""
     notes: tuple[str, ...] = ()

@@ -15,7 +15,7 @@ Method = tuple[type, str, FunctionType, CodeType]
 def inlined_methods(region: Any, frame_locals: dict[str, Any], traced: Collection[CodeType]) -> list[Method]:
     """Of a region's modules and its KV cache. Attributes other than plain functions are read under guards."""
     classes = set(map(declared_class, region.modules())) if isinstance(region, nn.Module) else set()
-    classes |= set(map(type, _cache_parts(frame_locals)))
+    classes |= set(map(type, cache_parts(frame_locals)))
     methods = []
     for cls in classes:
         attributes = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
@@ -36,12 +36,11 @@ def arguments(value: Any, depth: int = 4) -> Iterator[Any]:
         yield value
 
 
-def _cache_parts(holder: dict[str, Any]) -> Iterator[Any]:
+def cache_parts(holder: Any) -> Iterator[Any]:
+    """The Hugging Face caches among some arguments, and their layers."""
     if utilities := sys.modules.get("transformers.cache_utils"):
-        for value in arguments(holder):
-            if issubclass(type(value), utilities.Cache | utilities.CacheLayerMixin):
-                yield value
-                if issubclass(type(value), utilities.Cache):
-                    yield from _cache_parts(
-                        {key: part for key, part in vars(value).items() if part is not value}
-                    )
+        for cache in arguments(holder):
+            if issubclass(type(cache), utilities.Cache):
+                yield cache
+                yield from vars(cache).get("layers") or ()
+                yield from cache_parts([part for part in vars(cache).values() if part is not cache])

@@ -11,7 +11,7 @@ from torch import nn
 
 from compile_explorer.errors import CompileError
 from compile_explorer.plans.settings import Settings
-from compile_explorer.runtime import nvtx_ranges, recomputation
+from compile_explorer.runtime import nvtx_ranges, recomputation, static_caches
 from compile_explorer.runtime.attachment import Attachment, inner_forward
 from compile_explorer.runtime.calls import CallRecord, Failure, History
 from compile_explorer.runtime.entry import GuardsChanged, LookAgain, entry_for
@@ -170,6 +170,8 @@ class RegionRunner:
             for version in call.built:
                 version.is_new = False
         self._history.calls += 1
+        if call.skipped_marks:
+            static_caches.mark_addresses((args, kwargs))
         is_as_before = call.graphs and call.graphs == self._tally.last_graphs
         if not is_as_before or call.has_compiled or call.failure or call.refusal:
             self._record(call)

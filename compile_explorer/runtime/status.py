@@ -29,6 +29,26 @@ class Recompile:
 
 
 @dataclass(frozen=True)
+class CudaGraphs:
+    recorded: int
+    """How many were recorded in its calls, forward and backward. Each new shape adds more."""
+    replays: int
+    """How often a forward graph ran as a replay."""
+    backward_replays: int
+    why_not: str
+    """Empty if its last forward and backward were replayed whole."""
+
+    @property
+    def replayed(self) -> bool:
+        return self.replays > 0
+
+    def __str__(self) -> str:
+        backward = f" and {self.backward_replays:,} of the backward" if self.backward_replays else ""
+        replays = f"{self.replays:,} replays{backward}" if self.replayed else "never replayed"
+        return f"CUDA graphs: {self.recorded:,} recorded, {replays}. {self.why_not}".strip()
+
+
+@dataclass(frozen=True)
 class RegionStatus:
     path: str
     state: State = "pending"
@@ -53,6 +73,8 @@ class RegionStatus:
     """Thunder only: each piece of its graphs, with who runs it."""
     executors: tuple[str, ...] = ()
     """Thunder only: the executors that ran."""
+    cuda_graphs: CudaGraphs | None = None
+    """None unless it ran on a CUDA device with settings that ask for them."""
 
     @property
     def ran_compiled(self) -> bool:

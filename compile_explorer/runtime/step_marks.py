@@ -1,23 +1,20 @@
-"""What happens once for each step: its NVTX range, and the mark that CUDA graphs need."""
+"""What happens once for each step: its NVTX range, and its bounds for CUDA graphs."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
-
-from compile_explorer.runtime import nvtx_ranges
+from compile_explorer.runtime import cuda_graphs, nvtx_ranges
 from compile_explorer.runtime.stand_in import Handler
 
 
 class StepMarks:
     """A step is one call of the model, unless the user draws it wider with `applied.step()`."""
 
-    def __init__(self, nvtx: bool, cuda_graphs: bool) -> None:
-        self.is_needed = nvtx or cuda_graphs
+    def __init__(self, nvtx: bool, has_cuda_graphs: bool) -> None:
+        self.is_needed = nvtx or has_cuda_graphs
         self._nvtx = nvtx
-        self._cuda_graphs = cuda_graphs
         self._thread = threading.local()
 
     @contextmanager
@@ -25,12 +22,12 @@ class StepMarks:
         if getattr(self._thread, "in_step", False):
             yield
             return
-        if self._cuda_graphs:
-            # Unmarked, each region's call would count as a new step and free its predecessor's memory.
-            torch.compiler.cudagraph_mark_step_begin()
         self._thread.in_step = True
         try:
-            with nvtx_ranges.named_range(nvtx_ranges.STEP) if self._nvtx else nullcontext():
+            with (
+                cuda_graphs.one_step(),
+                nvtx_ranges.named_range(nvtx_ranges.STEP) if self._nvtx else nullcontext(),
+            ):
                 yield
         finally:
             self._thread.in_step = False
@@ -45,7 +42,7 @@ class StepHandler:
         self._region = region
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._marks.step():
+        with self._marks.step(), cuda_graphs.one_chain():
             return self._region.run(args, kwargs) if self._region else self._forward(*args, **kwargs)
 
     def traced(self) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from compile_explorer.runtime import cuda_graphs
 from compile_explorer.runtime.calls import CallRecord, History
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.status import INLINED, INLINED_NOTE, GraphBreak, RegionStatus, State
@@ -35,8 +34,6 @@ class Tally:
         newest = next(reversed(self.last_graphs or graphs), None)
         backend, notes = region.observers.choose_backend(region.settings, (newest or region).device)
         notes += (*region.notes, *(note for graph in graphs for note in graph.notes))
-        if any(graph.cuda_graph and graph.cuda_graph.was_skipped for graph in graphs):
-            notes += (cuda_graphs.SKIPPED_NOTE,)
         if self.is_inlined and region.calls:
             notes += (INLINED_NOTE,)
         thunder = [graph.thunder for graph in graphs if graph.thunder]
@@ -57,6 +54,7 @@ class Tally:
             recompiles=tuple(region.recompiles),
             splits=tuple(line for graph in thunder for line in graph.splits()),
             executors=tuple(sorted({name for graph in thunder for name in graph.executors()})),
+            cuda_graphs=region.cuda_graphs and region.cuda_graphs.status(),
         )
 
     def _state(self) -> tuple[State, str]:

@@ -1,7 +1,9 @@
 """Dynamo's registry of backends, and what Inductor offers only privately."""
 
 import importlib.util
+import os
 import shutil
+import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -48,11 +50,8 @@ def uses_cuda_graphs(compiler: Any) -> bool:
     return bool(compiler.config.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
-def cuda_graph_skips() -> int:
-    """How often Inductor has run without the CUDA graph that it was asked for."""
-    from torch._dynamo.utils import counters
-
-    return counters["inductor"]["cudagraph_skips"]
+def mark_static_address(tensor: torch.Tensor) -> None:
+    torch._dynamo.mark_static_address(tensor)
 
 
 def why_inductor_cannot_run(device_type: str) -> str | None:
@@ -66,6 +65,10 @@ def why_inductor_cannot_run(device_type: str) -> str | None:
 
         if importlib.util.find_spec("triton") is None:
             return "Triton is not installed (pip install triton; on Windows, triton-windows)"
+        # Triton builds a launcher for each kernel. Its Windows build brings a compiler along.
+        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        if device_type == "cuda" and sys.platform != "win32" and not any(map(shutil.which, compilers)):
+            return f"Triton needs a C compiler, and {' or '.join(compilers)} is not on PATH; install one, or set CC"
         return None if has_triton() else "Triton does not support this GPU"
     from torch._inductor import config
 

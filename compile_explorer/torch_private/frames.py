@@ -153,8 +153,12 @@ def optimize(
     dynamic: bool | None,
     guard_filter: Callable[..., Any] | None,
     on_frame: Callable[[Frame], None],
+    is_a_step: bool,
 ) -> Optimized:
-    """Like `torch.compile(function)`, but `on_frame` decides what happens to each new frame."""
+    """Like `torch.compile(function)`, but `on_frame` decides what happens to each new frame.
+
+    `is_a_step`: whether each call counts as a new step for CUDA graphs, as it does under `torch.compile`.
+    """
     keywords = {"nopython": fullgraph, "dynamic": dynamic, "guard_filter_fn": guard_filter}
     if "isolate_recompiles" in inspect.signature(eval_frame._optimize).parameters:
         keywords["isolate_recompiles"] = True
@@ -163,6 +167,11 @@ def optimize(
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return Optimized(function, function)
     convert = context.callback
+    for hook in [
+        hook for hook in context.enter_exit_hooks if hook.__name__ == "call_on_enter" and not is_a_step
+    ]:
+        hook()  # The first call also sets Dynamo up.
+        context.enter_exit_hooks.remove(hook)
 
     def callback(frame: Any, *state: Any) -> ConvertFrameReturn:
         if is_library_code(frame.f_code):

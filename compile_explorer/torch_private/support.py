@@ -25,7 +25,7 @@ _COSTS = {
 
 def why_no_frame_hook() -> str | None:
     """Why no plan can run on this torch."""
-    if problem := _why_unusable("frames"):
+    if problem := why_unusable("frames"):
         return (
             f"Plans need Dynamo's frame hook, and torch {torch.__version__} does not have it as we know it "
             f"({problem}). They work on torch {TESTED_TORCH}: install one of those, or a newer compile_explorer."
@@ -42,7 +42,7 @@ def why_off(name: str, switched_off: frozenset[str]) -> str | None:
     """Why an optimisation is not used."""
     if name in switched_off:
         return f"{DISABLE_VARIABLE} names it"
-    problem = _why_unusable(OPTIMISATIONS[name])
+    problem = why_unusable(OPTIMISATIONS[name])
     return problem and f"it does not fit torch {torch.__version__} ({problem})"
 
 
@@ -78,7 +78,7 @@ def one_line(error: BaseException) -> str:
 
 
 @cache
-def _why_unusable(module: str) -> str | None:
+def why_unusable(module: str) -> str | None:
     try:
         import_module(f"{__package__}.{module}").check()
     except Exception as error:  # noqa: BLE001 - it becomes the note, whatever a new torch raises

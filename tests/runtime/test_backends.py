@@ -1,8 +1,11 @@
+import importlib.util
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 import compile_explorer as ce
+from compile_explorer.cli import doctor
 from tests.runtime.blocks import rows, stack, states
 
 
@@ -63,3 +66,19 @@ def test_bad_settings_are_refused_before_anything_changes(settings, message):
     with pytest.raises(ce.ExplorerError, match=message):
         ce.apply(model, ce.Plan.regional(**settings))
     assert "forward" not in vars(model.layers[0])
+
+
+def test_without_a_c_compiler_for_triton_auto_is_aot_eager_on_a_card_and_doctor_has_the_remedy(monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, *rest: find_spec("torch" if name == "triton" else name, *rest),
+    )
+    monkeypatch.setattr(doctor, "find_spec", importlib.util.find_spec)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setenv("CC", "no-such-cc")
+    assert "aot_eager here" in ce.backends("cuda")["auto"].reason
+    [triton] = [check for check in doctor.run_checks("debian") if check.name == "Triton"]
+    assert "Triton needs a C compiler, and no-such-cc is not on PATH" in triton.detail
+    assert (triton.state, triton.remedy) == ("problem", "sudo apt install g++ python3-dev")

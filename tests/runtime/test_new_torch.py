@@ -21,10 +21,10 @@ def without(monkeypatch):
 
     def drop(module):
         monkeypatch.setitem(sys.modules, f"compile_explorer.torch_private.{module}", None)
-        support._why_unusable.cache_clear()
+        support.why_unusable.cache_clear()
 
     yield drop
-    support._why_unusable.cache_clear()
+    support.why_unusable.cache_clear()
 
 
 @torch.no_grad()

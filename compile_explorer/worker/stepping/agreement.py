@@ -1,7 +1,7 @@
 """Whether a plan computes what eager computes, within what rounding explains."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.torch_private.trials import eager_random_numbers
+from compile_explorer.worker.stepping.distances import distance, size
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.worker.stepping.steps import GRADIENT, Steps
 from compile_explorer.workloads.environment import main_dtype, uses_tf32
@@ -61,6 +62,7 @@ def compare_with_eager(pairing: Pairing) -> Agreement:
             return Agreement(
                 False, largest, f"Differs from eager by more than rounding explains: {wrong[0]}{more}."
             )
+        del actual, expected  # Before the next batch's are made.
     if not compared:
         return Agreement(
             None, None, "Outputs were not compared: the step returns no tensor. Return its result."
@@ -98,6 +100,7 @@ def _beyond_rounding(
         for name in suspects:
             moved = _error(name, expected, jittered)
             allowed[name] = max(allowed[name], _ROUNDING_MARGIN * moved if math.isfinite(moved) else 0.0)
+        del jittered
     return [name for name in suspects if _error(name, expected, actual) > allowed[name]]
 
 
@@ -110,7 +113,7 @@ def _outside(steps: Steps, expected: Seen, actual: Seen) -> list[str]:
         if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
             return 0.0
         tolerance = max(TOLERANCES.get(dtype, 0.0) for dtype in (*dtypes, tensor.real.dtype) if dtype)
-        return tolerance * float(_numbers(tensor).nan_to_num(0, 0, 0).norm())
+        return tolerance * size(tensor).norm
 
     return [
         name for name in expected | actual if _error(name, expected, actual) > allowed(expected.get(name))
@@ -123,12 +126,12 @@ def _error(name: str, expected: Seen, actual: Seen) -> float:
     Gradients go by the norm alone: a ReLU that rounds to the other side of zero moves a few of them far.
     """
     a, b = expected.get(name), actual.get(name)
-    overall = _distance(a, b)
-    if a is None or not _is_output(name) or not 0 < overall < math.inf:
-        return overall
-    sizes = _numbers(a).nan_to_num(0, 0, 0).abs()
-    spread = float(sizes.norm() / sizes.max()) if sizes.any() else 0.0
-    return max(overall, _distance(a, b, torch.amax) * spread / _ELEMENT_MARGIN)
+    apart = distance(a, b)
+    if a is None or not _is_output(name) or not 0 < apart.norm < math.inf:
+        return apart.norm
+    whole = size(a)
+    spread = whole.norm / whole.largest if whole.largest else 0.0
+    return max(apart.norm, apart.largest * spread / _ELEMENT_MARGIN)
 
 
 def _is_output(name: str) -> bool:
@@ -136,25 +139,8 @@ def _is_output(name: str) -> bool:
 
 
 def _largest_difference(expected: Seen, actual: Seen) -> float:
-    sizes = (_distance(expected.get(name), actual.get(name), torch.amax) for name in expected | actual)
+    sizes = (distance(expected.get(name), actual.get(name)).largest for name in expected | actual)
     return max(sizes, default=0.0)
-
-
-def _distance(a: Tensor | None, b: Tensor | None, size: Callable[[Tensor], Tensor] = torch.norm) -> float:
-    """A gradient that is missing counts as zero. A NaN or infinity on one side only is infinitely far."""
-    if a is None or b is None:
-        present = b if a is None else a
-        return 0.0 if present is None or not present.count_nonzero() else math.inf
-    if a.shape != b.shape:
-        return math.inf
-    a, b = _numbers(a), _numbers(b)
-    apart = (a - b).abs().masked_fill((a == b) | (a.isnan() & b.isnan()), 0).nan_to_num(math.inf, math.inf)
-    return float(size(apart.flatten())) if apart.numel() else 0.0
-
-
-def _numbers(tensor: Tensor) -> Tensor:
-    dense = tensor.to_dense()
-    return (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).double()
 
 
 @contextmanager
