@@ -59,6 +59,7 @@ class History:
 class CallRecord:
     # Class attributes, since a call that compiles nothing should set as little as it can.
     has_compiled = False
+    spent_before = 0
     built: tuple[Any, ...] = ()
     """The versions that it compiled and kept."""
     failure: Failure | None = None
@@ -90,5 +91,5 @@ class CallRecord:
 
     def start_compiling(self) -> None:
         if not self.has_compiled:
-            self.has_compiled = True
+            self.has_compiled, self.spent_before = True, self.region.spent
             self.region.on_compile(self)

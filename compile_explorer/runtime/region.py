@@ -191,8 +191,9 @@ class RegionRunner:
     def _record(self, call: CallRecord) -> None:
         history, tally = self._history, self._tally
         is_news = call.graphs != tally.last_graphs or call.has_compiled or call.failure
-        is_new_here = any(graph not in history.graphs for graph in call.graphs) or any(
-            version.graph is None and version is not version.siblings[0] for version in call.built
+        # Threads that share the pieces of one compile count once.
+        is_new_here = any(graph not in history.graphs for graph in call.graphs) or (
+            bool(call.built) and call.spent_before == history.spent
         )
         history.spent += is_new_here and not call.forward
         if not call.graphs and not call.why_eager:
