@@ -136,7 +136,7 @@ def _after_backward(
 
 def _backward_node(outputs: Iterable[Any], inputs: Iterable[Any]) -> Any:
     """An output may be a view that was made of the graph's own."""
-    waiting = [value.grad_fn for value in outputs if isinstance(value, Tensor) and value.grad_fn]
+    waiting: list[Any] = [value.grad_fn for value in outputs if isinstance(value, Tensor) and value.grad_fn]
     earlier = {value.grad_fn for value in inputs if isinstance(value, Tensor)} if waiting else ()
     while waiting:
         if (node := waiting.pop()) is not None and node not in earlier:

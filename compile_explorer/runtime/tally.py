@@ -54,7 +54,7 @@ class Tally:
             recompiles=tuple(region.recompiles),
             splits=tuple(line for graph in thunder for line in graph.splits()),
             executors=tuple(sorted({name for graph in thunder for name in graph.executors()})),
-            cuda_graphs=region.cuda_graphs and region.cuda_graphs.status(),
+            cuda_graphs=region.cuda_graphs.status() if region.cuda_graphs else None,
         )
 
     def _state(self) -> tuple[State, str]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch._dynamo.guards import DeletedGuardManagerWrapper, get_guard_fail_reason_helper
 from torch._dynamo.types import ConvertFrameReturn
@@ -13,7 +13,7 @@ Locals = dict[str, Any]
 class CompiledCode:
     def __init__(self, converted: ConvertFrameReturn) -> None:
         self.converted = converted
-        self.guarded: Any = converted.guarded_code
+        self.guarded = cast(Any, converted.guarded_code)
         self.guards: Any = self.guarded.guard_manager
 
     @property
