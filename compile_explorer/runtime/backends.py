@@ -32,8 +32,9 @@ def backends(device: Device | None = None) -> dict[str, BackendInfo]:
     chosen, notes = choose_backend(Settings(), device)
     found = {"auto": BackendInfo(True, " ".join(notes) or f"Stands for {chosen}.")}
     for name in _names():
-        problem = _why_unavailable(name, device)
-        found[name] = BackendInfo(problem is None, problem or "")
+        if not name.endswith("_TESTING_ONLY"):  # Torch's own tests use these to fail on purpose.
+            problem = _why_unavailable(name, device)
+            found[name] = BackendInfo(problem is None, problem or "")
     return found
 
 

@@ -63,3 +63,10 @@ def test_bad_settings_are_refused_before_anything_changes(settings, message):
     with pytest.raises(ce.ExplorerError, match=message):
         ce.apply(model, ce.Plan.regional(**settings))
     assert "forward" not in vars(model.layers[0])
+
+
+def test_the_backends_of_torchs_own_tests_are_not_listed_but_work_by_name():
+    hidden = [name for name in torch.compiler.list_backends(()) if name.endswith("_TESTING_ONLY")]
+    assert hidden
+    assert set(hidden).isdisjoint(ce.backends())
+    assert len(ce.apply(stack(), ce.Plan.regional(backend=hidden[0])).status()) == 3
