@@ -67,7 +67,11 @@ def read_bytes(path: FilePath, *, max_bytes: int = MAX_BYTES) -> bytes:
 
 def read_json(path: FilePath, *, max_bytes: int = MAX_BYTES) -> Any:
     """The data of a JSON file, which may have comments and a byte-order mark."""
-    content = read_bytes(path, max_bytes=max_bytes)
+    return parse_json(read_bytes(path, max_bytes=max_bytes), path)
+
+
+def parse_json(content: bytes, path: FilePath) -> Any:
+    """Like `read_json`. `path` only names the content in errors."""
     try:
         text = _STRING_OR_COMMENT.sub(_blank_comment, content.decode(json.detect_encoding(content)))
         data = json.loads(text, object_pairs_hook=_without_duplicates)

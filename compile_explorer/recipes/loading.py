@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +35,7 @@ def load(config: Any, system: str = "nemo", model: nn.Module | ModuleTree | None
     `config` is a mapping, an object, or the path of a YAML or JSON file, and may be a whole training
     configuration. With `model`, the plan is checked against it at once.
     """
-    if isinstance(config, str | os.PathLike):
-        if Path(config).suffix.lower() == ".json":
-            config = read_json(config, max_bytes=MAX_BYTES)
-        else:
-            config = parse_yaml(read_bytes(config, max_bytes=MAX_BYTES), str(config))
-    return _read(config, system, model)
+    return _read(as_data(config), system, model)
 
 
 def loads(text: str, system: str = "nemo", model: nn.Module | ModuleTree | None = None) -> Plan:
@@ -50,15 +45,63 @@ def loads(text: str, system: str = "nemo", model: nn.Module | ModuleTree | None 
     return _read(parse_yaml(text, "The text"), system, model)
 
 
-def _read(config: Any, system: str, model: nn.Module | ModuleTree | None) -> Plan:
+def as_data(config: Any) -> Any:
+    """The content of the file, if `config` is a path."""
+    if not isinstance(config, str | os.PathLike):
+        return config
+    if Path(config).suffix.lower() == ".json":
+        return read_json(config, max_bytes=MAX_BYTES)
+    return parse_yaml(read_bytes(config, max_bytes=MAX_BYTES), str(config))
+
+
+def system_of(config: Any, tree: ModuleTree, named: str | None = None) -> str:
+    """The one system whose compile section `config` holds; with `named`, that system or an error."""
+    names = SYSTEMS if named is None else [_known(named)]
+    if config is None or (isinstance(config, Mapping | list) and not config):
+        raise RecipeError("This configuration holds no keys, so it has no compile section.")
+    compiling: list[str] = []
+    switched_off: list[str] = []
+    problems, lacks = [], []
+    for name in names:
+        try:
+            reading = Reading(name, config, tree)
+            plan = _plan_of(reading)
+        except RecipeError as error:
+            problems.append(str(error))
+            continue
+        if reading.lacks:
+            lacks.append(f"no {reading.lacks[0]} ({name})")
+        else:
+            (switched_off if plan == Plan() else compiling).append(name)
+    # A mistyped section outweighs another system's key that happens to be false.
+    fitting = compiling or ([] if problems else switched_off)
+    if len(fitting) > 1:
+        raise RecipeError(f"This configuration fits several systems: {', '.join(fitting)}. Name yours.")
+    if fitting:
+        return fitting[0]
+    if len(problems) > 1:
+        raise RecipeError("\n".join(["None of the systems can read this configuration.", *problems]))
+    raise RecipeError(problems[0] if problems else f"This configuration has {', '.join(lacks)}.")
+
+
+def _known(system: str) -> str:
     name = str(system).strip().lower().replace("_", "-")
     if name not in _READERS:
         raise RecipeError(f"There is no system {system!r}. {did_you_mean(name, SYSTEMS)}")
-    reading = Reading(name, config, None if model is None else as_tree(model))
+    return name
+
+
+def _plan_of(reading: Reading) -> Plan:
     try:
-        plan = _READERS[name](reading)
+        return _READERS[reading.system](reading)
     except PlanError as error:
         raise reading.error(str(error)) from None
+
+
+def _read(config: Any, system: str, model: nn.Module | ModuleTree | None) -> Plan:
+    name = _known(system)
+    reading = Reading(name, config, None if model is None else as_tree(model))
+    plan = _plan_of(reading)
     if reading.tree is not None:
         check_wrappers(reading.tree.root.module, resolve(reading.tree, plan))
     try:

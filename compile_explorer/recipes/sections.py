@@ -57,6 +57,8 @@ class Reading:
     config: Any
     tree: ModuleTree | None
     notices: list[str] = field(default_factory=list)
+    lacks: list[str] = field(default_factory=list)
+    """What a configuration of this system would have."""
 
     def __post_init__(self) -> None:
         is_data = is_record(self.config) or (is_list(self.config) and self.system == "nemo")
@@ -163,6 +165,7 @@ class Reading:
         return found
 
     def note_missing(self, what: str) -> None:
+        self.lacks.append(what)
         self.notices.append(f"This configuration has no {what}, so the plan is eager. Is the system right?")
 
     def mode_for(

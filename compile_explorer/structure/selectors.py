@@ -38,6 +38,16 @@ def select_nodes(tree: ModuleTree, selector: Selector) -> set[Node]:
     return {node for node in included if node.inner not in excluded}
 
 
+def idle_exclusions(tree: ModuleTree, selector: str) -> dict[str, set[Node]]:
+    """The `!` terms that take nothing out of the matches, each with the modules that it names."""
+    terms = parse(selector)
+    if not any(term.excludes for term in terms):
+        return {}
+    included = {node.inner for term in terms if not term.excludes for node in _match(tree, term)}
+    named = {term.text: _match(tree, term) for term in terms if term.excludes}
+    return {text: nodes for text, nodes in named.items() if included.isdisjoint(n.inner for n in nodes)}
+
+
 def _match(tree: ModuleTree, term: Term) -> set[Node]:
     if term.keyword:
         return _follow(_KEYWORDS[term.keyword](tree), term)

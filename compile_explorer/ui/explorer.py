@@ -5,7 +5,7 @@ from typing import Any, Self
 from IPython.core.getipython import get_ipython
 from torch import nn
 
-from compile_explorer.errors import WorkloadError
+from compile_explorer.errors import TrialError, WorkloadError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.result import Result
@@ -14,8 +14,9 @@ from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
 from compile_explorer.ui.control.controls import Controls
 from compile_explorer.ui.control.store import Urgency
-from compile_explorer.ui.plots import still
-from compile_explorer.ui.widgets.view import View, display_still
+from compile_explorer.ui.plots.text_tree import text_tree
+from compile_explorer.ui.widgets.picture import display_still
+from compile_explorer.ui.widgets.view import View
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S
 from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.workload import Workload
@@ -95,6 +96,13 @@ class Explorer:
     def running(self) -> bool:
         return self._store.state.busy
 
+    @property
+    def widget(self) -> Any:
+        """The explorer as an ipywidgets widget, to place in a layout of your own."""
+        if self._controls.jobs.closed:
+            raise TrialError("This explorer is closed. Open another with ce.explore.")
+        return self._shown().widget
+
     def status(self) -> dict[str, RegionStatus]:
         """What each region of the running job, or else of the last one, has done."""
         activity = self._store.state.activity
@@ -119,11 +127,14 @@ class Explorer:
         self._controls.editor.redo()
 
     def load_plan(self, path: FilePath) -> None:
-        self._controls.editor.load_plan(path)
+        self._controls.importer.load_plan(path)
 
-    def load_recipe(self, config: Any, system: str) -> None:
-        """Start from another system's configuration, as `ce.recipes.load` reads it."""
-        self._controls.editor.load_recipe(config, system)
+    def load_recipe(self, config: Any, system: str | None = None) -> None:
+        """Start from another system's configuration, as `ce.recipes.load` reads it.
+
+        Left out, `system` is detected. A configuration without a compile section is refused.
+        """
+        self._controls.importer.load_recipe(config, system)
 
     def inspect(self, selector: Selector) -> None:
         """Open the detail pane and the settings of one module, or of one repeat group."""
@@ -137,7 +148,7 @@ class Explorer:
         self._controls.navigator.collapse(selector)
 
     def search(self, text: str) -> None:
-        """Show only the rows whose name or class holds `text`; "" shows all."""
+        """Show only the rows whose name, path or class holds `text`; "" shows all."""
         self._controls.navigator.search(text)
 
     def show(self, tab: str) -> None:
@@ -208,7 +219,7 @@ class Explorer:
         self.close()
 
     def __repr__(self) -> str:
-        return still.text_tree(self._store.outline, self._store.state)
+        return text_tree(self._store.outline, self._store.state)
 
     def _ipython_display_(self) -> None:
         if getattr(get_ipython(), "kernel", None) is None:

@@ -4,6 +4,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.ui.control.editor import Editor
 from compile_explorer.ui.control.exporter import Exporter
 from compile_explorer.ui.control.history import History
+from compile_explorer.ui.control.importer import Importer
 from compile_explorer.ui.control.job_control import JobControl
 from compile_explorer.ui.control.navigator import Navigator
 from compile_explorer.ui.control.store import Store
@@ -19,6 +20,7 @@ class Controls:
         self.navigator = Navigator(store)
         self.jobs = JobControl(store, self.editor, in_process)
         self.history = History(store, self.editor)
+        self.importer = Importer(store, self.editor)
         self.exporter = Exporter(store)
         if plan is not None:
             self.editor.adopt(plan)

@@ -1,21 +1,19 @@
 """Changing the plan, with undo and redo."""
 
-import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from compile_explorer import recipes
-from compile_explorer.errors import ExplorerWarning
-from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan, Rule
-from compile_explorer.plans.regions import resolve
-from compile_explorer.plans.settings import Settings
+from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime.backends import check_settings
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.control.navigator import target
 from compile_explorer.ui.control.store import Store, action
-from compile_explorer.ui.model import editing, marks
+from compile_explorer.ui.model import editing, exclusions, marks, switching
+from compile_explorer.ui.model.state import Offer
 
 
 class Editor:
@@ -30,66 +28,96 @@ class Editor:
 
     @action
     def compile(self, /, selector: Selector | None = None, **settings: Any) -> None:
-        rule_selector, nodes = target(self.store, selector)
-        current = self.settings_at(nodes)
-        kept = current.changed()
-        if settings.get("backend", current.backend) != current.backend:
-            kept |= {"mode": None, "options": None}  # They belong to one backend.
-        rule = Rule(rule_selector, Settings.of(**kept | settings))
-        self.edit(editing.with_rule(self.store.outline, self.store.state.plan, rule))
+        selector, nodes = target(self.store, selector)
+        plan = switching.switched_on(self.store.outline, self.store.state.plan, selector, settings)
+        if self._changes_something(plan):
+            self.edit(plan)
+        elif not settings and any(region.node not in nodes for region in self._regions_around(nodes)):
+            text = "Nothing changed: the matches are compiled already, as parts of larger regions."
+            offer = Offer(text, "Compile only the matches", partial(self.compile_alone, selector))
+            self.store.update(offer=offer)
+        else:
+            self._say("Nothing changed: the matches are compiled already, with these settings.")
+        self._mention_idle_exclusion(selector)
+
+    @action
+    def compile_alone(self, selector: str | tuple[str, ...]) -> None:
+        """Switch off the regions around these modules, which become regions with the same settings."""
+        outline, plan = self.store.outline, self.store.state.plan
+        nodes = target(self.store, selector)[1]
+        around = {region.node for region in self._regions_around(nodes)} - nodes
+        off = Rule(editing.describe(outline, around), None)
+        self.edit(switching.switched_on(outline, replace(plan, rules=(*plan.rules, off)), selector, {}))
 
     @action
     def eager(self, selector: Selector | None = None) -> None:
-        self.edit(
-            editing.with_rule(
-                self.store.outline, self.store.state.plan, Rule(target(self.store, selector)[0], None)
-            )
-        )
+        selector = target(self.store, selector)[0]
+        plan = editing.with_rule(self.store.outline, self.store.state.plan, Rule(selector, None))
+        if self._changes_something(plan):
+            self.edit(plan)
+        else:
+            self._say("Nothing changed: none of the matches is compiled.")
+        self._mention_idle_exclusion(selector)
+
+    @action
+    def toggle(self, row: int) -> None:
+        outline, state = self.store.outline, self.store.state
+        selector = editing.describe(outline, set(outline.rows[row].nodes))
+        if state.switches[row].position in ("off", "mixed"):
+            plan = switching.switched_on(outline, state.plan, selector, {})
+            # A module whose parts have different settings never gets past "mixed", and then goes off.
+            if self._changes_something(plan):
+                self.edit(plan)
+                return
+        self.eager(selector)
+
+    @action
+    def configure(self, row: int, /, **settings: Any) -> None:
+        """Change a row's settings. One that is off is switched on; one that is partly on gets no more on."""
+        outline, state = self.store.outline, self.store.state
+        nodes = set(outline.rows[row].nodes)
+        if state.switches[row].position == "mixed":
+            nodes = {region.node for region in editing.regions_at(state.regions, nodes, outline)}
+        self.edit(switching.switched_on(outline, state.plan, editing.describe(outline, nodes), settings))
 
     @action
     def preset(self, name: str) -> None:
-        self.edit(editing.preset_plan(self.store.outline, name, self.store.state.usual_settings))
+        self.edit(editing.preset_plan(self.store.outline, name, self.store.state.regions.values()))
+
+    @action
+    def remove_rule(self, index: int) -> None:
+        """The settings for functions count as the rule after the last."""
+        plan = self.store.state.plan
+        if index == len(plan.rules):
+            self.edit(replace(plan, function_settings=None))
+        else:
+            self.edit(replace(plan, rules=plan.rules[:index] + plan.rules[index + 1 :]))
+
+    @action
+    def move_rule(self, index: int, to: int) -> None:
+        rules = list(self.store.state.plan.rules)
+        rules.insert(to, rules.pop(index))
+        self.edit(replace(self.store.state.plan, rules=tuple(rules)))
 
     @action
     def undo(self) -> None:
-        if past := self.store.state.undoable:
-            self.adopt(
-                past[-1], undoable=past[:-1], redoable=(*self.store.state.redoable, self.store.state.plan)
-            )
+        state = self.store.state
+        if past := state.undoable:
+            self.adopt(past[-1], undoable=past[:-1], redoable=(*state.redoable, state.plan))
 
     @action
     def redo(self) -> None:
-        if future := self.store.state.redoable:
-            self.adopt(
-                future[-1], undoable=(*self.store.state.undoable, self.store.state.plan), redoable=future[:-1]
-            )
-
-    @action
-    def load_plan(self, path: FilePath) -> None:
-        self.edit(Plan.load(path))
-
-    @action
-    def load_recipe(self, config: Any, system: str) -> None:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ExplorerWarning)
-            plan = recipes.load(config, system=system, model=self.store.workload.skeleton)
-        self.edit(plan)
-        self.store.update(notices=tuple(str(warning.message) for warning in caught))
-        for warning in caught:
-            warnings.warn(warning.message, stacklevel=4)
-
-    def settings_at(self, nodes: set[Node]) -> Settings:
-        regions = editing.regions_at(self.store.state.regions, nodes, self.store.outline)
-        return editing.commonest_settings(regions) or self.store.state.usual_settings
+        state = self.store.state
+        if future := state.redoable:
+            self.adopt(future[-1], undoable=(*state.undoable, state.plan), redoable=future[:-1])
 
     def edit(self, plan: Plan) -> None:
-        """Adopt `plan` as a change that Undo takes back."""
-        undoable = (
-            self.store.state.undoable
-            if plan == self.store.state.plan
-            else (*self.store.state.undoable, self.store.state.plan)
-        )
-        self.adopt(plan, undoable=undoable, redoable=())
+        """Adopt `plan` as a change that Undo takes back. The same plan again is no change, and keeps Redo."""
+        state = self.store.state
+        if plan == state.plan:
+            self.store.forgive()
+        else:
+            self.adopt(plan, undoable=(*state.undoable, state.plan), redoable=())
 
     def adopt(self, plan: Plan, **history: tuple[Plan, ...]) -> None:
         """A plan that does not fit the model is refused, and the old one stays."""
@@ -98,12 +126,22 @@ class Editor:
             if settings is not None:
                 check_settings(settings, self.store.device)
         self.before_change(plan)
-        usual = editing.commonest_settings(regions.values()) or self.store.state.usual_settings
-        self.store.update(
-            plan=plan,
-            regions=regions,
-            switches=marks.switches(self.store.outline, regions),
-            usual_settings=usual,
-            notices=(),
-            **history,
-        )
+        switches = marks.switches(self.store.outline, regions)
+        self.store.update(plan=plan, regions=regions, switches=switches, **history)
+
+    def _changes_something(self, plan: Plan) -> bool:
+        return resolve(self.store.outline.tree, plan) != self.store.state.regions
+
+    def _regions_around(self, nodes: set[Node]) -> list[Region]:
+        regions = self.store.state.regions.values()
+        return [region for region in regions if not nodes.isdisjoint(region.node.walk())]
+
+    def _mention_idle_exclusion(self, selector: str | tuple[str, ...]) -> None:
+        # The selector box explains its own text.
+        if isinstance(selector, str) and selector != self.store.state.selection.text.strip():
+            text, instead = exclusions.hint(self.store.outline, selector)
+            if text:
+                self._say(f"{text} Write {instead!r}." if instead else text)
+
+    def _say(self, text: str) -> None:
+        self.store.update(notices=(*self.store.state.notices, text))

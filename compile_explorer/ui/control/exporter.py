@@ -1,5 +1,8 @@
 """Writing what an explorer holds into files."""
 
+from collections.abc import Callable
+from functools import partial
+from os.path import expanduser, lexists
 from pathlib import Path
 
 from compile_explorer.errors import FileError, TrialError
@@ -8,12 +11,24 @@ from compile_explorer.results import wording
 from compile_explorer.results.comparison import Comparison
 from compile_explorer.trials.nsys import nsys_command
 from compile_explorer.ui.control.store import Store, action
+from compile_explorer.ui.model.state import Offer
 from compile_explorer.ui.plots import summary
 
 
 class Exporter:
     def __init__(self, store: Store) -> None:
         self.store = store
+
+    @action
+    def after_asking(self, save: Callable[[str], object], path: str) -> None:
+        """Save, but where `path` exists, only once the user has agreed."""
+        if not path:
+            raise FileError("The box is empty. Type a name to save under.")
+        if lexists(expanduser(path)):  # noqa: PTH111  Path.expanduser raises on a name such as "~plan".
+            text = f"{path} exists already. Write over it?"
+            self.store.update(offer=Offer(text, "Overwrite", partial(save, path), no="Keep it"))
+        else:
+            save(path)
 
     @action
     def save_plan(self, path: FilePath) -> None:

@@ -20,7 +20,8 @@ class History:
 
     @action
     def compare(self, *indices: int) -> None:
-        self.store.update(compared=tuple(sorted(set(map(self._position, indices)))), tab="history")
+        every = frozenset(range(len(self.store.state.results)) if indices else ())
+        self.store.update(unticked=every - set(map(self._position, indices)), tab="history")
 
     def _position(self, index: int) -> int:
         trials = len(self.store.state.results)

@@ -82,7 +82,7 @@ class JobControl:
         return self._outcome
 
     def warm_up(self) -> None:
-        if not self.store.why_not_runnable:
+        if not (self.store.why_not_runnable or self.closed):
             self._started_session()
 
     def page_removed(self) -> None:
@@ -126,7 +126,7 @@ class JobControl:
             if kind == "tune"
             else Activity(kind, self.store.state.plan, self.store.state.regions)
         )
-        self.store.update(activity=activity, notices=(), tab="results")
+        self.store.update(activity=activity, tab="results")
 
     def _started_session(self) -> Session:
         with self.store.lock:

@@ -22,7 +22,10 @@ class Navigator:
             selection = Selection(text, frozenset(nodes), typed=typed)
         except SelectorError as error:
             selection = Selection(text, error=str(error), typed=typed)
-        self.store.update(selection=selection)
+        outline = self.store.outline
+        # Several matches stay folded, and their row counts them.
+        above = outline.above(outline.row_of[node] for node in selection.nodes if len(selection.nodes) == 1)
+        self.store.update(selection=selection, expanded=self.store.state.expanded | above)
         return selection
 
     def set_selector(self, text: str) -> None:

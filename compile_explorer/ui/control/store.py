@@ -6,10 +6,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
 
-from compile_explorer.errors import (
-    ExplorerError,
-    ModelError,
-)
+from compile_explorer.errors import ExplorerError, ModelError
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.ui.model import marks
@@ -32,11 +29,7 @@ class Store:
             self.device, self.why_not_runnable = device_of(workload), ""
         except ModelError as error:  # A model without weights can still be planned for.
             self.device, self.why_not_runnable = default_device(), str(error)
-        self.state = State(
-            switches=marks.switches(self.outline, {}),
-            expanded=self.outline.first_expanded(),
-            notices=(self.why_not_runnable,) if self.why_not_runnable else (),
-        )
+        self.state = State(switches=marks.switches(self.outline, {}), expanded=self.outline.first_expanded())
         # Clicks, cells and the session each arrive on a thread of their own.
         self.lock = threading.RLock()
         self.on_redraw: Callable[[Urgency], None] = lambda urgency: None
@@ -54,7 +47,15 @@ class Store:
     def fail(self, error: Exception) -> None:
         """Show the error of a click, and keep it for `wait()`."""
         self.unraised = error
-        self.update(error=error)
+        self.update(error=error, notices=(), offer=None)
+        self.redraw()
+
+    def answer(self, yes: bool) -> None:
+        """Take or decline the offer on screen."""
+        offer = self.state.offer
+        self.update(offer=None)
+        if offer and yes:
+            offer.act()
         self.redraw()
 
     def forgive(self) -> None:
@@ -78,7 +79,7 @@ def action(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[O
         store = part.store
         try:
             with store.lock:
-                store.update(error=None)
+                store.update(error=None, notices=(), offer=None)
                 return method(part, *args, **kwargs)
         except ExplorerError as error:
             store.update(error=error)

@@ -57,8 +57,15 @@ class Activity:
     @property
     def current_samples(self) -> tuple[Sample, ...]:
         """Those taken under `plan`."""
-        since = self.changes[-1].index if self.changes else 0
-        return self.samples[bisect_left(self.samples, since, key=lambda sample: sample.index) :]
+        return self.samples_of(len(self.changes)) if self.changes else self.samples
+
+    def samples_of(self, number: int) -> tuple[Sample, ...]:
+        """Those of a live job's plan with this number, counted from 1."""
+        first, *after = (
+            bisect_left(self.samples, change.index, key=lambda sample: sample.index)
+            for change in self.changes[number - 1 : number + 1]
+        )
+        return self.samples[first : after[0] if after else None]
 
     @property
     def quickest_pair_s(self) -> float:
@@ -69,12 +76,15 @@ class Activity:
         return self.statuses.get(path) or RegionStatus(path)
 
     def state(self, path: str) -> str:
-        """A region's state, with two more that only make sense while watching."""
+        """A region's state, with three more that only make sense for a job."""
         if self.compiling and self.compiling[0] == path:
             return "compiling"
-        state = self.status(path).state
-        has_stepped = self.samples or self.result or self.profile
-        return "never_called" if state == "pending" and has_stepped else state
+        status = self.status(path)
+        if status.state != "pending" or status.reason:
+            return status.state
+        if self.samples or self.result or self.profile:
+            return "never_called"
+        return "pending" if self.running else "stopped"
 
     def compile_s(self, path: str) -> float:
         """What a region has spent on compiling, the compile under way included."""

@@ -1,10 +1,11 @@
 """Turning clicks into plans whose rules a person might have written."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, pairwise
+from typing import Any
 
 from compile_explorer.errors import PlanError, did_you_mean
 from compile_explorer.plans.plan import Plan, Rule
@@ -18,18 +19,25 @@ from compile_explorer.structure.tree import Node, join
 from compile_explorer.ui.model.outline import Outline
 
 _Rules = tuple[Rule, ...]
+BACKENDS_OWN = {"mode": None, "options": None}
+"""These settings belong to one backend, and are cleared when it goes."""
 
 
-def preset_plan(outline: Outline, name: str, settings: Settings) -> Plan:
+def preset_plan(outline: Outline, name: str, regions: Iterable[Region]) -> Plan:
+    """The preset, with the settings that `regions` use throughout."""
     if name not in PRESETS:
         raise PlanError(f"There is no preset {name!r}. {did_you_mean(str(name), PRESETS)}")
     selectors = [s for s in PRESETS[name].selectors if s != "@rest" or rest_nodes(outline.tree)]
-    return Plan(tuple(Rule(selector, settings) for selector in selectors))
+    shared = shared_settings(region.settings for region in regions)
+    if "backend" not in shared:
+        shared |= BACKENDS_OWN
+    return Plan(tuple(Rule(selector, Settings.of(**shared)) for selector in selectors))
 
 
-def commonest_settings(regions: Iterable[Region]) -> Settings | None:
-    counts = Counter(region.settings for region in regions)
-    return max(counts, key=counts.__getitem__, default=None)
+def shared_settings(held: Iterable[Settings]) -> dict[str, Any]:
+    """The values on which all of these agree. With none, the defaults."""
+    first, *others = list(dict.fromkeys(held)) or [Settings()]
+    return {name: value for name, value in first if all(getattr(other, name) == value for other in others)}
 
 
 def regions_at(regions: Mapping[str, Region], nodes: Iterable[Node], outline: Outline) -> list[Region]:
@@ -41,12 +49,20 @@ def regions_at(regions: Mapping[str, Region], nodes: Iterable[Node], outline: Ou
     return [region for region in regions.values() if region.node in related]
 
 
+def effect_of(outline: Outline, rules: _Rules) -> dict[Node, Settings]:
+    return {region.node: region.settings for region in resolve(outline.tree, Plan(rules)).values()}
+
+
+def idle_rules(outline: Outline, plan: Plan) -> list[bool]:
+    """For each rule, whether the plan would compile the same without it."""
+    rules, whole = plan.rules, effect_of(outline, plan.rules)
+    return [effect_of(outline, rules[:at] + rules[at + 1 :]) == whole for at in range(len(rules))]
+
+
 def with_rule(outline: Outline, plan: Plan, rule: Rule) -> Plan:
     """The shortest way found to write `plan` followed by `rule`."""
 
-    @cache
-    def effect(rules: _Rules) -> dict[Node, Settings]:
-        return {region.node: region.settings for region in resolve(outline.tree, Plan(rules)).values()}
+    effect = cache(partial(effect_of, outline))
 
     def without_idle_rules(rules: _Rules) -> _Rules:
         index = 0

@@ -16,11 +16,13 @@ STATE_SIGNS = {
     "no_graph": "∅",
     "partial": "◐",
     "never_called": "–",
+    "stopped": "■",
     "pending": "…",
     "compiled": "✓",
     "reused": "↺",
 }
 """Most pressing first. Each state has a sign and a word, so that none is told by colour alone."""
+_Choice = tuple[str, str]
 
 
 class Switch(NamedTuple):
@@ -28,6 +30,8 @@ class Switch(NamedTuple):
     """`inside`: compiled as part of a region above it. `none`: it has no code to compile."""
     backend: str = ""
     """Empty where it is eager, or has several."""
+    settings: str = ""
+    """Its other settings, where they differ from the default."""
 
 
 class Chip(NamedTuple):
@@ -41,16 +45,25 @@ def backend_name(settings: Settings) -> str:
     return settings.backend_name + ("" if isinstance(settings.backend, str) else "()")
 
 
+def other_settings(settings: Settings) -> list[str]:
+    """Those besides the backend that differ from the default, such as "dynamic=True"."""
+    return [f"{name}={value}" for name, value in settings.changed().items() if name != "backend"]
+
+
+def _choice(settings: Settings) -> _Choice:
+    return backend_name(settings), ", ".join(other_settings(settings))
+
+
 def switches(outline: Outline, regions: Mapping[str, Region]) -> list[Switch]:
-    own = {region.node: backend_name(region.settings) for region in regions.values()}
+    own = {region.node: _choice(region.settings) for region in regions.values()}
     off = Switch("off")
 
     @cache
-    def backends_in(node: Node) -> frozenset[str | None]:
+    def choices_in(node: Node) -> frozenset[_Choice | None]:
         if node in own:
             return frozenset([own[node]])
         own_code = [None] if node.has_forward and not node.wraps else []
-        return frozenset(own_code).union(*map(backends_in, node.children.values()))
+        return frozenset(own_code).union(*map(choices_in, node.children.values()))
 
     result: list[Switch] = []
     covered: dict[int, Switch] = {}
@@ -62,11 +75,17 @@ def switches(outline: Outline, regions: Mapping[str, Region]) -> list[Switch]:
             result.append(off)
             continue
         if not row.is_group and row.nodes[0] in own:
-            covered[index] = Switch("inside", own[row.nodes[0]])
-        found = frozenset().union(*map(backends_in, row.nodes))
-        names = [name for name in found if name is not None]
-        if names:
-            result.append(Switch("mixed" if None in found else "on", names[0] if len(names) == 1 else ""))
+            covered[index] = Switch("inside", own[row.nodes[0]][0])
+        found = frozenset().union(*map(choices_in, row.nodes))
+        if choices := [choice for choice in found if choice]:
+            backends, others = map(set, zip(*choices, strict=True))
+            result.append(
+                Switch(
+                    "mixed" if None in found else "on",
+                    backends.pop() if len(backends) == 1 else "",
+                    others.pop() if len(others) == 1 else "settings differ",
+                )
+            )
         else:
             result.append(off if found else Switch("none"))
     return result

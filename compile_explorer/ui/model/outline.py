@@ -90,11 +90,14 @@ class Outline:
                 shown.add(index)
         return sorted(shown)
 
-    def found(self, text: str) -> list[int]:
-        """The rows with `text` in their name or class, and those above them."""
+    def found(self, text: str, expanded: frozenset[int]) -> list[int]:
+        """The rows that `text` finds, those above them, and what is unfolded below them. As in tree.js."""
         wanted = text.strip().lower()
-        hits = {index for index, row in enumerate(self.rows) if wanted in f"{row.name}\n{row.label}".lower()}
-        return sorted(hits | self.above(hits))
+        opened: set[int] = set()
+        for index, row in enumerate(self.rows):
+            if (row.parent in opened and row.parent in expanded) or _is_found(row, wanted):
+                opened.add(index)
+        return sorted(opened | self.above(opened))
 
     def first_expanded(self) -> frozenset[int]:
         """Open as far as the outermost repeat groups, which stay folded."""
@@ -159,6 +162,12 @@ class Outline:
 def class_hue(class_name: str) -> int:
     """The same colour for a class in every model and every session."""
     return zlib.crc32(class_name.encode()) % 360
+
+
+def _is_found(row: Row, wanted: str) -> bool:
+    """A path counts if the text reaches its last name, or "layers" would find all that is in the layers."""
+    place = row.path if row.path.endswith(row.name) else row.name
+    return wanted in place.lower()[-len(row.name) - len(wanted) :] or wanted in row.label.lower()
 
 
 def _last_name(path: str) -> str:

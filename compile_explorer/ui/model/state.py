@@ -1,11 +1,10 @@
 """Everything that an explorer shows, as frozen data. No widget is needed to hold or change it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region
-from compile_explorer.plans.settings import Settings
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
 from compile_explorer.structure.tree import Node
@@ -13,6 +12,16 @@ from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.marks import Switch
 
 TABS = ("results", "module", "history", "export", "import")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """Something that is done only if the user says yes."""
+
+    text: str
+    yes: str
+    act: Callable[[], object]
+    no: str = "Dismiss"
 
 
 @dataclass(frozen=True)
@@ -32,8 +41,6 @@ class State:
     """Each row's, for these regions."""
     undoable: tuple[Plan, ...] = ()
     redoable: tuple[Plan, ...] = ()
-    usual_settings: Settings = field(default_factory=Settings)
-    """What a switch or a preset compiles with: the commonest settings of the last plan that had any."""
 
     selection: Selection = Selection()
     search: str = ""
@@ -43,7 +50,8 @@ class State:
 
     activity: Activity | None = None
     results: tuple[Result, ...] = ()
-    compared: tuple[int, ...] = ()
+    unticked: frozenset[int] = frozenset()
+    """The results that are left out of the break-even plot and the report."""
     job_steps: int | None = None
     """The length of the job that was last tuned for."""
     profile: Profile | None = None
@@ -52,7 +60,8 @@ class State:
 
     error: Exception | None = None
     notices: tuple[str, ...] = ()
-    """What the last action has to say."""
+    offer: Offer | None = None
+    """These three are what the last action has to say. The next one clears them."""
 
     @property
     def busy(self) -> bool:

@@ -104,13 +104,14 @@ def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
     _scale(axes.xaxis, axes.set_xlim, steps[0] - 1, steps[-1] + 1, integer=True)
     _scale(axes.yaxis, axes.set_ylim, 0, 1.25 * highest)
     axes.legend(
-        loc="lower right",
-        bbox_to_anchor=(1, 1),
+        loc="upper right",  # Below the axis, where no title is in its way.
+        bbox_to_anchor=(1, -0.11),
         ncols=2,
         frameon=False,
         fontsize=8,
         labelcolor=theme.text,
-        borderaxespad=0.1,
+        borderaxespad=0,
+        borderpad=0.1,
         columnspacing=1,
     )
 
@@ -127,7 +128,7 @@ def _scale(
 def _style(axes: Axes, theme: Theme, title: str, unit: str, grid: str) -> None:
     # A title with no height of its own makes matplotlib measure every label.
     axes.set_title(title, loc="left", y=1, size=9.5, weight="bold", color=theme.text)
-    axes.set_xlabel(unit, size=8, color=theme.text, labelpad=2)
+    axes.set_xlabel(unit, size=8, color=theme.text, labelpad=2, loc="left")
     axes.tick_params(labelsize=8, length=0, labelcolor=theme.text)
     axes.xaxis.set_visible(True)
     axes.yaxis.set_visible(grid == "y")

@@ -6,10 +6,11 @@ from statistics import median
 from typing import NamedTuple
 
 from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.settings import Settings
 from compile_explorer.results import wording
 from compile_explorer.results.result import Result
 from compile_explorer.ui.model.activity import Activity
-from compile_explorer.ui.model.marks import backend_name
+from compile_explorer.ui.model.marks import backend_name, other_settings
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots.figures import CompileBar, Latencies
 
@@ -73,8 +74,8 @@ def facts(activity: Activity) -> list[str]:
 
 def compared(state: State) -> dict[str, Result]:
     """The picked trials, named as in the history."""
-    picked = state.compared or range(len(state.results))
-    return {f"{index}: {short_plan(state.results[index].plan)}": state.results[index] for index in picked}
+    picked = ((index, result) for index, result in enumerate(state.results) if index not in state.unticked)
+    return {f"{index}: {short_plan(result.plan)}": result for index, result in picked}
 
 
 def tally(activity: Activity, paths: Iterable[str]) -> str:
@@ -86,17 +87,35 @@ def tally(activity: Activity, paths: Iterable[str]) -> str:
     return f"{text}; {wording.count(len(graphs), 'graph')}" if graphs else text
 
 
+def rule_texts(plan: Plan) -> list[tuple[str, str]]:
+    """What each rule selects, and what it does to that. The settings for functions come last."""
+
+    def outcome(settings: Settings | None) -> str:
+        return ", ".join([backend_name(settings), *other_settings(settings)]) if settings else "not compiled"
+
+    texts = [(selector_text(rule.selector), outcome(rule.settings)) for rule in plan.rules]
+    if plan.function_settings:
+        texts.append(("functions, such as the loss", outcome(plan.function_settings)))
+    return texts
+
+
+def selector_text(selector: str | tuple[str, ...]) -> str:
+    return (selector or "@root") if isinstance(selector, str) else ", ".join(selector)
+
+
 def short_plan(plan: Plan) -> str:
     """Such as "@repeated → inductor; model.layers.0 → not compiled"."""
-    parts = []
-    for rule in plan.rules:
-        selector = (rule.selector or "@root") if isinstance(rule.selector, str) else ", ".join(rule.selector)
-        if rule.settings is None:
-            parts.append(f"{selector} → not compiled")
-            continue
-        others = [f"{name}={value}" for name, value in rule.settings.changed().items() if name != "backend"]
-        parts.append(f"{selector} → {', '.join([backend_name(rule.settings), *others])}")
-    return "; ".join(parts) or "nothing compiled"
+    return "; ".join(map(" → ".join, rule_texts(plan))) or "nothing compiled"
+
+
+def live_plans(activity: Activity) -> tuple[list[str], list[list[str]]]:
+    """Titles, and a line for each plan that a live job has numbered, the newest first."""
+    lines = []
+    for number, change in enumerate(activity.changes, 1):
+        samples = activity.samples_of(number)
+        step = wording.milliseconds(median(sample.plan_ms for sample in samples)) if samples else "–"
+        lines.append([str(number), short_plan(change.plan), step])
+    return ["Plan", "Rules", "Step"], lines[::-1]
 
 
 def compile_bars(activity: Activity | None) -> list[CompileBar]:

@@ -1,7 +1,6 @@
 """What every panel builds with: widgets that are closed together, and handlers whose errors are seen."""
 
 from collections.abc import Callable
-from importlib.resources import files
 from typing import Any, Protocol
 
 import ipywidgets
@@ -10,6 +9,7 @@ from compile_explorer.reports.theme import LIGHT
 from compile_explorer.runtime.backends import backends
 from compile_explorer.ui.control.controls import Controls
 from compile_explorer.ui.model.state import State
+from compile_explorer.ui.widgets.link import Host, Link, front_end
 
 
 class Panel(Protocol):
@@ -36,11 +36,24 @@ class Kit:
                 if trait.klass not in self._shared:
                     self._shared[trait.klass] = trait.klass()
                 traits[name] = self._shared[trait.klass]
-        widget = kind(**traits)
-        for name in classes:
-            widget.add_class(name)
+        widget = kind(_dom_classes=classes, **traits)
         self._widgets.append(widget)
         return widget
+
+    def part(
+        self, link: Link, on_message: Callable[[dict[str, Any]], object], *classes: str, host: type = Host
+    ) -> Any:
+        """The widget that runs `link`'s scripts. To hide it, hide a box around it."""
+        handle = self.guarded(on_message)
+
+        def answer(_: Link, message: dict[str, Any], buffers: object) -> None:
+            handle(message)
+            if "ticket" in message:
+                link.send({"ticket": message["ticket"]})
+
+        link.on_msg(answer)
+        self._widgets.append(link)
+        return self.make(host, *classes, link=link, _esm=front_end("page.js", *link.scripts))
 
     def guarded(self, handler: Callable[..., object]) -> Callable[..., None]:
         """ipywidgets would only log a handler's exception."""
@@ -80,12 +93,6 @@ class Kit:
             widget.close()
         for held in (self._widgets, self._shared, self._drawn):
             held.clear()
-
-
-def front_end(*names: str) -> str:
-    return "\n".join(
-        (files("compile_explorer.ui.widgets") / "front_end" / name).read_text("utf-8") for name in names
-    )
 
 
 def set_class(widget: Any, name: str, present: bool) -> None:

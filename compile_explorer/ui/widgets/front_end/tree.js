@@ -1,28 +1,10 @@
-// The module tree. Only the rows in view exist in the page. Names reach it through textContent alone.
+// The module tree. Only the rows in view exist in the page.
 
 const ROW_HEIGHT = 26;
 const ROWS_IN_VIEW = 14;
 const SPARE_ROWS = 6;
 const CLASSES_IN_LEGEND = 10;
 const CHECKED = { on: "true", inside: "true", mixed: "mixed", off: "false", none: "false" };
-
-/** @param {Element} parent @param {string} tag @param {string} className @param {object} attributes */
-function add(parent, tag, className, attributes = {}) {
-  const element = parent.appendChild(document.createElement(tag));
-  element.className = className;
-  setAttributes(element, attributes);
-  return element;
-}
-
-function setAttributes(element, attributes) {
-  for (const [name, value] of Object.entries(attributes)) {
-    // Writing an unchanged value would still cost a layout.
-    if (name === "text") {
-      if (element.textContent !== value) element.textContent = value;
-    } else if (value === null) element.removeAttribute(name);
-    else if (element.getAttribute(name) !== String(value)) element.setAttribute(name, value);
-  }
-}
 
 function addBar(parent, kind, fraction, text) {
   const cell = add(parent, "span", `ce-bar ce-bar-${kind}`);
@@ -40,31 +22,33 @@ function fillIfChanged(parent, items, addItem) {
   items.forEach(addItem);
 }
 
-function render({ model, el }) {
-  const { names, parents, kinds, sizes, repeats, tags, labels, classes } = model.get("outline");
+export default linked((link, el) => {
+  const { names, parents, kinds, sizes, repeats, tags, labels, classes } = link.get("outline");
   const children = names.map(() => []);
   const depths = [0];
   for (let row = 1; row < names.length; row++) {
     children[parents[row]].push(row);
     depths[row] = depths[parents[row]] + 1;
   }
-  const id = `ce-${Math.random().toString(36).slice(2)}`;
+  const id = uniqueId();
   const drawn = new Map();
-  let [shown, kept, expanded, matches, matchesBelow, cursor] = [[], [], new Set(), new Set(), [], 0];
+  let [shown, kept, unfoldable, expanded, matches, matchesBelow, cursor] = [[], [], [], new Set(), new Set(), [], 0];
 
-  const frame = add(el, "div", "ce-tree", { "data-lm-suppress-shortcuts": "true" });
+  const frame = add(el, "div", "ce-tree");
   const head = add(frame, "div", "ce-head");
-  add(head, "span", "ce-head-switch", { text: "Compile" });
+  add(head, "span", "ce-head-switch", { text: "On" });
   const search = add(add(head, "span", "ce-module"), "input", "ce-search", {
-    type: "search", placeholder: "Find by name or class", "aria-label": "Find modules",
+    type: "search", placeholder: "Find by name, path or class", "aria-label": "Find modules",
   });
-  add(head, "span", "ce-bar", { text: "Parameters" });
+  add(head, "span", "ce-bar ce-bar-size", { text: "Parameters" });
   const barTitles = add(head, "span", "ce-bars");
   add(head, "span", "ce-backend", { text: "Backend" });
-  add(head, "span", "ce-state", { text: "What ran" });
+  const stateTitle = add(head, "span", "ce-state");
+  add(stateTitle, "span", "ce-words", { text: "What " });
+  stateTitle.append("ran");
   const viewport = add(frame, "div", "ce-rows", { role: "tree", tabindex: 0, "aria-label": "Modules" });
   const sheet = add(viewport, "div", "ce-sheet", { role: "presentation" });
-  const nothing = add(frame, "div", "ce-nothing", { text: "No module has that in its name or class." });
+  const nothing = add(frame, "div", "ce-nothing", { text: "No module has that in its name, path or class." });
   const legend = add(frame, "div", "ce-legend");
   add(legend, "span", "ce-key ce-key-repeat", { text: "repeated block" });
   add(legend, "span", "ce-key ce-key-holds", { text: "holds repeats" });
@@ -77,20 +61,24 @@ function render({ model, el }) {
       const [name, hue] = classes[kind];
       const key = add(classKeys, "button", "ce-class", { text: name, title: `Select every ${name}`, tabindex: -1 });
       key.style.setProperty("--hue", hue);
-      key.onclick = () => model.send({ action: "class", name });
+      key.onclick = () => link.send({ action: "class", name });
     }
   }
 
   const label = (row) => labels[row] ?? classes[kinds[row]][0];
   const isOpen = (row) => children[row].some((child) => kept[child]);
+  const finds = rowFinder(link.get("outline"), label);
 
   function listRows() {
     const wanted = search.value.trim().toLowerCase();
-    kept = names.map((name, row) =>
-      wanted ? `${name}\n${label(row)}`.toLowerCase().includes(wanted) : row === 0,
-    );
-    if (wanted) for (let row = names.length - 1; row > 0; row--) kept[parents[row]] ||= kept[row];
-    else for (let row = 1; row < names.length; row++) kept[row] = kept[parents[row]] && expanded.has(parents[row]);
+    // Without a search, only the root is found. Below what is found, rows fold as usual.
+    unfoldable = [];
+    names.forEach((_, row) => {
+      const isUnfolded = unfoldable[parents[row]] && expanded.has(parents[row]);
+      unfoldable[row] = isUnfolded || (wanted ? finds(row, wanted) : row === 0);
+    });
+    kept = [...unfoldable];
+    for (let row = names.length - 1; row > 0; row--) kept[parents[row]] ||= kept[row];
     shown = [...kept.keys()].filter((row) => kept[row]);
     while (cursor > 0 && !kept[cursor]) cursor = parents[cursor];
     sheet.style.height = `${shown.length * ROW_HEIGHT}px`;
@@ -109,49 +97,50 @@ function render({ model, el }) {
     const name = names[row] || label(row);
     const toggle = add(element, "button", "ce-switch", { role: "checkbox", tabindex: -1, "aria-label": `Compile ${name}` });
     const module = add(element, "span", "ce-module", { title: `${names[row]} ${label(row)}` });
-    module.style.paddingLeft = `${Math.min(depths[row], 12) * 14}px`;
+    module.style.setProperty("--depth", Math.min(depths[row], 12));
     const twisty = add(module, "span", "ce-twisty", { "aria-hidden": true });
     if (names[row]) add(module, "span", "ce-name", { text: names[row] });
     add(module, "span", "ce-class", { text: label(row) }).style.setProperty("--hue", classes[kinds[row]][1]);
+    const settings = add(module, "span", "ce-tag ce-tag-settings");
     for (const [text, title] of tags[row] ?? []) add(module, "span", "ce-tag", { text, title });
     const hidden = add(module, "span", "ce-tag ce-tag-match", { title: "Unfold to show them" });
     addBar(element, "size", sizes[row][0], sizes[row][1]);
     const bars = add(element, "span", "ce-bars");
     const backend = add(element, "select", "ce-backend", { "aria-label": `Backend of ${name}` });
-    const current = add(backend, "option", "", { hidden: "", value: "" });
-    for (const [text, reason] of model.get("backends")) {
-      add(backend, "option", "", { value: text, text: reason ? `${text}: ${reason}` : text, disabled: reason ? "" : null });
-    }
+    const choose = addChoices(backend, link.get("backends"));
     const state = add(add(element, "span", "ce-state"), "span", "ce-chip");
+    const [sign, words] = [add(state, "span"), add(state, "span", "ce-words")];
+    const parts = { element, toggle, settings, hidden, bars, backend, choose, state, sign, words };
 
-    backend.onchange = () => {
-      model.send({ action: "backend", row, name: backend.value });
-      backend.value = ""; // The kernel's answer says what the plan holds.
+    backend.onchange = async () => {
+      await link.ask({ action: "backend", row, name: backend.value });
+      choose(parts.chosen); // The kernel's answer says what the plan holds.
     };
     element.onclick = ({ target }) => {
       if (backend.contains(target)) return;
       cursor = row;
-      if (target === toggle) model.send({ action: "toggle", row });
-      else if (target === hidden) setExpanded([...expanded, ...[...names.keys()].filter((above) => matchesBelow[above])]);
-      else if (target === twisty) fold(row, !expanded.has(row));
-      else model.send({ action: "inspect", row });
+      if (target === toggle) link.send({ action: "toggle", row });
+      else if (target === hidden) unfoldMatches(row);
+      else if (target === twisty && children[row].length) fold(row, !expanded.has(row));
+      else link.send({ action: "inspect", row });
       viewport.focus({ preventScroll: true });
       draw();
     };
-    return { element, toggle, hidden, bars, backend, current, state };
+    return parts;
   }
 
-  function update(row, { element, toggle, hidden, bars, backend, current, state }) {
-    const { kinds: switchKinds, rows: switchOf } = model.get("switches");
-    const [position, backendName] = switchKinds[switchOf[row]];
+  function update(row, parts) {
+    const { element, toggle, settings, hidden, bars, backend, state, sign, words } = parts;
+    const { kinds: switchKinds, rows: switchOf } = link.get("switches");
+    const [position, backendName, otherSettings] = switchKinds[switchOf[row]];
     const open = children[row].length ? isOpen(row) : null;
-    const chip = model.get("chips")[row];
+    const chip = link.get("chips")[row];
     const [stateName, stateText] = chip && !(chip[2] && open) ? chip : ["", ""];
     const inside = open === false ? matchesBelow[row] : 0;
     setAttributes(element, {
       "aria-expanded": open, "aria-checked": CHECKED[position], "data-position": position,
       "aria-label": [names[row], label(row), matches.has(row) && "selector match", stateText].filter(Boolean).join(", "),
-      "aria-current": row === model.get("inspected"),
+      "aria-current": row === link.get("inspected"),
     });
     element.classList.toggle("ce-match", matches.has(row));
     element.classList.toggle("ce-cursor", row === cursor);
@@ -160,12 +149,27 @@ function render({ model, el }) {
       title: { inside: "Compiled as part of a region above", mixed: "Partly compiled" }[position] ?? null,
     });
     setAttributes(hidden, { text: inside ? `${inside} ${inside === 1 ? "match" : "matches"}` : "" });
-    setAttributes(current, { text: backendName || (CHECKED[position] === "false" ? "not compiled" : "several") });
+    const settingsText = position === "mixed" && open ? "" : otherSettings;
+    setAttributes(settings, { text: settingsText, title: settingsText });
+    const chosen = backendName || (CHECKED[position] === "false" ? "not compiled" : "several");
+    if (chosen !== parts.chosen) parts.choose((parts.chosen = chosen));
     backend.disabled = position === "none";
     backend.tabIndex = row === cursor ? 0 : -1;
-    setAttributes(state, { text: stateText, "data-state": stateName });
-    const cells = model.get("bars").map(({ kind, rows }) => [kind, ...(rows[row] ?? [0, ""])]);
+    const wordsAt = stateText.search(/ [a-z]|$/);
+    setAttributes(state, { "data-state": stateName, title: stateText });
+    setAttributes(sign, { text: stateText.slice(0, wordsAt) });
+    setAttributes(words, { text: stateText.slice(wordsAt) });
+    const cells = link.get("bars").map(({ kind, rows }) => [kind, ...(rows[row] ?? [0, ""])]);
     fillIfChanged(bars, cells, (cell) => addBar(bars, ...cell));
+  }
+
+  function drawColumns() {
+    const titles = link.get("bars").map(({ kind, title }) => [kind, title]);
+    fillIfChanged(barTitles, titles, ([kind, text]) => add(barTitles, "span", `ce-bar ce-bar-${kind}`, { text }));
+    const count = (wanted) => titles.filter(([kind]) => kind === wanted).length;
+    const states = Math.sign(Object.keys(link.get("chips")).length);
+    const wanted = { signs: states, words: states, backend: 1, size: 1, heat: count("heat"), compile: count("compile") };
+    setAttributes(frame, { "data-columns": fittingColumns(viewport.clientWidth, wanted).join(" ") });
   }
 
   function draw() {
@@ -184,19 +188,21 @@ function render({ model, el }) {
       parts.element.style.top = `${(first + offset) * ROW_HEIGHT}px`;
       update(row, parts);
     });
-    const titles = model.get("bars").map(({ title }) => title);
-    fillIfChanged(barTitles, titles, (text) => add(barTitles, "span", "ce-bar", { text }));
+    drawColumns();
     head.style.marginRight = `${viewport.offsetWidth - viewport.clientWidth}px`;
     setAttributes(viewport, { "aria-activedescendant": drawn.has(cursor) ? `${id}-${cursor}` : null });
   }
 
-  function setExpanded(rows) {
-    model.set("expanded", [...new Set(rows)]);
-    model.save_changes();
+  const setExpanded = (rows) => link.save("expanded", [...new Set(rows)]);
+
+  function unfoldMatches(clicked) {
+    setExpanded([...expanded, ...[...names.keys()].filter((above) => matchesBelow[above])]);
+    goTo(link.get("matches").find((row) => row > clicked));
   }
 
   function fold(row, open) {
-    if (children[row].length) setExpanded(open ? [...expanded, row] : [...expanded].filter((other) => other !== row));
+    if (!children[row].length || !unfoldable[row]) return;
+    setExpanded(open ? [...expanded, row] : [...expanded].filter((other) => other !== row));
   }
 
   function scrollTo(row) {
@@ -205,8 +211,23 @@ function render({ model, el }) {
     viewport.scrollTop = Math.min(top, Math.max(viewport.scrollTop, top + ROW_HEIGHT - viewport.clientHeight));
   }
 
+  /** Puts the cursor on a row, or on the folded one that holds it, and brings it into view with those after it. */
+  function goTo(row) {
+    while (row > 0 && !kept[row]) row = parents[row];
+    if (!kept[row]) return;
+    const top = shown.indexOf((cursor = row)) * ROW_HEIGHT;
+    const isInView = top >= viewport.scrollTop && top + ROW_HEIGHT <= viewport.scrollTop + viewport.clientHeight;
+    if (!isInView) viewport.scrollTop = top - 2 * ROW_HEIGHT;
+    draw();
+  }
+
+  function goToFound() {
+    const wanted = search.value.trim().toLowerCase();
+    goTo(wanted ? shown.find((row) => finds(row, wanted)) : cursor);
+  }
+
   function readMatches() {
-    matches = new Set(model.get("matches"));
+    matches = new Set(link.get("matches"));
     matchesBelow = names.map(() => 0);
     for (let row = names.length - 1; row > 0; row--) matchesBelow[parents[row]] += matchesBelow[row] + matches.has(row);
     draw();
@@ -224,10 +245,10 @@ function render({ model, el }) {
       PageUp: () => move(-ROWS_IN_VIEW),
       Home: () => move(-Infinity),
       End: () => move(Infinity),
-      ArrowRight: () => (open ? move(1) : fold(cursor, true)),
-      ArrowLeft: () => (open ? fold(cursor, false) : (cursor = Math.max(0, parents[cursor]))),
-      " ": () => model.send({ action: "toggle", row: cursor }),
-      Enter: () => model.send({ action: "inspect", row: cursor }),
+      ArrowRight: () => (open && (expanded.has(cursor) || !unfoldable[cursor]) ? move(1) : fold(cursor, true)),
+      ArrowLeft: () => (open && unfoldable[cursor] && expanded.has(cursor) ? fold(cursor, false) : (cursor = Math.max(0, parents[cursor]))),
+      " ": () => link.send({ action: "toggle", row: cursor }),
+      Enter: () => link.send({ action: "inspect", row: cursor }),
       "/": () => search.focus(),
     }[event.key];
     if (!action) return;
@@ -237,31 +258,31 @@ function render({ model, el }) {
     scrollTo(cursor);
     draw();
   };
-  search.oninput = () => {
-    model.set("search", search.value);
-    model.save_changes();
+  search.oninput = () => link.save("search", search.value);
+  search.onkeydown = (event) => {
+    if (event.key !== "Enter" && event.key !== "ArrowDown") return;
+    event.preventDefault();
+    viewport.focus();
   };
 
   function readView() {
-    expanded = new Set(model.get("expanded"));
-    if (search.value !== model.get("search")) search.value = model.get("search");
+    expanded = new Set(link.get("expanded"));
+    if (search.value !== link.get("search")) search.value = link.get("search");
     listRows();
   }
-  model.on("change:expanded", readView);
-  model.on("change:search", readView);
-  model.on("change:matches", readMatches);
-  for (const trait of ["switches", "chips", "bars"]) model.on(`change:${trait}`, draw);
-  model.on("change:inspected", () => {
-    readView();
-    scrollTo(model.get("inspected"));
-  });
+  const readers = {
+    expanded: [readView],
+    search: [readView, goToFound],
+    matches: [readView, readMatches, () => goTo(link.get("matches")[0])],
+    inspected: [readView, () => goTo(link.get("inspected"))],
+    switches: [draw],
+    chips: [draw],
+    bars: [draw],
+  };
+  for (const [trait, steps] of Object.entries(readers)) link.on(`change:${trait}`, () => steps.forEach((step) => step()));
   readView();
   readMatches();
   const resizes = new ResizeObserver(draw);
   resizes.observe(viewport);
-
-  const stops = [pollKernel(model), reportTheme(model, frame), () => resizes.disconnect()];
-  return () => stops.forEach((stop) => stop());
-}
-
-export default () => ({ render: reportingRemoval(render) });
+  return () => resizes.disconnect();
+});

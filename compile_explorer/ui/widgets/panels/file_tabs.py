@@ -1,97 +1,90 @@
 """The Export and Import tabs: the plan as code, plan files, the report, the trace and recipes."""
 
-from collections.abc import Callable
+from base64 import b64decode
 from typing import Any
 
-import ipywidgets
+import traitlets
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.recipes.loading import SYSTEMS
-from compile_explorer.reports.markup import folded, note, tag
+from compile_explorer.recipes.yaml_text import MAX_BYTES
+from compile_explorer.reports.markup import note, tag
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
+from compile_explorer.ui.widgets.link import Link
+from compile_explorer.ui.widgets.texts import copyable, folded_code
+
+_FILES = [
+    {"label": "Plan", "path": "plan.json", "verb": "Save plan", "hint": "for ce.Plan.load"},
+    {"label": "Report", "path": "report.html", "verb": "Save report", "hint": "the trials ticked in History"},
+    {"label": "Trace", "path": "trace.json", "verb": "Save trace", "hint": "the last profile, for Perfetto"},
+    {
+        "label": "nsys folder",
+        "path": "nsys-run",
+        "verb": "Show nsys line",
+        "hint": "saves the workload there",
+    },
+]
+
+
+class ExportLink(Link):
+    scripts = ("path_line.js", "export.js")
+    files = traitlets.List(_FILES).tag(sync=True)
+    unready = traitlets.List().tag(sync=True)
+
+
+class ImportLink(Link):
+    scripts = ("path_line.js", "import.js")
+    systems = traitlets.List(list(SYSTEMS)).tag(sync=True)
+    most_bytes = traitlets.Int(MAX_BYTES).tag(sync=True)
 
 
 class ExportPanel:
     def __init__(self, kit: Kit) -> None:
-        self.kit, controls = kit, kit.controls
+        self.kit = kit
+        self.link = ExportLink()
         self.code, self.command = kit.html("", "ce-code"), kit.html("", "ce-nsys")
-        plan = _file_line(
-            kit, "Plan", "plan.json", "Save plan", controls.exporter.save_plan, "for ce.Plan.load"
-        )
-        self.report = _file_line(
-            kit,
-            "Report",
-            "report.html",
-            "Save report",
-            controls.exporter.save_report,
-            "the trials picked in History",
-        )
-        self.trace = _file_line(
-            kit,
-            "Trace",
-            "trace.json",
-            "Save trace",
-            controls.exporter.save_trace,
-            "the last profile, for Perfetto",
-        )
-        nsys = _file_line(
-            kit,
-            "nsys folder",
-            "nsys-run",
-            "Show nsys line",
-            controls.exporter.nsys_command,
-            "saves the workload there",
-        )
-        self.widget = kit.stack(self.code, plan, self.report, self.trace, nsys, self.command)
+        self.widget = kit.stack(kit.part(self.link, self._on_message, "ce-files"), self.command, self.code)
 
     def draw(self, state: State) -> None:
-        self.report.children[1].disabled = not state.results
-        self.trace.children[1].disabled = state.profile is None
-        self.command.value = tag("pre", state.nsys[1], "ce-copy") if state.nsys[0] == state.plan else ""
+        needs = {"Report": state.results, "Trace": state.profile}
+        self.link.unready = [label for label, held in needs.items() if not held]
+        self.command.value = copyable(state.nsys[1]) if state.nsys[0] == state.plan else ""
         if not self.kit.changed("export", state.plan):
             return
         exact = f"import compile_explorer as ce\n\nplan = {state.plan!r}\napplied = ce.apply(model, plan)"
         try:
-            plain = folded("With plain PyTorch", state.plan.to_code(self.kit.store.workload.skeleton))
+            plain = folded_code("With plain PyTorch", state.plan.to_code(self.kit.store.workload.skeleton))
         except ExplorerError as error:
             plain = note(f"There is no plain PyTorch for this plan. {error}", "warning")
-        self.code.value = tag("h4", "In your script, exactly as here") + tag("pre", exact, "ce-copy") + plain
+        self.code.value = tag("h4", "In your script, exactly as here") + copyable(exact) + plain
+
+    def _on_message(self, message: dict[str, Any]) -> None:
+        exporter = self.kit.controls.exporter
+        savers = {
+            "Plan": exporter.save_plan,
+            "Report": exporter.save_report,
+            "Trace": exporter.save_trace,
+            "nsys folder": exporter.nsys_command,
+        }
+        exporter.after_asking(savers[message["label"]], message["path"])
 
 
 class ImportPanel:
     def __init__(self, kit: Kit) -> None:
-        controls = kit.controls
-        system = kit.make(ipywidgets.Dropdown, "ce-field", options=SYSTEMS, description="System")
-        self.widget = kit.stack(
-            kit.html(tag("h4", "Start from another system's configuration")),
-            system,
-            _file_line(
-                kit,
-                "Recipe file",
-                "config.yaml",
-                "Load recipe",
-                lambda path: controls.editor.load_recipe(path, system.value),
-                "YAML or JSON; a whole training configuration will do",
-            ),
-            kit.html(tag("h4", "Start from a saved plan")),
-            _file_line(
-                kit,
-                "Plan file",
-                "plan.json",
-                "Load plan",
-                controls.editor.load_plan,
-                "Undo brings yours back",
-            ),
-        )
+        self.kit = kit
+        self.link = ImportLink()
+        self.widget = kit.stack(kit.part(self.link, self._on_message, "ce-files"))
 
     def draw(self, state: State) -> None:
         """Nothing here follows the state."""
 
-
-def _file_line(kit: Kit, label: str, name: str, verb: str, use: Callable[[str], object], hint: str) -> Any:
-    path = kit.make(ipywidgets.Text, "ce-field", value=name, description=label)
-    button = kit.button(
-        verb, "Paths start at the notebook's folder", lambda: use(path.value.strip()), "ce-wide"
-    )
-    return kit.line(path, button, kit.html(tag("span", hint, "ce-soft")))
+    def _on_message(self, message: dict[str, Any]) -> None:
+        importer, system = self.kit.controls.importer, message["system"] or None
+        match message:
+            case {"path": path}:
+                importer.load_file(path, system)
+            case {"text": text}:
+                importer.load_content(text.encode(), "the pasted text", system)
+            case {"name": name, "base64": content}:
+                importer.load_content(b64decode(content), name, system)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import anywidget
 import ipywidgets
 import traitlets
 
@@ -13,19 +12,20 @@ from compile_explorer.results.result import Result
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
-from compile_explorer.ui.widgets.kit import Kit, front_end, set_visible
+from compile_explorer.ui.widgets.kit import Kit, set_visible
+from compile_explorer.ui.widgets.link import Link
 
 
-class TrialTable(anywidget.AnyWidget):
-    _esm = front_end("history.js")
-    trials = traitlets.Any([]).tag(sync=True)
+class TrialTable(Link):
+    scripts = ("history.js",)
+    trials = traitlets.List().tag(sync=True)
 
 
 class HistoryPanel:
     def __init__(self, kit: Kit) -> None:
         self.kit, controls = kit, kit.controls
-        self.table = kit.make(TrialTable, "ce-history")
-        self.table.on_msg(kit.guarded(lambda _, message, __: self._on_message(message)))
+        self.table = TrialTable()
+        table = kit.part(self.table, self._on_message, "ce-history")
         self.plot = kit.image("break-even")
         self.steps = steps = kit.make(ipywidgets.IntText, value=TUNE_STEPS, description="Steps in your job")
         budget = kit.make(ipywidgets.IntText, value=TUNE_BUDGET_S, description="Search for (s)")
@@ -40,9 +40,9 @@ class HistoryPanel:
             steps,
             budget,
             self.tune,
-            classes=("ce-form",),
+            classes=("ce-tuning",),
         )
-        self.widget = kit.stack(self.table, kit.line(self.plot, form, classes=("ce-top",)))
+        self.widget = kit.stack(table, kit.line(self.plot, form, classes=("ce-top",)))
 
     def draw(self, state: State) -> None:
         results, theme = state.results, self.kit.theme
@@ -50,17 +50,17 @@ class HistoryPanel:
         if state.job_steps and self.kit.changed("job steps", state.job_steps):
             self.steps.value = state.job_steps
         set_visible(self.plot, bool(results))
-        if self.kit.changed("trials", len(results), state.compared, state.plan):
+        if self.kit.changed("trials", len(results), state.unticked, state.plan):
             self.table.trials = [
                 {
                     "cells": _cells(result),
                     "tone": summary.verdict_tile(result).tone,
-                    "picked": index in state.compared or not state.compared,
+                    "picked": index not in state.unticked,
                     "current": result.plan == state.plan,
                 }
                 for index, result in enumerate(results)
             ]
-        if results and self.kit.changed("break-even", len(results), state.compared, state.job_steps, theme):
+        if results and self.kit.changed("break-even", len(results), state.unticked, state.job_steps, theme):
             self.plot.value = break_even_png(summary.compared(state), theme, state.job_steps)
 
     def _on_message(self, message: dict[str, Any]) -> None:

@@ -1,8 +1,8 @@
-"""The Module tab: what happened to one row's regions, beside their settings."""
+"""The Module tab: what happened to one row's regions, below their settings."""
 
 from collections import defaultdict
 
-from compile_explorer.reports.markup import folded, note, tag
+from compile_explorer.reports.markup import note, tag
 from compile_explorer.results import wording
 from compile_explorer.ui.model import advice, editing, marks
 from compile_explorer.ui.model.activity import Activity
@@ -11,6 +11,7 @@ from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit, set_visible
 from compile_explorer.ui.widgets.panels.settings_form import SettingsForm
+from compile_explorer.ui.widgets.texts import by_cell, folded_code
 
 _MOST_NAMED = 4
 _MOST_EXPLAINED = 4
@@ -20,28 +21,32 @@ _LONGEST_ARTIFACT = 200_000
 class DetailPanel:
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
-        self.text = kit.html("", "ce-grow", "ce-detail")
+        self.title, self.text = kit.html("", "ce-detail"), kit.html("", "ce-detail")
         self.form = SettingsForm(kit)
-        self.widget = kit.line(self.text, self.form.widget, classes=("ce-top",))
+        self._form_box = kit.stack(self.form.widget)
+        self.widget = kit.stack(self.title, self._form_box, self.text)
 
     def draw(self, state: State) -> None:
-        set_visible(self.form.widget, state.inspected is not None)
+        set_visible(self._form_box, state.inspected is not None)
+        self.form.draw(state)
         if state.inspected is None:
-            self.text.value = tag("p", "Click a module's name to see its settings and what ran.", "ce-soft")
-            return
-        if self.kit.changed("detail", state.inspected, state.regions, state.activity, state.profile):
-            self.text.value = detail(self.kit.outline, state, state.inspected)
-            self.form.show(set(self.kit.outline.rows[state.inspected].nodes))
+            self.title.value = tag("p", "Click a module's name to see its settings and what ran.", "ce-soft")
+        elif self.kit.changed("detail", state.inspected, state.regions, state.activity, state.profile):
+            self.title.value = _title(self.kit.outline, state.inspected)
+            self.text.value = _detail(self.kit.outline, state, state.inspected)
 
 
-def detail(outline: Outline, state: State, index: int) -> str:
+def _title(outline: Outline, index: int) -> str:
     row = outline.rows[index]
     selector = editing.describe(outline, set(row.nodes))
     facts = [row.label, f"{row.parameters:,} parameters", *(text for _, text in outline.tags(index))]
-    parts = [
-        tag("span", selector if isinstance(selector, str) else _some(list(selector)), "ce-title"),
-        tag("span", " · ".join(facts), "ce-soft"),
-    ]
+    name = selector if isinstance(selector, str) else _some(list(selector))
+    return tag("span", name, "ce-title") + tag("span", " · ".join(facts), "ce-soft")
+
+
+def _detail(outline: Outline, state: State, index: int) -> str:
+    row = outline.rows[index]
+    parts = []
     if state.profile and (
         costs := [state.profile.eager[n.path] for n in row.nodes if n.path in state.profile.eager]
     ):
@@ -50,7 +55,7 @@ def detail(outline: Outline, state: State, index: int) -> str:
         )
     regions = editing.regions_at(state.regions, row.nodes, outline)
     if not regions:
-        return "".join([*parts, tag("p", "It is not compiled. Flip its switch, or apply the settings here.")])
+        return "".join([*parts, tag("p", "It is not compiled. Flip its switch, or change a setting.")])
     if regions[0].node not in row.nodes and row.nodes[0] in regions[0].node.walk():
         parts.append(
             tag("p", f"It is part of the region {regions[0].path or '@root'}, which this describes.")
@@ -88,7 +93,7 @@ def _regions(activity: Activity, paths: list[str]) -> str:
 def _region(activity: Activity, path: str) -> str:
     status, state = activity.status(path), activity.state(path)
     chip = f'<span class="ce-chip" data-state="{state}">{marks.state_text(state)}</span>'
-    parts = [f"<p>{chip} {tag('span', advice.MEANINGS[state])}</p>"]
+    parts = [f"<p>{chip} {tag('span', advice.meaning(status, state))}</p>"]
     if status.calls:
         facts = [
             status.backend,
@@ -101,13 +106,13 @@ def _region(activity: Activity, path: str) -> str:
         p for p, other in activity.statuses.items() if p != path and graphs.intersection(other.graphs)
     ]:
         parts.append(tag("p", f"Shares its graph with {_some(sharers)}."))
-    if status.reason and not (state == "partial" and status.breaks):
-        parts.append(note(status.reason, "error" if state == "fell_back" else "plain"))
-    parts += [note(text, "warning") for text in status.notes]
+    if status.reason and not (status.breaks and status.reason == "\n".join(map(str, status.breaks))):
+        parts.append(note(by_cell(status.reason), "error" if state == "fell_back" else "plain"))
+    parts += [note(by_cell(text), "warning") for text in status.notes]
     if step := advice.next_step(status, state):
-        parts.append(f"<p><b>Next:</b> {tag('span', step)}</p>")
+        parts.append(f"<p><b>Next:</b> {tag('span', by_cell(step))}</p>")
     sections = {
-        "Graph breaks": [f"{b.file}:{b.line}\n    {b.source}\n{b.cause}" for b in status.breaks],
+        "Graph breaks": [by_cell(f"{b.file}:{b.line}\n    {b.source}\n{b.cause}") for b in status.breaks],
         "Recompiles": [f"{recompile.cause}\n    {recompile.guard}" for recompile in status.recompiles[-8:]],
         "Thunder's splits": ["\n".join(status.splits)] if status.splits else [],
         "Executors that ran": [", ".join(status.executors)] if status.executors else [],
@@ -119,7 +124,7 @@ def _region(activity: Activity, path: str) -> str:
     found = next((artifacts[owner] for owner in (path, *sharers) if artifacts.get(owner)), {})
     if status.graphs and not activity.result:
         parts.append(tag("p", "A finished Run also shows its graph and generated code here.", "ce-soft"))
-    return "".join([*parts, *(folded(title, _clipped(text)) for title, text in found.items())])
+    return "".join([*parts, *(folded_code(title, _clipped(text)) for title, text in found.items())])
 
 
 def _some(paths: list[str]) -> str:

@@ -10,6 +10,7 @@ from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import figures, summary
 from compile_explorer.ui.plots.live_plot import LivePlot
 from compile_explorer.ui.widgets.kit import Kit, set_visible
+from compile_explorer.ui.widgets.texts import by_cell
 
 _LEAST_PAUSE_S = 0.4
 _PAUSE_PER_DRAWING_S = 12
@@ -22,7 +23,8 @@ class ResultsPanel:
         self.text = kit.html("", "ce-results")
         self.compile_plot, self.latency_plot = kit.image("compile"), kit.image("latency")
         self.plots = kit.line(self.compile_plot, self.latency_plot)
-        self.widget = kit.stack(self.text, self.plots)
+        self.live_plans = kit.html("", "ce-live-plans")
+        self.widget = kit.stack(self.text, self.plots, self.live_plans)
         self._compile_times = LivePlot(figures.draw_compile_times, left=0.02, width=0.93)
         self._latencies = LivePlot(figures.draw_latencies, left=0.09, width=0.87)
         self._next_plot = 0.0
@@ -37,6 +39,7 @@ class ResultsPanel:
             return
         if self.kit.changed("results", activity, state.plan) or activity.running:
             self.text.value = _text(activity, self.kit.outline, activity.plan == state.plan or state.is_live)
+            self.live_plans.value = table(*summary.live_plans(activity)) if activity.changes else ""
         # A drawing would hold up the sample that a click is waiting for.
         if activity.has_plots and (self.kit.must_plot or not state.awaits_sample):
             self._plot(activity)
@@ -74,7 +77,7 @@ def _text(activity: Activity, outline: Outline, is_current: bool) -> str:
     parts.append(tag("p", " · ".join(summary.facts(activity)), "ce-soft ce-facts"))
     if activity.result and activity.result.reason:
         parts.append(note(f"No verdict. {activity.result.reason}", "warning"))
-    return "".join([*parts, *(note(text, "warning") for text in activity.notices)])
+    return "".join([*parts, *(note(by_cell(text), "warning") for text in activity.notices)])
 
 
 def _tile(tile: summary.Tile) -> str:

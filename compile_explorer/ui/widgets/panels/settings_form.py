@@ -1,85 +1,95 @@
-"""The form with every setting of one row or group."""
+"""The form with every setting of one row or group. Each change takes effect at once, and alone."""
 
 import ast
+from collections.abc import Mapping
 from typing import Any
 
-import ipywidgets
+import traitlets
 
 from compile_explorer.errors import PlanError
 from compile_explorer.plans.settings import Settings
-from compile_explorer.reports.markup import tag
-from compile_explorer.structure.tree import Node
-from compile_explorer.ui.model import editing, marks
+from compile_explorer.runtime.backends import BackendInfo
+from compile_explorer.ui.model import editing, marks, switching
+from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
+from compile_explorer.ui.widgets.link import Link
 
-_MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+_CHOICES = {
+    "mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
+    "dynamic": ("None", "True", "False"),
+    "on_error": ("fallback", "raise"),
+}
+_TYPED = {
+    "options": ("a dict, or nothing", 'Write a Python dict, such as {"cpp_wrapper": True}.'),
+    "recompile_limit": ("a whole number", "Write a whole number, such as 8."),
+}
+"""The placeholder of each, and what to do about text that cannot be read."""
+
+
+class FormLink(Link):
+    scripts = ("form.js",)
+    fields = traitlets.List().tag(sync=True)
+    shown = traitlets.Dict().tag(sync=True)
 
 
 class SettingsForm:
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
-        self._nodes: set[Node] = set()
-        self._settings = Settings()
-        self._backends = [
-            (name if info.available else f"{name} (unavailable)", name) for name, info in kit.backends.items()
-        ]
-        kinds: dict[str, tuple[Any, dict[str, Any]]] = {
-            "backend": (ipywidgets.Dropdown, {}),
-            "mode": (ipywidgets.Dropdown, {}),
-            "options": (ipywidgets.Text, {"placeholder": "a dict, or nothing"}),
-            "dynamic": (ipywidgets.Dropdown, {"options": ["None", "True", "False"]}),
-            "recompile_limit": (ipywidgets.IntText, {}),
-            "on_error": (ipywidgets.Dropdown, {"options": ["fallback", "raise"]}),
-            "fullgraph": (ipywidgets.Checkbox, {}),
-            "nvtx": (ipywidgets.Checkbox, {}),
-        }
-        self.fields = {name: kit.make(kind, description=name, **more) for name, (kind, more) in kinds.items()}
-        self.hint = kit.html()
-        self.fields["backend"].observe(kit.guarded(self._explain_backend), "value")
-        apply = kit.button(
-            "Compile with these settings", "Switch this row on, with these settings", self._apply
-        )
-        self.widget = kit.stack(*self.fields.values(), self.hint, apply, classes=("ce-form",))
+        self.link = FormLink(fields=_fields(kit.backends))
+        self.widget = kit.part(self.link, self._on_message, "ce-settings")
 
-    def show(self, nodes: set[Node]) -> None:
-        """What has been typed stays, until the row or its settings change."""
-        settings = self.kit.controls.editor.settings_at(nodes)
-        if not self.kit.changed("form", nodes, settings):
+    def draw(self, state: State) -> None:
+        if not self.kit.changed("form", state.inspected, state.plan) or state.inspected is None:
             return
-        self._nodes, self._settings = nodes, settings
-        own_backend = (
-            [] if isinstance(settings.backend, str) else [(marks.backend_name(settings), settings.backend)]
-        )
-        self.fields["backend"].options = [*own_backend, *self._backends]
-        self.fields["mode"].options = list(dict.fromkeys([*_MODES, settings.mode or "default"]))
-        for name, value in self._as_shown(settings).items():
-            self.fields[name].value = value
+        outline = self.kit.outline
+        nodes = outline.rows[state.inspected].nodes
+        if regions := editing.regions_at(state.regions, nodes, outline):
+            held = [region.settings for region in regions]
+        else:
+            by_rule = switching.settings_by_rule(outline, state.plan)
+            held = [by_rule.get(node, Settings()) for node in nodes]
+        shared = editing.shared_settings(held)
+        info = self.kit.backends.get(held[0].backend_name) if "backend" in shared else None
+        notes = [
+            "A change applies at once." if regions else "A change switches it on.",
+            f"{held[0].backend_name}: {info.reason}" if info and info.reason else "",
+        ]
+        values = {name: value for name, value in _as_shown(held[0]).items() if name in shared}
+        self.link.shown = {"row": state.inspected, "values": values, "note": " ".join(notes)}
 
-    def _explain_backend(self, change: Any) -> None:
-        info = self.kit.backends.get(change.new) if isinstance(change.new, str) else None
-        self.hint.value = tag("p", f"{change.new}: {info.reason}", "ce-soft") if info and info.reason else ""
-
-    def _as_shown(self, settings: Settings) -> dict[str, Any]:
-        options = repr(settings.options) if settings.options else ""
-        return dict(settings) | {
-            "mode": settings.mode or "default",
-            "options": options,
-            "dynamic": str(settings.dynamic),
-        }
-
-    def _apply(self) -> None:
-        values = {name: field.value for name, field in self.fields.items()}
-        is_untouched = values["options"] == self._as_shown(self._settings)["options"]
-        values["options"] = self._settings.options if is_untouched else _read_options(values["options"])
-        values["mode"] = None if values["mode"] == "default" else values["mode"]
-        values["dynamic"] = ast.literal_eval(values["dynamic"])
-        self.kit.controls.editor.compile(editing.describe(self.kit.outline, self._nodes), **values)
+    def _on_message(self, message: dict[str, Any]) -> None:
+        name = message["name"]
+        self.kit.controls.editor.configure(message["row"], **{name: _read(name, message["value"])})
 
 
-def _read_options(text: str) -> Any:
+def _fields(backends: Mapping[str, BackendInfo]) -> list[dict[str, Any]]:
+    """A choice is its name, and why it cannot be chosen."""
+    choices = {name: [[choice, ""] for choice in names] for name, names in _CHOICES.items()}
+    choices["backend"] = [[name, "" if info.available else info.reason] for name, info in backends.items()]
+    return [
+        {"name": name, "choices": choices.get(name), "placeholder": _TYPED.get(name, (None,))[0]}
+        for name in Settings.model_fields
+    ]
+
+
+def _as_shown(settings: Settings) -> dict[str, Any]:
+    return dict(settings) | {
+        "backend": marks.backend_name(settings),
+        "mode": settings.mode or "default",
+        "options": repr(settings.options) if settings.options else "",
+        "dynamic": str(settings.dynamic),
+        "recompile_limit": str(settings.recompile_limit),
+    }
+
+
+def _read(name: str, value: Any) -> Any:
+    if name == "mode":
+        return None if value == "default" else value
+    if name == "dynamic":
+        return ast.literal_eval(value)
+    if name not in _TYPED:
+        return value
     try:
-        return ast.literal_eval(text.strip() or "None")
+        return ast.literal_eval(value.strip()) if value.strip() else Settings.model_fields[name].default
     except (ValueError, SyntaxError, TypeError):
-        raise PlanError(
-            f'Cannot read the options {text!r:.80}. Write a Python dict, such as {{"cpp_wrapper": True}}.'
-        ) from None
+        raise PlanError(f"Cannot read {value!r:.200} as {name}. {_TYPED[name][1]}") from None

@@ -1,20 +1,16 @@
-"""The title, the buttons that start jobs, the presets, progress, and errors."""
+"""The title, the buttons that start jobs, the presets, and progress."""
 
 import time
-import traceback
 from functools import partial
-from html import escape
 
 import ipywidgets
 
-from compile_explorer.errors import ExplorerError
 from compile_explorer.plans.presets import PRESETS
-from compile_explorer.reports.markup import folded, note, tag
+from compile_explorer.reports.markup import tag
 from compile_explorer.results import wording
 from compile_explorer.structure.repeats import repeated_nodes
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit, set_class, set_visible
 
 
@@ -44,13 +40,12 @@ class Toolbar:
         self.redo = kit.button("Redo", "Take back the last undo", controls.editor.redo)
         self.progress = kit.make(ipywidgets.FloatProgress, max=1)
         self.status = kit.html("", "ce-status")
-        self.plan = kit.html("", "ce-grow", "ce-plan")
-        self.messages = kit.html("", "ce-messages")
         presets = kit.line(*self.presets.values(), recipe, classes=("ce-presets",))
         self.widget = kit.stack(
             kit.line(kit.html(self._title(), "ce-grow"), *self.starters, self.cancel),
-            kit.line(presets, self.plan, self.undo, self.redo),
-            kit.line(self.progress, self.status, classes=("ce-progress",)),
+            kit.line(
+                presets, self.undo, self.redo, kit.line(self.progress, self.status, classes=("ce-progress",))
+            ),
         )
 
     def draw(self, state: State) -> None:
@@ -62,14 +57,10 @@ class Toolbar:
         selectors = tuple(rule.selector if rule.settings else None for rule in state.plan.rules)
         for name, button in self.presets.items():
             set_class(button, "ce-chosen", selectors == PRESETS[name].selectors)
-        rules = escape(summary.short_plan(state.plan))
-        self.plan.value = f'<code title="{rules}">{rules}</code>' if state.plan.rules else ""
         set_visible(self.progress, state.busy and not state.is_live)
         if activity and state.busy:
             self.progress.value = _fraction_done(activity)
         self.status.value = tag("span", _status(state), "ce-soft")
-        errors = [state.error, activity.error if activity else None]
-        self.messages.value = "".join([*map(_error, errors), *map(note, state.notices)])
 
     def _title(self) -> str:
         store, tree = self.kit.store, self.kit.outline.tree
@@ -109,13 +100,3 @@ def _fraction_done(activity: Activity) -> float:
     if activity.samples:
         return 1 - 0.5 * 0.95 ** len(activity.samples)
     return 0.05 + 0.45 * called / max(len(activity.regions), called, 1)
-
-
-def _error(error: Exception | None) -> str:
-    if error is None:
-        return ""
-    if isinstance(error, ExplorerError):
-        text, details = str(error), "\n".join(getattr(error, "__notes__", []))
-    else:
-        text, details = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
-    return f'<div role="alert">{note(f"✕ {text}", "error")}{details and folded("Traceback", details)}</div>'

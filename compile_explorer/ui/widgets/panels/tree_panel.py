@@ -1,83 +1,54 @@
-"""The selector box and the module tree. Their front ends are in ../front_end."""
+"""The module tree. Its front end is ../front_end/tree.js."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import anywidget
 import traitlets
 
-from compile_explorer.reports.theme import DARK, LIGHT
 from compile_explorer.results import wording
 from compile_explorer.runtime.backends import BackendInfo
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui.model import editing, hot_spots, marks
-from compile_explorer.ui.model.completion import completions
+from compile_explorer.ui.model import hot_spots, marks
 from compile_explorer.ui.model.outline import Outline, class_hue
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.widgets.kit import Kit, front_end
+from compile_explorer.ui.widgets.kit import Kit
+from compile_explorer.ui.widgets.link import Link
 
 _MAIN_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
 
 
-class SelectorBox(anywidget.AnyWidget):
-    _esm = front_end("selector.js")
-    answer = traitlets.Any().tag(sync=True)
-
-
-class Tree(anywidget.AnyWidget):
-    _esm = front_end("kernel_link.js", "tree.js")
-    _css = front_end("explorer.css", "tree.css")
-    outline = traitlets.Any().tag(sync=True)
-    backends = traitlets.Any().tag(sync=True)
-    switches = traitlets.Any().tag(sync=True)
-    matches = traitlets.Any().tag(sync=True)
-    chips = traitlets.Any().tag(sync=True)
-    bars = traitlets.Any().tag(sync=True)
-    expanded = traitlets.Any().tag(sync=True)
-    inspected = traitlets.Any().tag(sync=True)
+class TreeLink(Link):
+    scripts = ("columns.js", "search.js", "tree.js")
+    outline = traitlets.Dict().tag(sync=True)
+    backends = traitlets.List().tag(sync=True)
+    switches = traitlets.Dict().tag(sync=True)
+    matches = traitlets.List().tag(sync=True)
+    chips = traitlets.Dict().tag(sync=True)
+    bars = traitlets.List().tag(sync=True)
+    expanded = traitlets.List().tag(sync=True)
+    inspected = traitlets.Int(None, allow_none=True).tag(sync=True)
     search = traitlets.Unicode().tag(sync=True)
-    poll_ms = traitlets.Int().tag(sync=True)
-    dark = traitlets.Bool().tag(sync=True)
 
 
 class TreePanel:
     def __init__(self, kit: Kit) -> None:
-        self.kit, controls = kit, kit.controls
-        self.box = kit.make(SelectorBox, "ce-grow")
-        self.tree = kit.make(
-            Tree, outline=_outline_data(kit.outline), backends=_backend_choices(kit.backends)
+        self.kit = kit
+        self.link = TreeLink(
+            outline=_outline_data(kit.outline),
+            backends=_backend_choices(kit.backends),
+            switches=_switch_data(kit.store.state.switches),
         )
-        self.buttons = (
-            kit.button("Compile matches", "Switch the selector's matches on", controls.editor.compile),
-            kit.button("Exclude matches", "Switch the selector's matches off", controls.editor.eager),
-        )
-        self.widget = kit.stack(kit.line(self.box, *self.buttons, classes=("ce-top",)), self.tree)
-        self.box.on_msg(
-            kit.guarded(lambda _, message, __: controls.navigator.type_selector(message["text"], typed=True))
-        )
-        self.tree.observe(kit.guarded(self._on_view), ["search", "expanded"])
-        self.tree.observe(kit.guarded(self._on_theme), "dark")
-        self.tree.on_msg(kit.guarded(lambda _, message, __: self._on_message(message)))
+        self.widget = kit.part(self.link, self._on_message)
+        self.link.observe(kit.guarded(self._on_view), ["search", "expanded"])
 
     def draw(self, state: State) -> None:
-        kit, tree, selection = self.kit, self.tree, state.selection
+        kit, tree = self.kit, self.link
         with tree.hold_sync():
-            if kit.changed("selection", selection):
-                number = wording.count(len(selection.nodes), "match", "matches")
-                self.box.answer = {
-                    "text": selection.text,
-                    "count": number if selection.text.strip() and not selection.error else "",
-                    "error": selection.error,
-                    "typed": selection.typed,
-                    "completions": completions(kit.outline.tree, selection.text),
-                }
-                tree.matches = [kit.outline.row_of[node] for node in selection.nodes]
-                for button in self.buttons:
-                    button.disabled = not selection.nodes
+            if kit.changed("matches", state.selection.nodes):
+                tree.matches = sorted(kit.outline.row_of[node] for node in state.selection.nodes)
             if kit.changed("switches", state.regions):
-                kinds = {switch: number for number, switch in enumerate(dict.fromkeys(state.switches))}
-                tree.switches = {"kinds": list(map(list, kinds)), "rows": [kinds[s] for s in state.switches]}
+                tree.switches = _switch_data(state.switches)
             activity = state.activity
             seen = activity and (
                 activity.statuses,
@@ -89,52 +60,32 @@ class TreePanel:
                 chips = marks.chips(kit.outline, state.region_states())
                 tree.chips = {str(row): list(chip) for row, chip in chips.items()}
                 tree.bars = _bars(kit.outline, state)
-            if kit.changed("expanded", state.expanded) and set(tree.expanded or [-1]) != state.expanded:
+            if kit.changed("expanded", state.expanded) and set(tree.expanded) != state.expanded:
                 tree.expanded = sorted(state.expanded)
             if kit.changed("search", state.search):
                 tree.search = state.search
             tree.inspected = state.inspected
 
-    def ask_for_polls(self, pause_s: float) -> None:
-        """Have the page ask for a drawing this often; 0 for never."""
-        self.tree.poll_ms = round(1000 * pause_s)
-
     def _on_view(self, change: Any) -> None:
         value = frozenset(change.new) if change.name == "expanded" else change.new
         self.kit.controls.navigator.follow_page(change.name, value)
 
-    def _on_theme(self, change: Any) -> None:
-        self.kit.theme = DARK if change.new else LIGHT
-        self.kit.store.redraw()
-
     def _on_message(self, message: dict[str, Any]) -> None:
         controls = self.kit.controls
         match message:
-            case {"action": "poll"}:
-                self.kit.store.redraw()
-                self.tree.send({"action": "drawn"})
             case {"action": "class", "name": name}:
                 controls.navigator.set_selector(f":{name}")
-            case {"action": "removed"}:
-                controls.jobs.page_removed()
-            case _:
-                self._on_row(message)
+            case {"action": "inspect", "row": row}:
+                controls.navigator.inspect_row(row)
+            case {"action": "backend", "row": row, "name": name}:
+                controls.editor.configure(row, backend=name)
+            case {"action": "toggle", "row": row}:
+                controls.editor.toggle(row)
 
-    def _on_row(self, message: dict[str, Any]) -> None:
-        controls, outline = self.kit.controls, self.kit.outline
-        nodes = set(outline.rows[message["row"]].nodes)
-        position = self.kit.store.state.switches[message["row"]].position
-        if message["action"] == "inspect":
-            controls.navigator.inspect_row(message["row"])
-        elif message["action"] == "backend":
-            if position == "mixed":  # Only what is switched on gets the new backend.
-                nodes = {
-                    region.node for region in editing.regions_at(self.kit.store.state.regions, nodes, outline)
-                }
-            controls.editor.compile(editing.describe(outline, nodes), backend=message["name"])
-        elif position != "none":
-            switch = controls.editor.eager if position in ("on", "inside") else controls.editor.compile
-            switch(editing.describe(outline, nodes))
+
+def _switch_data(switches: Sequence[marks.Switch]) -> dict[str, Any]:
+    kinds = {switch: number for number, switch in enumerate(dict.fromkeys(switches))}
+    return {"kinds": list(map(list, kinds)), "rows": [kinds[switch] for switch in switches]}
 
 
 def _outline_data(outline: Outline) -> dict[str, Any]:
@@ -147,6 +98,9 @@ def _outline_data(outline: Outline) -> dict[str, Any]:
     return {
         "names": [row.name for row in rows],
         "parents": [row.parent for row in rows],
+        "ranges": [
+            index for index, row in enumerate(rows) if row.is_group and row.path == rows[row.parent].path
+        ],
         "kinds": [kind_of[row.class_name] for row in rows],
         "classes": [[name, class_hue(name)] for name in classes],
         "labels": {str(index): row.label for index, row in enumerate(rows) if row.is_group},
@@ -190,4 +144,4 @@ def _bars(outline: Outline, state: State) -> list[dict[str, Any]]:
         columns.append(column("Eager time", "heat", eager, step_ms))
         if planned and profile.plan == state.plan:
             columns.append(column("Plan time", "heat", planned, step_ms))
-    return [*columns, column("Compile time", "compile", spent)]
+    return [*columns, column("Compile time", "compile", spent)] if any(spent.values()) else columns

@@ -1,0 +1,73 @@
+"""Switching modules on, so that each keeps the settings that it has, except for those that are named."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.settings import Settings
+from compile_explorer.structure.selectors import select_nodes
+from compile_explorer.structure.tree import Node
+from compile_explorer.ui.model import editing
+from compile_explorer.ui.model.outline import Outline
+
+_SAME_BACKEND = ("auto", "inductor")
+
+
+def switched_on(
+    outline: Outline, plan: Plan, selector: str | tuple[str, ...], named: Mapping[str, Any]
+) -> Plan:
+    """`plan`, with one rule for `selector` and then one for each exception in it."""
+    levels = _wanted(outline, plan, select_nodes(outline.tree, selector), named)
+    commonest = max(levels[0], key=lambda settings: len(levels[0][settings]))
+    del levels[0][commonest]
+    plan = editing.with_rule(outline, plan, Rule(selector, commonest))
+    for level in levels.values():
+        for settings, nodes in level.items():
+            plan = editing.with_rule(outline, plan, Rule(editing.describe(outline, nodes), settings))
+    return plan
+
+
+def settings_by_rule(outline: Outline, plan: Plan) -> dict[Node, Settings]:
+    """From the last rule that compiles each module, even if a later rule switches that module off."""
+    return {
+        below: rule.settings
+        for rule in plan.rules
+        if rule.settings
+        for node in select_nodes(outline.tree, rule.selector)
+        for below in node.walk()
+    }
+
+
+def _wanted(
+    outline: Outline, plan: Plan, nodes: set[Node], named: Mapping[str, Any]
+) -> dict[int, dict[Settings, set[Node]]]:
+    """The modules that need a rule: the outermost of `nodes`, then the exceptions in those, and so on."""
+    had, changed = settings_by_rule(outline, plan), cache(lambda settings: _changed(settings, named))
+    levels: dict[int, dict[Settings, set[Node]]] = defaultdict(lambda: defaultdict(set))
+    seen: set[Node] = set()
+
+    def visit(node: Node, around: Settings | None, level: int) -> None:
+        if node in seen:
+            return
+        seen.add(node)
+        own = changed(had[node]) if node in had else around or changed(Settings())
+        if node not in had and node.has_forward:
+            # A module can be one region only with the settings of the regions that it takes in.
+            inside = {changed(had[below]) for below in node.walk() if below in had}
+            own = inside.pop() if len(inside) == 1 else own
+        if is_exception := own is not around and own != around:
+            levels[level][own].add(node)
+        for child in node.children.values():
+            visit(child, own, level + is_exception)
+
+    for node in sorted(nodes, key=outline.row_of.__getitem__):
+        visit(node, None, 0)
+    return levels
+
+
+def _changed(settings: Settings, named: Mapping[str, Any]) -> Settings:
+    backend = Settings.of(backend=named.get("backend", settings.backend)).backend
+    stays = backend == settings.backend or (backend in _SAME_BACKEND and settings.backend in _SAME_BACKEND)
+    return Settings.of(**settings.changed() | ({} if stays else editing.BACKENDS_OWN) | dict(named))

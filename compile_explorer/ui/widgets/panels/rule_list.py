@@ -1,0 +1,45 @@
+"""The plan's rules, each of which can be moved and removed."""
+
+from typing import Any
+
+import traitlets
+
+from compile_explorer.ui.model import editing
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import summary
+from compile_explorer.ui.widgets.kit import Kit
+from compile_explorer.ui.widgets.link import Link
+
+
+class RulesLink(Link):
+    scripts = ("rules.js",)
+    rules = traitlets.List().tag(sync=True)
+
+
+class RuleList:
+    def __init__(self, kit: Kit) -> None:
+        self.kit = kit
+        self.link = RulesLink()
+        self.widget = kit.part(self.link, self._on_message, "ce-plan")
+
+    def draw(self, state: State) -> None:
+        if not self.kit.changed("rules", state.plan):
+            return
+        idle = editing.idle_rules(self.kit.outline, state.plan)
+        self.link.rules = [
+            {
+                "selector": selector,
+                "outcome": outcome,
+                "idle": index < len(idle) and idle[index],
+                "up": 0 < index < len(idle),
+                "down": index < len(idle) - 1,
+            }
+            for index, (selector, outcome) in enumerate(summary.rule_texts(state.plan))
+        ]
+
+    def _on_message(self, message: dict[str, Any]) -> None:
+        editor, index = self.kit.controls.editor, message["index"]
+        if message["action"] == "remove":
+            editor.remove_rule(index)
+        else:
+            editor.move_rule(index, index + (1 if message["action"] == "down" else -1))

@@ -1,0 +1,60 @@
+"""The output that a saved notebook shows in place of the widget."""
+
+import time
+from base64 import b64encode
+from typing import Any
+
+from IPython.display import display
+
+from compile_explorer.ui.control.store import Store
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.plots import still
+from compile_explorer.ui.plots.text_tree import text_tree
+from compile_explorer.ui.widgets.frame import FrameLink
+from compile_explorer.ui.widgets.kit import Kit
+
+QUIET_S = 2.0
+_WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+
+
+class Picture:
+    """An output of its own, so that it can follow the state without restarting the widget."""
+
+    def __init__(self, kit: Kit, link: FrameLink) -> None:
+        self.kit, self._link = kit, link
+        self._outputs: list[Any] = []
+        self._follows = ""
+        self.due: float | None = None
+
+    def display_after(self, widget: Any) -> None:
+        store = self.kit.store
+        reference = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
+        display({"text/plain": _text(store), _WIDGET_VIEW: reference}, raw=True)
+        self._follows, data = widget.model_id, _picture(store)
+        self._link.picture = {"follows": self._follows, "data": data}
+        self._outputs.append(display(data, raw=True, display_id=True))
+
+    def follow(self, state: State, at_once: bool) -> None:
+        """Nobody sees it while the widget is alive, so it waits until clicks and jobs have ended."""
+        shown = (state.plan, state.activity, state.expanded, state.selection, state.search)
+        if self.kit.changed("picture", *shown) and self._outputs:
+            self.due = time.monotonic() + QUIET_S
+        if self.due and (at_once or (not state.busy and time.monotonic() >= self.due)):
+            self.due, data = None, _picture(self.kit.store)
+            for output in self._outputs:
+                output.update(data, raw=True)
+            # A page that was reloaded no longer knows those outputs, and writes this one in itself.
+            self._link.picture = {"follows": self._follows, "data": data}
+
+
+def display_still(store: Store) -> None:
+    display(_picture(store) | {"text/plain": _text(store)}, raw=True)
+
+
+def _text(store: Store) -> str:
+    return text_tree(store.outline, store.state)
+
+
+def _picture(store: Store) -> dict[str, str]:
+    png = still.picture(store.workload.name, store.outline, store.state)
+    return {"text/plain": "<A picture of the explorer>", "image/png": b64encode(png).decode()}
