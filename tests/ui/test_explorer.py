@@ -4,6 +4,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import ipywidgets
 import pytest
 import torch
 from torch import nn
@@ -39,8 +40,13 @@ def test_expand_collapse_and_search_choose_the_rows(explore):
     ex.search("GATE")
     assert repr(ex).count("gate_proj") == 4
     assert "lm_head" not in repr(ex)
+    ex.search("layers.2")
+    assert [line.split()[-3] for line in repr(ex).splitlines()[3:]] == ["2"]
+    ex.expand("model.layers.2")
+    assert "self_attn" in repr(ex)
+    assert "q_proj" not in repr(ex)
     ex.search("nonesuch")
-    assert repr(ex) == "No module has 'nonesuch' in its name or class."
+    assert repr(ex) == "No module has 'nonesuch' in its name, path or class."
 
 
 def test_tied_weights_and_the_users_own_compiles_are_tagged(explore):
@@ -66,7 +72,6 @@ def test_presets_keep_the_backend_in_use(explore):
     ex = explore(plan=Plan().compile("lm_head", backend="aot_eager"))
     ex.preset("regional+rest")
     assert ex.plan == Plan.regional(backend="aot_eager").compile("@rest", backend="aot_eager")
-    ex.preset("eager")
     ex.preset("full")
     assert ex.plan == Plan.full(backend="aot_eager")
 
@@ -114,7 +119,7 @@ def test_a_mistake_is_raised_and_shown_and_the_plan_stays(explore, mistake, advi
 
 def test_a_selector_typo_is_raised_and_stays_in_the_box(explore):
     ex = explore()
-    box = ex._shown().tree.box
+    box = ex._shown().selector.link
     with pytest.raises(errors.SelectorError, match=r"Nearest: 'model\.layers'"):
         ex.selector = "model.layres"
     assert box.answer["text"] == "model.layres"
@@ -167,3 +172,11 @@ def test_a_terminal_gets_the_text_tree_of_the_built_in_model_without_a_download(
     printed = subprocess.run([*shell, offline + code], capture_output=True, text=True, check=True).stdout
     assert "+ layers LlamaDecoderLayer × 12" in printed
     assert "picture" not in printed
+
+
+def test_the_widget_is_one_ipywidget_until_the_explorer_closes(explore):
+    ex = explore(*stack())
+    assert ipywidgets.VBox([ex.widget]).children == (ex.widget,)
+    ex.close()
+    with pytest.raises(ce.ExplorerError, match="closed"):
+        _ = ex.widget

@@ -2,9 +2,11 @@
 
 import gc
 import json
+import re
 import threading
 import time
 import weakref
+from functools import partial
 
 import ipywidgets
 import psutil
@@ -84,7 +86,7 @@ def test_the_detail_pane_explains_breaks_guards_and_unused_modules(explore):
     )
     measured(ex)
     for path, expected in {
-        "breaks": ["◐ partial", "test_jobs.py:", "if x.sum() > 1e9:", "Next: Move the line"],
+        "breaks": ["◐ partial", "test_jobs.py:", "if x.sum() > 1e9:", "Next: Move the line at"],
         "counts": ["✕ fell back", "Recompiles", "calls", "raise recompile_limit"],
         "unused": ["– never called", "Next: Switch it off"],
     }.items():
@@ -126,6 +128,9 @@ def test_history_compares_goes_back_and_reports(explore, tmp_path):
     assert "0: @repeated" not in report
     with pytest.raises(errors.FileError, match=r"End it in \.html"):
         ex.save_report(tmp_path / "report.pdf")
+    measured(ex)
+    ex.show("history")
+    assert [trial["picked"] for trial in history.table.trials] == [False, True, True]
     ex.restore(0)
     assert (ex.plan, ex.status()) == (AOT, first.regions)
 
@@ -135,14 +140,18 @@ def test_live_mode_follows_switches_and_compiles_only_what_changed(explore):
     ex = explore(*stack(Block(), Block(), nn.Tanh()), plan=ce.Plan().compile("0", backend=backend))
     click(ex, "Live")
     graphs = []
-    for path in ("1", "2", "0", "0"):
+    on = partial(ex.compile, backend=backend)
+    for switch, path in ((on, "1"), (on, "2"), (ex.eager, "0"), (on, "0")):
         ex.wait(120)
         graphs.append(len(backend.graphs))
-        on_row(ex, "toggle", path)
+        switch(path)
     ex.wait(120)
     assert [*graphs, len(backend.graphs)] == [1, 1, 2, 2, 2]
     assert all(status.ran_compiled for status in ex.status().values())
     assert "Step, plan 5" in text(ex)
+    assert re.search(
+        r" 4 1, 2 → CountingBackend\(\) [\d.]+ .s 3 .* 1 0 → CountingBackend\(\) [\d.]+ .s", text(ex)
+    )
     with pytest.raises(errors.TrialError, match="cancel it first"):
         ex.run()
     click(ex, "Stop")
@@ -156,7 +165,7 @@ def test_a_profile_becomes_heat_bars_a_table_and_a_trace(explore, tmp_path):
     ex = explore(plan=AOT)
     click(ex, "Profile")
     profile = ex.wait(120)
-    eager, planned, _ = tree(ex).bars
+    eager, planned, *_ = tree(ex).bars
     assert (eager["title"], planned["title"]) == ("Eager time", "Plan time")
     inner, outer = (str(row(ex, path)) for path in ("model.layers.0.mlp", "model.layers"))
     share = profile.eager["model.layers.0.mlp"].ms / profile.eager["model.layers"].ms
@@ -234,6 +243,9 @@ def test_with_a_worker_cancel_stops_a_compile_and_close_frees_everything(monkeyp
     click(ex, "Cancel")
     assert ex.wait(60) is None
     assert "Cancelled." in text(ex)
+    ex.inspect("@root")
+    assert "■ stopped The job ended before a call of it had finished." in text(ex)
+    ex.show("results")
 
     ex.plan = AOT
     assert measured(ex).matches_eager

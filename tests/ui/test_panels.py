@@ -6,16 +6,18 @@ import torch
 from torch import nn
 
 import compile_explorer as ce
+from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime import thunder
 from compile_explorer.ui.model.outline import class_hue
 from tests.ui.widgets import (
     HOSTILE,
     Block,
     click,
-    control,
+    form,
     markup,
     on_row,
     row,
+    set_field,
     stack,
     switch,
     text,
@@ -55,24 +57,32 @@ def test_the_form_has_every_setting(explore):
     ex = explore()
     on_row(ex, "inspect", "model.layers")
     values = {"backend": "inductor", "options": "{'cpp_wrapper': True}", "dynamic": "False", "nvtx": True}
-    values |= {"fullgraph": True, "recompile_limit": 3, "on_error": "raise", "mode": "default"}
-    assert set(values) == set(ce.Plan.regional().rules[0].settings.__class__.model_fields)
+    values |= {"fullgraph": True, "recompile_limit": "3", "on_error": "raise", "mode": "default"}
+    assert set(values) == {field["name"] for field in form(ex).fields} == set(Settings.model_fields)
     for name, value in values.items():
-        control(ex, name).value = value
-    click(ex, "Compile with these settings")
+        set_field(ex, name, value)
+    assert form(ex).shown["values"] == values
     assert ex.plan == ce.Plan.regional(
-        **values | {"options": {"cpp_wrapper": True}, "dynamic": False, "mode": None}
+        **values | {"options": {"cpp_wrapper": True}, "dynamic": False, "mode": None, "recompile_limit": 3}
     )
 
 
-def test_options_are_read_and_never_run(explore):
-    ex = explore()
-    ex.inspect("lm_head")
-    control(ex, "options").value = "print('ran')"
-    click(ex, "Compile with these settings")
-    assert "Write a Python dict" in text(ex)
-    assert control(ex, "options").value == "print('ran')"
-    with pytest.raises(ce.ExplorerError, match="Write a Python dict"):
+@pytest.mark.parametrize(
+    ("name", "typed", "cause"),
+    [
+        ("options", "print('ran')", "Write a Python dict"),
+        ("recompile_limit", "2.5", "recompile_limit=2.5: Input should be a valid integer"),
+        ("recompile_limit", "0", "greater than 0"),
+        ("recompile_limit", "many", "Cannot read 'many' as recompile_limit"),
+    ],
+)
+def test_typed_settings_are_read_and_never_run_or_rounded(explore, capsys, name, typed, cause):
+    ex = explore(*stack())
+    ex.inspect("0")
+    set_field(ex, name, typed)
+    assert cause in text(ex)
+    assert (ex.plan, capsys.readouterr().out) == (ce.Plan(), "")
+    with pytest.raises(ce.ExplorerError, match=cause):
         ex.wait()
 
 
@@ -95,8 +105,7 @@ def test_without_thunder_the_choice_is_greyed_out_with_the_install_line(explore,
     ex = explore()
     assert dict(tree(ex).backends)["thunder"] == reason
     ex.inspect("lm_head")
-    control(ex, "backend").label = "thunder (unavailable)"
-    assert reason in text(ex)
+    assert dict(form(ex).fields[0]["choices"])["thunder"] == reason
 
 
 def test_export_offers_the_plans_own_code_first(explore):
@@ -106,38 +115,6 @@ def test_export_offers_the_plans_own_code_first(explore):
     assert shown.index(f"plan = {ex.plan!r}\napplied = ce.apply") < shown.index(
         ex.plan.to_code(ex.workload.model)
     )
-
-
-def test_a_plan_is_saved_and_loaded_by_clicks(explore, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    ex = explore(plan=ce.Plan.regional(dynamic=True))
-    for button in ("Export", "Save plan", "Eager", "Import", "Load plan"):
-        click(ex, button)
-    assert ex.plan == ce.Plan.load("plan.json") == ce.Plan.regional(dynamic=True)
-
-
-def test_the_widget_starts_from_a_recipe_file(explore, tmp_path):
-    recipe = tmp_path / "accelerate.yaml"
-    recipe.write_text(
-        "dynamo_config:\n  dynamo_backend: AOT_EAGER\n  dynamo_use_regional_compilation: true\n"
-    )
-    ex = explore()
-    click(ex, "Recipe…")
-    control(ex, "System").value, control(ex, "Recipe file").value = "accelerate", str(recipe)
-    click(ex, "Load recipe")
-    assert ex.plan == ce.recipes.load(recipe, system="accelerate", model=ex.workload.model)
-    assert switch(ex, "model.layers") == ("on", "aot_eager")
-
-
-def test_the_nsys_line_is_shown_for_its_plan_only(explore, tmp_path):
-    ex = explore(*stack(), plan=ce.Plan.regional(nvtx=True))
-    click(ex, "Export")
-    control(ex, "nsys folder").value = str(tmp_path / "my run")
-    click(ex, "Show nsys line")
-    assert ex.nsys_command(tmp_path / "my run") in text(ex)
-    assert "nsys profile" in text(ex)
-    click(ex, "Whole model")
-    assert "nsys profile" not in text(ex)
 
 
 @pytest.mark.parametrize("name", [HOSTILE, "a'\"b", r"$\frac$"])
@@ -160,7 +137,7 @@ def test_the_number_of_widgets_does_not_grow_with_the_model(explore):
         return {
             part
             for w in shown
-            for part in (w, w.layout, getattr(w, "style", w))
+            for part in (w, getattr(w, "layout", w), getattr(w, "style", w))
             if isinstance(part, ipywidgets.Widget)
         }
 

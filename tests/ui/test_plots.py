@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from matplotlib.image import imread
+from matplotlib.text import Text
 
 from compile_explorer.reports.theme import DARK, LIGHT, png
 from compile_explorer.ui.plots import figures
@@ -106,3 +107,17 @@ def test_the_compile_plot_keeps_every_second_and_every_state():
         "30 regions",
     ]
     assert sum(bar.seconds for bar in folded) == 55
+
+
+@pytest.mark.parametrize("ms", [0.004, 5.0, 12_345.0])
+def test_the_legend_touches_no_title_or_label(ms):
+    figure = Figure(figsize=(3.8, 2.2))
+    axes = figure.add_axes((0.1, 0.2, 0.88, 0.66))
+    figures.draw_latencies(axes, steps(40, ms), LIGHT)
+    figure.draw_without_rendering()
+    legend = axes.get_legend().get_window_extent()
+    titles = [child for child in axes.get_children() if isinstance(child, Text) and child.get_text()]
+    assert titles
+    for label in (*titles, axes.xaxis.label, *axes.get_xticklabels()):
+        assert not legend.overlaps(label.get_window_extent())
+    assert legend.y0 >= 0

@@ -48,11 +48,39 @@ def markup(ex):
 
 
 def text(ex):
-    return html.unescape(re.sub(r"( *<[^>]*> *)+", " ", markup(ex)))
+    return "\n".join([html.unescape(re.sub(r"( *<[^>]*> *)+", " ", markup(ex))), *messages(ex)])
+
+
+def messages(ex):
+    return [message["text"] for message in ex._shown().messages.link.messages]
+
+
+def send(link, **message):
+    link._handle_custom_msg(message, [])
+
+
+def answer(ex, label):
+    [(yes, no)] = [
+        message["answers"] for message in ex._shown().messages.link.messages if "answers" in message
+    ]
+    send(ex._shown().messages.link, yes={yes: True, no: False}[label])
+
+
+def form(ex):
+    return ex._shown().panels["module"].form.link
+
+
+def set_field(ex, name, value):
+    send(form(ex), row=form(ex).shown["row"], name=name, value=value)
+
+
+def effect(ex):
+    """Each region's settings that differ from the default."""
+    return {path: region.settings.changed() for path, region in ex._store.state.regions.items()}
 
 
 def tree(ex):
-    return ex._shown().tree.tree
+    return ex._shown().tree.link
 
 
 def row(ex, path):
@@ -60,9 +88,9 @@ def row(ex, path):
 
 
 def on_row(ex, action, path, **more):
-    tree(ex)._handle_custom_msg({"action": action, "row": row(ex, path), **more}, [])
+    send(tree(ex), action=action, row=row(ex, path), **more)
 
 
 def switch(ex, path):
     switches = tree(ex).switches
-    return tuple(switches["kinds"][switches["rows"][row(ex, path)]])
+    return tuple(switches["kinds"][switches["rows"][row(ex, path)]][:2])

@@ -50,14 +50,16 @@ class View:
             name: kit.button(*texts, partial(controls.navigator.show, name)) for name, texts in _TABS.items()
         }
         # What grows and shrinks comes after the tree, so that no row moves from under the pointer.
-        choosing = kit.stack(self.selector.widget, self.tree.widget, self.rules.widget)
+        choosing = kit.stack(self.tree.widget, self.rules.widget)
         reading = kit.stack(
             self.messages.widget,
             kit.line(*self.tabs.values(), classes=("ce-tabs",)),
             *(panel.widget for panel in self.panels.values()),
         )
         columns = kit.stack(choosing, reading, classes=("ce-columns",))
-        self.widget = kit.stack(self.frame.widget, self.toolbar.widget, columns, classes=("ce-explorer",))
+        self.widget = kit.stack(
+            self.frame.widget, self.toolbar.widget, self.selector.widget, columns, classes=("ce-explorer",)
+        )
         self._with_picture = kit.stack(self.widget, classes=("ce-with-picture",))
         self.draw("everything")
 

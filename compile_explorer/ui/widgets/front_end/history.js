@@ -15,7 +15,7 @@ export default linked((link, el) => {
     const label = add(row.insertCell(), "label");
     const box = add(label, "input", "", { type: "checkbox", "aria-label": `Compare trial ${index}` });
     label.append(` ${index}`);
-    for (const text of cells) add(row, "td", "", { text });
+    cells.forEach((text, column) => add(row, "td", "", { text, "data-title": TITLES[column + 1] }));
     row.cells[2].className = `ce-${tone}`;
     const back = add(row.cells[0], "button", "ce-link", { "aria-label": `Go back to trial ${index}` });
     back.onclick = () => link.send({ action: "restore", index });

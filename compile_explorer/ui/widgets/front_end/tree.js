@@ -36,7 +36,7 @@ export default linked((link, el) => {
 
   const frame = add(el, "div", "ce-tree");
   const head = add(frame, "div", "ce-head");
-  add(head, "span", "ce-head-switch", { text: "On" });
+  add(head, "span", "ce-head-switch", { text: "Compile" });
   const search = add(add(head, "span", "ce-module"), "input", "ce-search", {
     type: "search", placeholder: "Find by name, path or class", "aria-label": "Find modules",
   });
@@ -44,8 +44,8 @@ export default linked((link, el) => {
   const barTitles = add(head, "span", "ce-bars");
   add(head, "span", "ce-backend", { text: "Backend" });
   const stateTitle = add(head, "span", "ce-state");
-  add(stateTitle, "span", "ce-words", { text: "What " });
-  stateTitle.append("ran");
+  add(stateTitle, "span", "ce-words", { text: "What ran" });
+  add(stateTitle, "span", "ce-brief", { text: "Ran" });
   const viewport = add(frame, "div", "ce-rows", { role: "tree", tabindex: 0, "aria-label": "Modules" });
   const sheet = add(viewport, "div", "ce-sheet", { role: "presentation" });
   const nothing = add(frame, "div", "ce-nothing", { text: "No module has that in its name, path or class." });
@@ -100,7 +100,11 @@ export default linked((link, el) => {
     module.style.setProperty("--depth", Math.min(depths[row], 12));
     const twisty = add(module, "span", "ce-twisty", { "aria-hidden": true });
     if (names[row]) add(module, "span", "ce-name", { text: names[row] });
-    add(module, "span", "ce-class", { text: label(row) }).style.setProperty("--hue", classes[kinds[row]][1]);
+    const [className, hue] = classes[kinds[row]];
+    const kind = add(module, "span", "ce-class");
+    kind.style.setProperty("--hue", hue);
+    add(kind, "span", "", { text: className });
+    kind.append(label(row).slice(className.length)); // A group's size stays in view when its class is cut.
     const settings = add(module, "span", "ce-tag ce-tag-settings");
     for (const [text, title] of tags[row] ?? []) add(module, "span", "ce-tag", { text, title });
     const hidden = add(module, "span", "ce-tag ce-tag-match", { title: "Unfold to show them" });

@@ -30,7 +30,7 @@ _FILES = [
 class ExportLink(Link):
     scripts = ("path_line.js", "export.js")
     files = traitlets.List(_FILES).tag(sync=True)
-    unready = traitlets.List().tag(sync=True)
+    unready = traitlets.Any([]).tag(sync=True)
 
 
 class ImportLink(Link):

@@ -18,7 +18,7 @@ from compile_explorer.ui.widgets.link import Link
 
 class TrialTable(Link):
     scripts = ("history.js",)
-    trials = traitlets.List().tag(sync=True)
+    trials = traitlets.Any([]).tag(sync=True)
 
 
 class HistoryPanel:
@@ -42,7 +42,9 @@ class HistoryPanel:
             self.tune,
             classes=("ce-tuning",),
         )
-        self.widget = kit.stack(table, kit.line(self.plot, form, classes=("ce-top",)))
+        self.widget = kit.stack(
+            table, kit.line(kit.stack(self.plot, classes=("ce-wide-plot",)), form, classes=("ce-top",))
+        )
 
     def draw(self, state: State) -> None:
         results, theme = state.results, self.kit.theme

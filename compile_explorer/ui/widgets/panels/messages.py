@@ -14,7 +14,7 @@ from compile_explorer.ui.widgets.texts import by_cell
 
 class MessagesLink(Link):
     scripts = ("messages.js",)
-    messages = traitlets.List().tag(sync=True)
+    messages = traitlets.Any([]).tag(sync=True)
 
 
 class Messages:

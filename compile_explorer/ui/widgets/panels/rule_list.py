@@ -13,7 +13,7 @@ from compile_explorer.ui.widgets.link import Link
 
 class RulesLink(Link):
     scripts = ("rules.js",)
-    rules = traitlets.List().tag(sync=True)
+    rules = traitlets.Any([]).tag(sync=True)
 
 
 class RuleList:

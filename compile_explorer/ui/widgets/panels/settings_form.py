@@ -28,7 +28,7 @@ _TYPED = {
 
 class FormLink(Link):
     scripts = ("form.js",)
-    fields = traitlets.List().tag(sync=True)
+    fields = traitlets.Any([]).tag(sync=True)
     shown = traitlets.Dict().tag(sync=True)
 
 

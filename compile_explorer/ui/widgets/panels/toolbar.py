@@ -82,7 +82,7 @@ def _status(state: State) -> str:
         return f"{'Stopping' if activity.stopping else doing} · {time.monotonic() - activity.started:.0f} s in all"
     ending = f"{activity.stage}. " if activity and activity.stage else ""
     if not state.regions:
-        return f"{ending}Nothing is compiled. Flip a switch or pick a preset, then press Run."
+        return f"{ending}Nothing is compiled. Flip a switch, or pick a preset."
     is_measured = any(result.plan == state.plan for result in state.results)
     regions = wording.count(len(state.regions), "region")
     return (

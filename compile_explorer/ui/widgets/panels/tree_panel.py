@@ -21,12 +21,12 @@ _MAIN_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagrap
 class TreeLink(Link):
     scripts = ("columns.js", "search.js", "tree.js")
     outline = traitlets.Dict().tag(sync=True)
-    backends = traitlets.List().tag(sync=True)
+    backends = traitlets.Any([]).tag(sync=True)
     switches = traitlets.Dict().tag(sync=True)
-    matches = traitlets.List().tag(sync=True)
+    matches = traitlets.Any([]).tag(sync=True)
     chips = traitlets.Dict().tag(sync=True)
-    bars = traitlets.List().tag(sync=True)
-    expanded = traitlets.List().tag(sync=True)
+    bars = traitlets.Any([]).tag(sync=True)
+    expanded = traitlets.Any([]).tag(sync=True)
     inspected = traitlets.Int(None, allow_none=True).tag(sync=True)
     search = traitlets.Unicode().tag(sync=True)
 
