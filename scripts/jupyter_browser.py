@@ -103,6 +103,12 @@ class Jupyter:
         self.page.reload()
         self._wait_for_kernel()
 
+    def restart_kernel(self) -> None:
+        self.page.evaluate(
+            "async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel(); }"
+        )
+        self._wait_for_kernel()
+
     def command(self, name: str, **arguments: object) -> None:
         self.page.evaluate(
             "async ([name, args]) => { await jupyterapp.commands.execute(name, args); }", [name, arguments]

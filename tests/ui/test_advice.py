@@ -68,14 +68,12 @@ def test_a_break_under_fullgraph_is_not_blamed_on_the_backend():
 
 @pytest.mark.parametrize(
     ("backend", "expected"),
-    [("inductor", "Try aot_eager"), ("aot_eager", "Try the eager backend"), ("eager", "No other backend")],
+    [("aot_ts", "Try aot_eager"), ("aot_eager", "Try the eager backend"), ("eager", "No other backend")],
 )
 def test_a_failing_backend_is_told_to_try_the_next_simpler_one(monkeypatch, backend, expected):
     def fails(graph, inputs):
         raise RuntimeError("no kernel")
 
-    monkeypatch.setattr("compile_explorer.runtime.backends._why_unavailable", lambda *_: None)
-    monkeypatch.setattr("compile_explorer.runtime.backends._inductor", lambda _: fails)
     monkeypatch.setattr("compile_explorer.runtime.backends._function", lambda *_: fails)
     state, _, step = advised(Block(), backend=backend)
     assert state == "fell_back"

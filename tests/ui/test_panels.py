@@ -124,9 +124,10 @@ def test_a_modules_name_stays_text(explore, name):
     ex = explore(model, torch.ones(8))
     on_row(ex, "toggle", name)
     on_row(ex, "inspect", name)
-    for tab in ("module", "export"):
+    assert ex._shown().rules.link.rules[0]["selector"] == name
+    for tab, shown in (("module", name), ("export", repr(ex.plan))):
         ex.show(tab)
-        assert name in text(ex)
+        assert shown in text(ex)
         assert "<img" not in markup(ex)
     assert list(ce.apply(model, eval(repr(ex.plan))).status()) == [name]
 

@@ -105,7 +105,7 @@ def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
     _scale(axes.yaxis, axes.set_ylim, 0, 1.25 * highest)
     axes.legend(
         loc="upper right",  # Below the axis, where no title is in its way.
-        bbox_to_anchor=(1, -0.11),
+        bbox_to_anchor=(1, -0.125),
         ncols=2,
         frameon=False,
         fontsize=8,

@@ -1,86 +1,20 @@
-"""The explorer in real JupyterLab and Notebook 7. scripts/colab_versions.py runs these on Colab's versions too."""
+"""The main flows, from the first click to a result."""
 
 import io
 import os
 import re
 from base64 import b64decode
 
-import nbformat
 import psutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from scripts.jupyter_browser import PATIENCE_S, jupyter_in_chromium
+from scripts.jupyter_browser import PATIENCE_S
+from tests.ui.browser.page import button, row, rules, shown
 from tests.ui.widgets import HOSTILE
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=PATIENCE_S * 1000)
-
-SETUP = """
-import torch
-from torch import nn
-import compile_explorer as ce
-
-class Block(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.Linear(8, 8), nn.ReLU())
-
-class Net(nn.Module):
-    def __init__(self, number):
-        super().__init__()
-        self.layers = nn.ModuleList(Block() for _ in range(number))
-
-    def forward(self, x):
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-def blocks(number=3, **keywords):
-    return ce.explore(Net(number), torch.ones(2, 8), in_process=True, **keywords)
-
-AOT = ce.Plan.regional(backend="aot_eager")
-"""
-CLOSE_ALL = "for name in ('ex', 'other'):\n    if name in globals(): globals().pop(name).close()"
-
-
-@pytest.fixture(scope="module")
-def server():
-    with jupyter_in_chromium() as jupyter:
-        jupyter.open("test.ipynb")
-        jupyter.python(SETUP)
-        yield jupyter
-
-
-@pytest.fixture
-def jupyter(server):
-    """One kernel serves every test, as importing torch is most of the cost."""
-    faults = []
-
-    def record(fault):
-        if re.search(r"blob:|anywidget", fault.stack or ""):
-            faults.append(fault.stack)
-
-    server.page.on("pageerror", record)
-    yield server
-    server.page.remove_listener("pageerror", record)
-    server.python(CLOSE_ALL)
-    server.command("notebook:clear-all-cell-outputs")
-    assert faults == []
-
-
-def shown(jupyter, source, index=0):
-    explorer = jupyter.run_cell(source, index).locator(".ce-explorer")
-    expect(explorer.get_by_role("treeitem").first).to_be_visible()
-    return explorer
-
-
-def button(explorer, name):
-    return explorer.get_by_role("button", name=name, exact=True)
-
-
-def row(explorer, name):
-    return explorer.get_by_role("treeitem", name=re.compile(f"^{re.escape(name)},"))
 
 
 def test_the_kernel_has_the_versions_asked_for(jupyter):
@@ -140,7 +74,7 @@ def test_the_selector_box_completes_counts_and_explains(jupyter):
     box.press_sequentially("[:2]")
     expect(explorer.locator(".ce-count")).to_have_text("2 matches")
     button(explorer, "Compile matches").click()
-    expect(explorer.locator(".ce-plan")).to_have_text("layers[:2] → auto")
+    expect(rules(explorer)).to_have_text("layers[:2] → auto")
 
     row(explorer, "layers").get_by_text("2 matches").click()
     look = (
@@ -167,9 +101,9 @@ def test_a_large_tree_is_used_by_keyboard_and_draws_only_what_is_in_view(jupyter
     expect(explorer.locator(".ce-detail .ce-title")).to_have_text("layers.499")
     assert explorer.get_by_role("treeitem").count() < 40
     row(explorer, "499").get_by_role("combobox").select_option("aot_eager")
-    expect(explorer.locator(".ce-plan")).to_have_text("layers.499 → aot_eager")
+    expect(rules(explorer)).to_have_text("layers.499 → aot_eager")
     button(explorer, "Undo").click()
-    expect(explorer.locator(".ce-plan")).to_have_text("layers.499 → auto")
+    expect(rules(explorer)).to_have_text("layers.499 → auto")
 
     explorer.get_by_role("searchbox").fill("317")
     expect(explorer.get_by_role("treeitem")).to_have_count(3)
@@ -192,6 +126,8 @@ def test_live_mode_marks_changes_and_plots_follow_the_theme(jupyter):
     expect(explorer.locator(".ce-tiles")).to_contain_text(re.compile(r"Step, plan 1\d"))
     row(explorer, "layers").get_by_role("checkbox").click()
     expect(explorer.locator(".ce-tiles")).to_contain_text(re.compile(r"Step, plan 2\d"))
+    numbered = explorer.locator(".ce-live-plans tr:has(td)")
+    expect(numbered).to_have_text([re.compile("^2nothing compiled"), re.compile("^1@repeated → aot_eager")])
     button(explorer, "Stop").click()
     expect(explorer.locator(".ce-status")).to_contain_text("Stopped")
 
@@ -226,14 +162,14 @@ ex.eager("*"); ex.compile([{HOSTILE!r}]); ex.run(sampling_s=0); ex.wait();""",
 
     button(explorer, "Eager").click()
     button(explorer, "Go back to trial 0").click()
-    expect(explorer.locator(".ce-plan")).to_have_text(f"{HOSTILE} → eager")
+    expect(rules(explorer)).to_have_text(f"{HOSTILE} → eager")
 
 
 def test_two_explorers_are_independent_and_one_outlives_the_other(jupyter):
     first, second = shown(jupyter, "ex = blocks(); ex"), shown(jupyter, "other = blocks(plan=AOT); other", 1)
     button(first, "Whole model").click()
-    expect(first.locator(".ce-plan")).to_have_text("@root → auto")
-    expect(second.locator(".ce-plan")).to_have_text("@repeated → aot_eager")
+    expect(rules(first)).to_have_text("@root → auto")
+    expect(rules(second)).to_have_text("@repeated → aot_eager")
     jupyter.python("ex.close()")
     expect(first).to_have_count(0)
     button(second, "Profile").click()
@@ -263,26 +199,22 @@ def test_a_job_goes_on_through_a_page_reload_and_into_notebook_7(jupyter):
     jupyter.open("test.ipynb")
 
 
-def test_a_saved_notebook_shows_a_picture_with_the_results(jupyter):
-    explorer = shown(jupyter, "ex = blocks(plan=AOT); ex")
-    picture = jupyter.page.locator(".jp-Cell").first.locator(".jp-RenderedImage img")
-    expect(picture).to_be_hidden()
-    at_first = picture.get_attribute("src")
-    button(explorer, "Run").click()
-    expect(explorer.get_by_text("match eager")).to_be_visible()
-    expect(picture).not_to_have_attribute("src", at_first)
-    jupyter.command("docmanager:save")
-
-    saved = nbformat.read(jupyter.folder / "test.ipynb", as_version=4)
-    widget, still = saved.cells[0].outputs
-    assert "[x]   + layers Block × 3" in widget.data["text/plain"]
-    heights = [
-        Image.open(io.BytesIO(b64decode(png))).height
-        for png in (at_first.split(",")[1], still.data["image/png"])
-    ]
-    assert heights[1] > heights[0] + 200  # The figures and plots.
-
-    nbformat.write(saved, jupyter.folder / "copy.ipynb")
-    jupyter.open("copy.ipynb")
-    expect(picture).to_be_visible()
-    jupyter.open("test.ipynb")
+def test_a_graph_break_is_located_by_its_cell(jupyter):
+    explorer = shown(
+        jupyter,
+        """class Loops(nn.Module):
+    def forward(self, x):
+        for _ in range(2):
+            print(end="")
+        return x + 1
+number = len(In) - 1
+ex = ce.explore(Loops(), torch.ones(2), plan=ce.Plan.full(backend="eager"), in_process=True)
+ex.run(sampling_s=0, warm_compile=False); ex.wait(); ex.inspect("@root"); ex""",
+    )
+    advice = explorer.locator(".ce-detail").last
+    if int(jupyter.python("import IPython; print(IPython.version_info[0])")) < 8:
+        pytest.skip("IPython names cells since version 8")
+    expect(advice).to_contain_text(
+        f"Move the line at Cell In[{jupyter.python('print(number)')}], line 4 (print("
+    )
+    expect(advice).not_to_contain_text("ipykernel")

@@ -1,0 +1,80 @@
+"""The explorer draws in any window, however slowly its scripts load, and says when its kernel is gone."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.ui.browser.page import SETUP, button, row, rules, selector_box, shown
+
+pytestmark = pytest.mark.browser
+
+CUT_OFF = """(explorer) => [...explorer.querySelectorAll(".ce-name, .ce-rule, .ce-tree, button")]
+    .filter((part) => {
+        const [own, around] = [part, part.closest(".ce-module") ?? explorer].map((e) => e.getBoundingClientRect());
+        return own.width && (part.scrollWidth > part.clientWidth + 1 || own.right > around.right + 1);
+    })
+    .map((part) => part.textContent)"""
+SLOW_SCRIPTS = """from unittest import mock
+from compile_explorer.ui.widgets import kit
+def slow(*names, read=kit.front_end):
+    return "await new Promise((done) => setTimeout(done, 2500));" + read(*names)
+with mock.patch.object(kit, "front_end", slow):
+    ex = blocks(plan=AOT); ex.selector = "layers.*"; ex.widget
+ex"""
+
+
+def test_names_come_first_when_narrow_and_plots_stand_beside_the_tree_when_wide(jupyter):
+    explorer = shown(
+        jupyter,
+        """import ipywidgets
+model = nn.Sequential()
+model.add_module("transformer", nn.Sequential())
+model[0].add_module("post_attention", Net(3))
+ex = ce.explore(model, torch.ones(2, 8), plan=ce.Plan.regional(backend="eager", dynamic=False), in_process=True)
+ex.profile(); ex.wait(); ex.run(sampling_s=0, warm_compile=False); ex.wait(); ex.expand()
+place = ipywidgets.VBox([ex.widget], layout={"width": "1000px"})
+display(place)
+import PIL.Image; PIL.Image.new("RGB", (9, 9))""",
+    )
+    expect(explorer.get_by_text("Plan time")).to_be_visible()
+    tree, plot = (explorer.locator(part).bounding_box() for part in (".ce-tree", ".ce-figure-latency"))
+    assert plot["x"] >= tree["x"] + tree["width"]
+    assert plot["y"] + plot["height"] - explorer.bounding_box()["y"] < 760
+    # Only the explorer's own picture is hidden.
+    expect(jupyter.page.locator(".jp-Cell").first.locator(".jp-RenderedImage img")).to_be_visible()
+
+    jupyter.python("place.layout.width = '420px'")
+    expect(explorer.get_by_text("Plan time")).to_be_hidden()
+    expect(row(explorer, "layers").locator(".ce-chip")).to_be_visible()
+    expect(row(explorer, "layers").get_by_role("combobox")).to_be_visible()
+    assert explorer.evaluate(CUT_OFF) == []
+
+
+def test_scripts_that_load_slowly_still_draw_and_follow(jupyter):
+    """After two seconds anywidget gives up on a widget's messages."""
+    explorer = shown(jupyter, SLOW_SCRIPTS)
+    expect(row(explorer, "layers")).to_have_attribute("aria-checked", "true")
+    expect(selector_box(explorer)).to_have_value("layers.*")
+    button(explorer, "Exclude matches").click()
+    expect(row(explorer, "layers")).to_have_attribute("aria-checked", "false")
+
+
+def test_the_page_can_draw_before_the_first_update(jupyter):
+    explorer = shown(
+        jupyter,
+        """from unittest import mock
+with mock.patch("compile_explorer.ui.widgets.view.View.draw"):
+    ex = blocks(plan=AOT); display(ex)""",
+    )
+    expect(row(explorer, "Net")).to_have_attribute("aria-checked", "mixed")
+    expect(selector_box(explorer)).to_be_visible()
+    button(explorer, "Whole model").click()
+    expect(rules(explorer)).to_have_text("@root → aot_eager")
+
+
+def test_after_a_kernel_restart_it_says_to_run_the_cell_again(jupyter):
+    explorer = shown(jupyter, "ex = blocks(); ex")
+    expect(explorer.get_by_text("Run its cell again")).to_be_hidden()
+    jupyter.restart_kernel()
+    jupyter.python(SETUP)
+    expect(explorer.get_by_text("Run its cell again")).to_be_visible()
+    assert explorer.get_by_role("tree", include_hidden=True).evaluate("(tree) => !!tree.closest('[inert]')")
