@@ -65,7 +65,7 @@ def test_the_page_can_draw_before_the_first_update(jupyter):
 with mock.patch("compile_explorer.ui.widgets.view.View.draw"):
     ex = blocks(plan=AOT); display(ex)""",
     )
-    expect(row(explorer, "Net")).to_have_attribute("aria-checked", "mixed")
+    expect(explorer.get_by_role("treeitem").first).to_have_attribute("aria-checked", "mixed")
     expect(selector_box(explorer)).to_be_visible()
     button(explorer, "Whole model").click()
     expect(rules(explorer)).to_have_text("@root → aot_eager")

@@ -126,7 +126,7 @@ def test_the_form_keeps_an_edit_when_another_row_is_clicked_and_refuses_a_fracti
 def test_paste_upload_save_and_copy(jupyter):
     explorer = shown(jupyter, "ex = blocks(); ex.show('import'); ex")
     config = "dynamo_config:\n  dynamo_backend: eager\n"
-    explorer.get_by_role("textbox", name="Configuration").fill(config)
+    explorer.get_by_role("textbox", name="Configuration").press_sequentially(config)
     button(explorer, "Load text").click()
     expect(explorer.get_by_text("Loaded the pasted text as accelerate reads it")).to_be_visible()
 

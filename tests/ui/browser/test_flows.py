@@ -34,7 +34,7 @@ def test_selector_switch_run_and_live_plots_on_the_built_in_model(jupyter):
     explorer.get_by_role("combobox", name="Selector").press_sequentially("model.layers.*.mlp")
     expect(explorer.locator(".ce-count")).to_have_text("12 matches")
     row(explorer, "layers").locator(".ce-twisty").click()
-    row(explorer, "0").get_by_role("checkbox").click()
+    row(explorer, "0").get_by_role("combobox").select_option("aot_eager")
     expect(row(explorer, "layers")).to_have_attribute("aria-checked", "mixed")
     assert (
         jupyter.python("print(ex.selector, ex.plan.rules[0].selector)")
@@ -148,7 +148,7 @@ model.add_module({HOSTILE!r}, type({HOSTILE!r}, (Block,), {{}})())
 ex = ce.explore(model, torch.ones(8), plan=ce.Plan().compile("*", backend="eager"), in_process=True)
 with mock.patch("compile_explorer.runtime.thunder.why_unavailable", lambda: "Not installed. pip install it"):
     display(ex)
-ex.eager("*"); ex.compile([{HOSTILE!r}]); ex.run(sampling_s=0); ex.wait();""",
+ex.eager("*"); ex.compile([{HOSTILE!r}], backend="eager"); ex.run(sampling_s=0); ex.wait();""",
     )
     expect(row(explorer, HOSTILE).locator(".ce-name")).to_have_text(HOSTILE)
     thunder = row(explorer, HOSTILE).locator("option[value=thunder]")

@@ -4,6 +4,7 @@ const LOST_POLL_MS = 5000;
 const THEME_CHECK_MS = 400;
 const GONE_AFTER_MS = 3000;
 const COPIED_MS = 2000;
+const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
 
 /** Some front ends drop what a kernel thread sends, so the page asks, and the kernel answers in its handler. */
 function pollKernel(link) {
@@ -59,8 +60,12 @@ function listen(el, type, listener) {
 function keepKeys(el) {
   const stops = [
     listen(el, "keydown", ({ target, key, ctrlKey, metaKey }) => {
-      target.toggleAttribute("data-lm-suppress-shortcuts", !((ctrlKey || metaKey) && key === "s"));
+      if ((ctrlKey || metaKey) && key === "s") return; // Saving stays the notebook's.
+      target.setAttribute(NO_SHORTCUTS, "");
+      setTimeout(() => target.removeAttribute(NO_SHORTCUTS));
     }),
+    // Or JupyterLab would cancel Enter in every text box.
+    listen(el, "beforeinput", (event) => event.stopPropagation()),
     // Or a click between the controls would hand the keys to the cell.
     listen(el, "mousedown", () => (el.closest(".ce-explorer").tabIndex = -1)),
   ];
