@@ -58,11 +58,12 @@ function listen(el, type, listener) {
 
 /** The notebook's shortcuts match the focused element itself, so a mark on one around it would not stop them. */
 function keepKeys(el) {
+  let marked = null;
   const stops = [
     listen(el, "keydown", ({ target, key, ctrlKey, metaKey }) => {
-      if ((ctrlKey || metaKey) && key === "s") return; // Saving stays the notebook's.
-      target.setAttribute(NO_SHORTCUTS, "");
-      setTimeout(() => target.removeAttribute(NO_SHORTCUTS));
+      marked?.removeAttribute(NO_SHORTCUTS);
+      marked = (ctrlKey || metaKey) && key === "s" ? null : target; // Saving stays the notebook's.
+      marked?.setAttribute(NO_SHORTCUTS, "");
     }),
     // Or JupyterLab would cancel Enter in every text box.
     listen(el, "beforeinput", (event) => event.stopPropagation()),
