@@ -1,7 +1,8 @@
 """A private Jupyter server and a real Chromium, for the browser tests, the screenshot and the benchmark.
 
-Chromium is $CHROMIUM if set, else the one on PATH, else Playwright's own. The packages in the folder
-$EXPLORER_KERNEL_PACKAGES, if set, come first for the kernel, which is how colab_versions.py tries older ones.
+Chromium is $CHROMIUM if set, else the one on PATH, else Playwright's own. $EXPLORER_FIREFOX, if set, names a
+stock Firefox to drive instead. The packages in the folder $EXPLORER_KERNEL_PACKAGES, if set, come first for
+the kernel, which is how colab_versions.py tries older ones.
 """
 
 import json
@@ -19,7 +20,7 @@ from pathlib import Path
 
 import nbformat
 import psutil
-from playwright.sync_api import Locator, Page, sync_playwright
+from playwright.sync_api import Browser, Locator, Page, Playwright, sync_playwright
 
 PATIENCE_S = 180
 _QUIET_CHROMIUM = [
@@ -126,17 +127,22 @@ class Jupyter:
 def jupyter_in_chromium(width: int = 1200, height: int = 1300, scale: float = 1) -> Iterator[Jupyter]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, sync_playwright() as playwright:
         token = secrets.token_hex(16)
-        with _server(Path(home), token) as url:
-            program = (
-                os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+        with _server(Path(home), token) as url, _browser(playwright) as browser:
+            page = browser.new_page(
+                viewport={"width": width, "height": height}, device_scale_factor=scale
             )
-            with playwright.chromium.launch(executable_path=program, args=_QUIET_CHROMIUM) as browser:
-                page = browser.new_page(
-                    viewport={"width": width, "height": height}, device_scale_factor=scale
-                )
-                page.set_default_timeout(PATIENCE_S * 1000)
-                page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
-                yield Jupyter(url, token, Path(home) / "notebooks", page)
+            page.set_default_timeout(PATIENCE_S * 1000)
+            page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
+            yield Jupyter(url, token, Path(home) / "notebooks", page)
+
+
+def _browser(playwright: Playwright) -> Browser:
+    if firefox := os.environ.get("EXPLORER_FIREFOX"):
+        return playwright.firefox.launch(
+            channel="moz-firefox", executable_path=shutil.which(firefox) or firefox
+        )
+    program = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("chromium-browser")
+    return playwright.chromium.launch(executable_path=program, args=_QUIET_CHROMIUM)
 
 
 @contextmanager
