@@ -82,3 +82,10 @@ def test_without_a_c_compiler_for_triton_auto_is_aot_eager_on_a_card_and_doctor_
     [triton] = [check for check in doctor.run_checks("debian") if check.name == "Triton"]
     assert "Triton needs a C compiler, and no-such-cc is not on PATH" in triton.detail
     assert (triton.state, triton.remedy) == ("problem", "sudo apt install g++ python3-dev")
+
+
+def test_the_backends_of_torchs_own_tests_are_not_listed_but_work_by_name():
+    hidden = [name for name in torch.compiler.list_backends(()) if name.endswith("_TESTING_ONLY")]
+    assert hidden
+    assert set(hidden).isdisjoint(ce.backends())
+    assert len(ce.apply(stack(), ce.Plan.regional(backend=hidden[0])).status()) == 3
