@@ -44,7 +44,8 @@ _REGISTRY = """\
 Each class that `AutoModelForCausalLM` knows is built from its default configuration, shrunk to about four layers, with
 each kind of layer twice. It runs one forward pass with its default cache, then {tokens} tokens of greedy `generate`,
 both with the {backend} backend, which traces but generates no code. A model **shares** graphs if, in both steps, some
-graph ran in more than one region.
+graph ran in more than one region. One whose default configuration has each kind of layer once, such as nemotron_h, has
+nothing to share until it is deeper.
 
 **{summary}.**
 
@@ -52,7 +53,12 @@ graph ran in more than one region.
 |---|--:|---|--:|---|--:|---|--:|---|"""
 
 # What the status cannot tell: why the model is written so. Shown only while its status has something to explain.
-_CAUSES: dict[str, str] = {}
+_CAUSES = {
+    "rwkv": "It has no cache object: each block slices state tensors of the whole model by its `layer_id`.",
+    "minimax": "Its cache is a class of its own, which fills a list in a loop up to the block's index.",
+    "jetmoe": "Its router turns the experts' token counts into a Python list, so the sizes depend on the data.",
+    "hrm_text": "It runs the same layers in several cycles, and computes each call's cache index from the cycle.",
+}
 
 
 def page(
