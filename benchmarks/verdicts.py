@@ -17,7 +17,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import compile_explorer as ce
 from compile_explorer.protocol.context import Context
-from compile_explorer.results.statistics import paired_speedup
+from compile_explorer.results.statistics import StoppingRule, paired_speedup
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.sessions.session import Session
 from compile_explorer.worker.stepping.pairing import Pairing
@@ -53,7 +53,7 @@ class VerdictsJob:
             if self.slowdown:
                 steps.around_step = slowed
             for _ in range(self.runs):
-                samples = [pair.sample for pair in pairing.sample(self.sampling_s)]
+                samples = [pair.sample for pair in pairing.sample(StoppingRule(self.sampling_s))]
                 verdicts[paired_speedup(samples).verdict] += 1
                 pairs += len(samples)
         return verdicts, pairs / self.runs

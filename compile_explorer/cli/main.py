@@ -3,7 +3,7 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,6 +23,7 @@ from compile_explorer.sessions.lanes import Executor
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.ray_lanes import import_ray
 from compile_explorer.sessions.session import TIME_LIMIT_S, Session
+from compile_explorer.sessions.spare_worker import start_spare
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials import nsys
 from compile_explorer.trials.compare import CANCELLED
@@ -68,10 +69,14 @@ def measure(
     plan: o.OnePlan = "regional",
     backend: o.Backend = None,
     mode: o.Mode = None,
+    dynamic: o.Dynamic = None,
+    fullgraph: o.Fullgraph = False,
     kind: o.Kind = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
     autocast: o.Autocast = None,
+    batch_size: o.BatchSize = None,
+    sequence_length: o.SequenceLength = None,
     sampling_s: o.Sampling = SAMPLING_S,
     warm_compile: o.WarmCompile = True,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
@@ -80,8 +85,8 @@ def measure(
     as_json: o.Json = False,
 ) -> Answer:
     """Time one plan against eager."""
-    job = MeasureJob(load_plan(plan, backend, mode), sampling_s, warm_compile)
-    workload = load_workload(model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast)
+    job = MeasureJob(load_plan(plan, _settings(backend, mode, dynamic, fullgraph)), sampling_s, warm_compile)
+    workload = _workload(model, kind, dtype, device, autocast, batch_size, sequence_length, not in_process)
     with (
         shown_progress(True) as show,
         Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session,
@@ -99,10 +104,14 @@ def compare(
     ] = None,
     backend: Annotated[list[str] | None, typer.Option(help="Repeat it to try each plan with each.")] = None,
     mode: o.Mode = None,
+    dynamic: o.Dynamic = None,
+    fullgraph: o.Fullgraph = False,
     kind: o.Kind = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
     autocast: o.Autocast = None,
+    batch_size: o.BatchSize = None,
+    sequence_length: o.SequenceLength = None,
     sampling_s: o.Sampling = SAMPLING_S,
     warm_compile: o.WarmCompile = True,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
@@ -114,9 +123,9 @@ def compare(
     as_json: o.Json = False,
 ) -> Answer:
     """Time several plans, and tell which is best for how many steps."""
-    plans = _plans(plan or ["regional", "full"], backend or [], mode)
+    plans = _plans(plan or ["regional", "full"], backend or [], _settings(None, mode, dynamic, fullgraph))
     found = ce.compare(
-        load_workload(model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast),
+        _workload(model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or ray)),
         plans,
         sampling_s=sampling_s,
         warm_compile=warm_compile,
@@ -150,10 +159,14 @@ def tune(
     ] = None,
     backend: Annotated[list[str] | None, typer.Option(help="Try these backends only. Repeat it.")] = None,
     mode: Annotated[list[str] | None, typer.Option(help="Try these modes only. Repeat it.")] = None,
+    dynamic: o.Dynamic = None,
+    fullgraph: o.Fullgraph = False,
     kind: o.Kind = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
     autocast: o.Autocast = None,
+    batch_size: o.BatchSize = None,
+    sequence_length: o.SequenceLength = None,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     ray: o.Ray = None,
@@ -161,14 +174,15 @@ def tune(
     as_json: o.Json = False,
 ) -> Answer:
     """Find the best plan for a job of a given length. Ctrl-C gives the best so far."""
-    modes = [{"mode": name} for name in mode or []] or [{}]
-    candidates = [{"backend": name} | settings for name in backend or ["auto"] for settings in modes]
+    is_narrowed = backend or mode or dynamic is not None or fullgraph
+    modes: list[str | None] = [*(mode or [])] or [None]
+    candidates = [_settings(b, m, dynamic, fullgraph) for b in backend or ["auto"] for m in modes]
     found = ce.tune(
-        load_workload(model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast),
+        _workload(model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or ray)),
         steps,
         budget_s,
         max_memory,
-        candidates=candidates if backend or mode else None,
+        candidates=candidates if is_narrowed else None,
         executor=_executor(ray),
         in_process=in_process,
         time_limit_s=time_limit_s,
@@ -191,10 +205,14 @@ def profile(
     plan: o.OnePlan = "regional",
     backend: o.Backend = None,
     mode: o.Mode = None,
+    dynamic: o.Dynamic = None,
+    fullgraph: o.Fullgraph = False,
     kind: o.Kind = None,
     dtype: o.Dtype = None,
     device: o.Device = None,
     autocast: o.Autocast = None,
+    batch_size: o.BatchSize = None,
+    sequence_length: o.SequenceLength = None,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     rows: Annotated[int, typer.Option(min=1, help="How many modules to list.")] = 20,
@@ -208,8 +226,10 @@ def profile(
     """Show the time of each module, eager beside compiled."""
     if nsys and trace:
         raise typer.BadParameter("--nsys runs nothing, so there is no --trace to write.")
-    chosen = load_plan(plan, backend, mode)
-    workload = load_workload(model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast)
+    chosen = load_plan(plan, _settings(backend, mode, dynamic, fullgraph))
+    workload = _workload(
+        model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or nsys)
+    )
     if nsys:
         command = ce.nsys_command(workload, chosen, nsys)
         return Answer(command, {"command": command})
@@ -249,17 +269,41 @@ def replay(folder: Path, as_json: o.Json = False) -> Answer:
     return Answer(text, data, Exit.UNFIT if regions and not compiled else Exit.OK)
 
 
-def _plans(words: list[str], backends: list[str], mode: str | None) -> dict[str, ce.Plan]:
-    """--backend and --mode are for the plans that have no settings of their own."""
+def _workload(
+    model: str,
+    kind: o.StepKind | None,
+    dtype: str | None,
+    device: str | None,
+    autocast: str | None,
+    batch_size: int | None,
+    sequence_length: int | None,
+    needs_worker: bool,
+) -> ce.Workload:
+    if needs_worker and ":" not in model:
+        start_spare()
+    sizes = {"batch_size": batch_size, "sequence_length": sequence_length}
+    return load_workload(
+        model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast, **sizes
+    )
+
+
+def _settings(backend: str | None, mode: str | None, dynamic: bool | None, fullgraph: bool) -> dict[str, Any]:
+    """The keywords of `Plan.compile` that were given."""
+    settings = {"backend": backend, "mode": mode, "dynamic": dynamic, "fullgraph": fullgraph or None}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _plans(words: list[str], backends: list[str], settings: dict[str, Any]) -> dict[str, ce.Plan]:
+    """--backend and the other settings are for the plans that have none of their own."""
     fixed = [word for word in words if word == "eager" or is_plan_file(word)]
     plans = {}
     for word in words:
         if word in fixed and fixed != words:
-            plans[word] = load_plan(word, None, None)
+            plans[word] = load_plan(word, {})
         elif backends:
-            plans |= {f"{word} {backend}": load_plan(word, backend, mode) for backend in backends}
+            plans |= {f"{word} {name}": load_plan(word, {"backend": name} | settings) for name in backends}
         else:
-            plans[word] = load_plan(word, None, mode)
+            plans[word] = load_plan(word, settings)
     return plans
 
 

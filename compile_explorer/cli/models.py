@@ -13,6 +13,7 @@ from compile_explorer.errors import ExplorerError, ModelError, PlanError, Worklo
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.presets import PRESETS
 from compile_explorer.workloads.demo import demo_workload
+from compile_explorer.workloads.libraries import missing_library
 from compile_explorer.workloads.workload import Workload
 
 DEMO = "demo"
@@ -49,13 +50,13 @@ def is_plan_file(word: str) -> bool:
     return word.lower().endswith(".json")
 
 
-def load_plan(word: str, backend: str | None, mode: str | None) -> Plan:
+def load_plan(word: str, settings: dict[str, Any]) -> Plan:
     """A preset's name, a plan file, or else a selector."""
-    settings = {name: value for name, value in (("backend", backend), ("mode", mode)) if value is not None}
     if word != "eager" and not is_plan_file(word):
         return Plan().compile(PRESETS[word].selector if word in PRESETS else word, **settings)
     if settings:
-        raise PlanError(f"--plan {word} has its own settings, so leave out --backend and --mode.")
+        given = " and ".join(f"--{name}" for name in settings)
+        raise PlanError(f"--plan {word} has its own settings, so leave out {given}.")
     return Plan() if word == "eager" else Plan.load(word)
 
 
@@ -73,6 +74,10 @@ def _build(model: str) -> str | Workload | tuple[nn.Module, Any]:
     except ExplorerError:
         raise
     except Exception as error:
+        # The user's own module may be misspelt; any other that is missing is a library.
+        is_own = isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}.")
+        if not is_own and (advice := missing_library(error)):
+            raise ModelError(f"Cannot build the model {model}: {advice}") from error
         raise ModelError(
             f"Cannot build the model {model}: {type(error).__name__}: {error}\n"
             "Name a function without arguments, in a module of this folder or an installed one."

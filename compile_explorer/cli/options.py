@@ -44,10 +44,24 @@ Kind = Annotated[StepKind | None, typer.Option(help="What one step does. The def
 Dtype = Annotated[str | None, typer.Option(help="For a model given by name, such as bfloat16.")]
 Device = Annotated[str | None, typer.Option(help="For a model given by name, such as cuda:1.")]
 Autocast = Annotated[str | None, typer.Option(help="The dtype to autocast to.")]
+BatchSize = Annotated[int | None, typer.Option(min=1, help="For made-up inputs. The default is 1.")]
+SequenceLength = Annotated[
+    int | None, typer.Option(min=1, help="Tokens of made-up inputs. The default is 32.")
+]
 OnePlan = Annotated[str, typer.Option(help=PLAN_HELP)]
 Backend = Annotated[str | None, typer.Option(help="As in Plan.compile. The default is auto.")]
 Mode = Annotated[str | None, typer.Option(help="As in torch.compile.")]
-Sampling = Annotated[float, typer.Option(min=0, help="The longest time to spend on timing a plan's steps.")]
+Dynamic = Annotated[
+    bool | None,
+    typer.Option(
+        "--dynamic/--no-dynamic",
+        help="As in torch.compile. By default a size is dynamic once it has changed.",
+    ),
+]
+Fullgraph = Annotated[bool, typer.Option("--fullgraph", help="Treat a graph break as a failure.")]
+Sampling = Annotated[
+    float, typer.Option(min=0, help="The time for timing a plan's steps; a slow model may take 6 times that.")
+]
 WarmCompile = Annotated[bool, typer.Option(help="Also compile a second time, from the disk cache.")]
 TimeLimit = Annotated[float, typer.Option(min=0, help="How long one compile or step may take.")]
 InProcess = Annotated[bool, typer.Option("--in-process", help="Use no worker process.")]

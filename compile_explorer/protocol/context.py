@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from compile_explorer.errors import Cancelled, ExplorerError
@@ -15,7 +16,7 @@ from compile_explorer.results.events import Event, Notice, Progress
 from compile_explorer.workloads.subject import Subject
 
 T_co = TypeVar("T_co", covariant=True)
-_WAITING = "Waiting for another trial on this device"
+WAITING = "Waiting for another trial on this device"
 
 
 class Job(Protocol[T_co]):
@@ -61,6 +62,12 @@ class Host:
     """How many have run on this subject."""
     first_size: int = 0
     """The bytes that the process held after the first of them."""
+    loaded: tuple[Path, bytes] | None = None
+    """In a worker: the subject's file, and its fingerprint before any trial."""
+    is_touched: bool = False
+    """A trial has run since that fingerprint was last seen."""
+    is_spent: bool = False
+    """A job has left the process unfit for timing."""
 
 
 @dataclass
@@ -109,8 +116,8 @@ class Context:
 
         def while_waiting() -> None:
             self.check_cancelled()
-            if self._stage != _WAITING:
-                self.progress(_WAITING)
+            if self._stage != WAITING:
+                self.progress(WAITING)
 
         with device_lock(self.subject.device, while_waiting):
             if stage and self._stage != stage:

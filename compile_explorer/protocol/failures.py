@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from compile_explorer.errors import ExplorerError, TrialError
 from compile_explorer.runtime.graph import is_out_of_memory
+from compile_explorer.workloads.libraries import missing_library
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -21,6 +22,8 @@ def explained(error: BaseException) -> ExplorerError:
         )
     elif is_full_disk(error):
         result = full_disk(error)
+    elif advice := missing_library(error):
+        result = TrialError(f"The trial failed: {advice}")
     else:
         result = TrialError(
             f"The trial failed: {summary(error)}\nThe traceback in this error's notes shows where."

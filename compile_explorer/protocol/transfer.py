@@ -1,12 +1,12 @@
 """Getting workloads and jobs into the worker, whatever notebook they were defined in."""
 
-import hashlib
 import io
 import linecache
 import marshal
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import import_module
@@ -23,8 +23,9 @@ from compile_explorer.errors import TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.failures import full_disk, is_full_disk, ran_out_of_memory
 from compile_explorer.protocol.namespaces import Namespace
-from compile_explorer.protocol.patched_classes import forward_digests
+from compile_explorer.protocol.surroundings import Surroundings
 from compile_explorer.torch_private import trials as private
+from compile_explorer.workloads.room import free_bytes
 from compile_explorer.workloads.workload import Workload
 
 
@@ -32,31 +33,36 @@ class NotTransferable(TrialError):
     """Something cannot be pickled, shared or unpickled. The trial then runs in the caller's process."""
 
 
-def fingerprint(workload: Workload) -> bytes:
-    """Changes when the workload or its model does. It reads no weights, so it misses writes to `.data`."""
+def lendable(workload: Workload) -> tuple[set[int], str]:
+    """The ids of the tensors whose GPU memory the worker may open, and a warning if a step might write them.
 
-    class Describing(_Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return None
-            address = value.data_ptr() if _is_plain(value) else id(value)
-            return f"{address} {private.write_count(value)} {value.dtype} {value.shape} {value.requires_grad}"
+    Our own steps write to parameters only after copying them. A custom step may write to anything at any time.
+    """
+    parameters = () if isinstance(workload.model, str) else workload.model.parameters()
+    found = [parameter for parameter in parameters if _can_be_lent(parameter)]
+    if not workload.step:
+        return set(map(id, found)), ""
+    sizes: Counter[torch.device] = Counter()
+    for parameter in found:
+        sizes[parameter.device] += parameter.nbytes
+    if all(2 * size <= free_bytes(device) for device, size in sizes.items()):
+        return set(), ""
+    return set(map(id, found)), (
+        "A copy of the weights does not fit on the GPU, so the worker shares yours. Those that your step trains, "
+        "or writes in its first call, are copied; any that it writes only later may change."
+    )
 
-    description = io.BytesIO()
-    with _refusing("The workload cannot be pickled"):
-        Describing(description).dump((workload, _forward_digests(workload)))
-    return hashlib.blake2s(description.getvalue()).digest()
 
-
-def write_workload(workload: Workload, path: Path, share: bool = True) -> list[Tensor]:
-    """With `share`, CUDA tensors are written as handles to their memory, which one process may open.
+def write_workload(workload: Workload, path: Path, lent: Container[int] = ()) -> list[Tensor]:
+    """The tensors whose ids are `lent` are written as handles to their memory, which one process may open.
 
     It gives those tensors. Keep them for as long as that process may use them.
     """
+    model = workload.skeleton
     shared: list[Tensor] = []
     cells: dict[str, Any] = {}
 
-    class Sharing(_Pickler):
+    class Sharing(WorkloadPickler):
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, FunctionType):
                 self.globals_ref.setdefault(id(value.__globals__), Namespace(value.__globals__))
@@ -65,15 +71,15 @@ def write_workload(workload: Workload, path: Path, share: bool = True) -> list[T
                 if _is_in_no_file(lines := linecache.cache.get(value.co_filename, ())):
                     cells[value.co_filename] = lines
                 return marshal.loads, (marshal.dumps(value),)
-            if not (share and _is_plain(value) and value.is_cuda):
+            if id(value) not in lent:
                 return super().reducer_override(value)
             shared.append(value.detach())
             arguments = (*private.lend_cuda_memory(shared[-1]), type(value), value.requires_grad)
             return _open_shared, arguments, vars(value) or None, None, None, _fill
 
     pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=Sharing)
-    with _refusing("The workload cannot be shared with another process"), path.open("wb") as file:
-        content = (workload, _forward_digests(workload), cells)  # Pickling the workload fills `cells`.
+    with refusing("The workload cannot be shared with another process"), path.open("wb") as file:
+        content = (workload, Surroundings.of(workload, model), cells)  # Pickling the workload fills `cells`.
         torch.save(content, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return shared
 
@@ -84,20 +90,32 @@ def read_workload(path: Path, device: torch.device | None = None) -> Workload:
     def place(storage: Any, location: str) -> Any:
         return storage.to(device=device) if device and location != "cpu" else None
 
-    with _refusing("The worker cannot rebuild the workload"):
-        workload, digests, cells = torch.load(path, map_location=place, mmap=True, weights_only=False)
-    linecache.cache.update(cells)
-    if patched := [name for name, own in _forward_digests(workload).items() if digests.get(name, own) != own]:
+    with refusing("The worker cannot rebuild the workload"):
+        workload, surroundings, cells = torch.load(path, map_location=place, mmap=True, weights_only=False)
+        patched = surroundings.first_patch()
+    if patched:
         raise NotTransferable(
-            f"The forward of {patched[0]} was patched or edited after its import, so a new process has another."
+            f"{patched} was patched or edited after its import, so a new process has another."
         )
+    linecache.cache.update(cells)
+    surroundings.install()
     if not isinstance(workload.model, str):
         private.register_recordable_outputs(workload.model)
     return cast(Workload, workload)
 
 
-def _forward_digests(workload: Workload) -> dict[str, str]:
-    return {} if isinstance(workload.model, str) else forward_digests(workload.model)
+def parameter_of_subclass(value: object) -> tuple[Any, ...] | None:
+    """How to pickle one, since torch would make a plain parameter of it. None for anything else."""
+    kind = type(value)
+    if (
+        kind is nn.Parameter
+        or not issubclass(kind, nn.Parameter)
+        or kind.__reduce_ex__ is not nn.Parameter.__reduce_ex__
+    ):
+        return None
+    parameter = cast(nn.Parameter, value)
+    arguments = (kind, parameter.data.as_subclass(Tensor), parameter.requires_grad)
+    return nn.Parameter.__new__, arguments, vars(parameter) or None, None, None, _fill
 
 
 class Courier:
@@ -123,13 +141,13 @@ class Courier:
         self._backends |= {id(b): b for b in (*backends, *named.values()) if callable(b)}
         tokens, in_worker = {id(b): token for token, b in self._backends.items()}, self._in_worker
 
-        class Sending(_Pickler):
+        class Sending(WorkloadPickler):
             def persistent_id(self, value: Any) -> Any:
                 token = tokens.get(id(value))
                 return token and (token, None if in_worker else cloudpickle.dumps(value))
 
         message = io.BytesIO()
-        with _refusing("The job's result cannot be pickled" if in_worker else "The plan cannot be pickled"):
+        with refusing("The job's result cannot be pickled" if in_worker else "The plan cannot be pickled"):
             Sending(message).dump((value, named))
         return message.getvalue()
 
@@ -143,14 +161,14 @@ class Courier:
                     backends[token] = pickle.loads(pickled)
                 return backends[token]
 
-        with _refusing("The job cannot be unpickled"):
+        with refusing("The job cannot be unpickled"):
             value, named = Receiving(io.BytesIO(message)).load()
         for name, backend in named.items():
             private.register_backend_again(name, backend)
         return value
 
 
-class _Pickler(cloudpickle.Pickler):
+class WorkloadPickler(cloudpickle.Pickler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._global_names: dict[int, str] = {}
@@ -167,7 +185,7 @@ class _Pickler(cloudpickle.Pickler):
         elif type(value).__name__ == "ConvertOutputsToFp32":
             # Accelerate forbids pickling this, to keep mixed precision out of checkpoints. We want it kept.
             return type(value), (value.model_forward,)
-        return super().reducer_override(value)
+        return parameter_of_subclass(value) or super().reducer_override(value)
 
 
 def _context_variables_used_by(function: FunctionType) -> dict[int, str]:
@@ -191,8 +209,11 @@ def _is_imported(module: ModuleType) -> bool:
     return sys.modules.get(module.__name__) is module
 
 
-def _is_plain(value: Any) -> bool:
-    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+def _can_be_lent(tensor: Tensor) -> bool:
+    is_plain = (
+        type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    )
+    return is_plain and tensor.is_cuda
 
 
 def _open_shared(rebuild: Callable[..., Tensor], handle: tuple[Any, ...], cls: type, grad: bool) -> Tensor:
@@ -205,7 +226,7 @@ def _fill(tensor: Tensor, attributes: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _refusing(problem: str) -> Iterator[None]:
+def refusing(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:

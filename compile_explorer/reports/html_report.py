@@ -20,7 +20,7 @@ h2 { margin-top: 2.5rem } summary { cursor: pointer }
 """
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _METHOD = (
-    "Each plan was timed in pairs with eager; the range of a speed-up is its 99% interval. In the plot, each "
+    "Each plan was timed in pairs with eager; the range of a speed-up is its 99.7% interval. In the plot, each "
     "trial is scaled so that their eager steps agree. A dot marks a break-even, and a diamond a change of lead."
 )
 

@@ -7,6 +7,7 @@ from compile_explorer.errors import TrialError
 from compile_explorer.files import FilePath, write_atomically
 from compile_explorer.results import comparison_file, comparison_table, ranking
 from compile_explorer.results.result import Result
+from compile_explorer.results.result_file import why_impossible
 from compile_explorer.results.text import printable, text_table
 
 if TYPE_CHECKING:
@@ -25,6 +26,9 @@ class Comparison(Mapping[str, Result]):
             raise TrialError(
                 f"These results are of different workloads, so their times cannot be compared: {sorted(workloads)}."
             )
+        for name, result in results.items():
+            if problem := why_impossible(result):
+                raise TrialError(f"In the result {name!r}, {problem}. Leave it out, or measure again.")
         self._results = dict(results)
         self.failures = dict(failures or {})
         """Why the other plans have no result."""

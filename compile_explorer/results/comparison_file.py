@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,7 @@ import pydantic
 
 from compile_explorer.errors import FileError, PlanError
 from compile_explorer.files import FilePath, header_problem, read_json, write_atomically
-from compile_explorer.results.result import Result
+from compile_explorer.results.result import Result, shown_verdict
 from compile_explorer.results.result_file import MAX_BYTES, result_from_data, result_to_data
 
 FORMAT = "compile_explorer.comparison"
@@ -62,11 +61,6 @@ def load_comparison(path: FilePath) -> tuple[dict[str, Result], dict[str, str]]:
             results[name] = result_from_data(saved)
         except (FileError, PlanError) as error:
             raise FileError(f"{refusal} In the result {name!r}: {error}") from None
-        for field in ("speedup", "eager_step_ms"):  # Ranking divides by these.
-            if not 0 < (value := getattr(results[name], field)) < math.inf:
-                raise FileError(
-                    f"{refusal} In the result {name!r}, {field} is {value}. It has to be finite, and above 0."
-                )
     return results, content.failures
 
 
@@ -88,6 +82,7 @@ def _cells(result: Result) -> dict[str, Any]:
         **vars(result),
         **vars(result.environment),
         **(vars(result.generation) if result.generation else {}),
+        "verdict": shown_verdict(result),
         "matches_eager": {True: "true", False: "false", None: ""}[result.matches_eager],
         "speedup_low": low,
         "speedup_high": high,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from compile_explorer.results import ranking, wording
-from compile_explorer.results.result import Result
+from compile_explorer.results.result import Result, shown_verdict
 from compile_explorer.results.text import memory, one_line
 
 _OUTPUTS = {True: "match eager", False: "DIFFER", None: "not compared"}
@@ -41,7 +41,7 @@ def _cells(result: Result) -> dict[str, str]:
     compiled = sum(status.ran_compiled for status in result.regions.values())
     is_wrong = result.matches_eager is False
     cells = {
-        "Verdict": "wrong outputs" if is_wrong else result.verdict or "none",
+        "Verdict": shown_verdict(result) or "none",
         "Speed-up": f"{result.speedup:.2f}× ({low:.2f}–{high:.2f})",
         "Step": wording.milliseconds(result.step_ms),
         "Eager": wording.milliseconds(result.eager_step_ms),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from compile_explorer.errors import TrialError
-from compile_explorer.results.result import Result
+from compile_explorer.results.result import Result, eager_pace_ms
 
 MOST_STEPS = 10**15
 
@@ -31,14 +31,14 @@ class Crossing:
 
 
 def eager_line(results: Mapping[str, Result]) -> Line:
-    return Line(0.0, median(result.eager_step_ms for result in results.values()) / 1000)
+    return Line(0.0, median(map(eager_pace_ms, results.values())) / 1000)
 
 
 def lines(results: Mapping[str, Result]) -> dict[str, Line]:
     """A machine's pace drifts between trials, so each is scaled until their eager steps agree."""
     eager_s = eager_line(results).step_s if results else 0.0
     return {
-        name: Line(result.compile_s * eager_s * 1000 / result.eager_step_ms, eager_s / result.speedup)
+        name: Line(result.compile_s * eager_s * 1000 / eager_pace_ms(result), eager_s / result.speedup)
         for name, result in results.items()
     }
 

@@ -5,11 +5,14 @@ from typing import Literal
 
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
+from compile_explorer.results import wording
 from compile_explorer.results.events import Sample
+from compile_explorer.results.findings import findings, regions_in_words
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.workloads.environment import Environment
 
 Verdict = Literal["faster", "slower", "no clear difference"]
+WRONG_OUTPUTS = "wrong outputs"
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,20 @@ class Result:
     """The model, the kind of step and the inputs' shapes, in words."""
 
     verdict: Verdict | None
+    """On speed alone. Look at `matches_eager` first."""
     reason: str = ""
     """Why there is no verdict."""
     speedup: float
     """Eager's step time over the plan's, from paired steps."""
     speedup_interval: tuple[float, float]
-    """Its 99% confidence interval."""
+    """Its 99.7% confidence interval."""
     step_ms: float
-    """The median, or p50."""
+    """The median, or p50, over the steps on every batch."""
     step_p95_ms: float
     eager_step_ms: float
     eager_step_p95_ms: float
+    eager_mean_step_ms: float | None = None
+    """With several batches: the mean over them, which is what a long job adds up."""
     samples: tuple[Sample, ...]
 
     compile_s: float
@@ -87,21 +93,46 @@ class Result:
         return load_result(path)
 
     def __repr__(self) -> str:
-        low, high = self.speedup_interval
-        compiled = [status for status in self.regions.values() if status.ran_compiled]
-        backends = ", ".join(sorted({status.backend for status in compiled}))
+        statuses = [*self.regions.values(), *([self.loss] if self.loss else ())]
         outputs = {True: "match eager", False: "DIFFER FROM EAGER", None: "not compared"}
         rows = [
-            ("verdict", self.verdict or f"none. {self.reason}"),
-            ("speed-up", f"{self.speedup:.2f}× ({low:.2f} to {high:.2f})"),
+            *self._verdict_rows(),
             ("step", f"{self.step_ms:.2f} ms (eager: {self.eager_step_ms:.2f} ms)"),
+            *self._generation_rows(),
             ("compile", f"{self.compile_s:.1f} s"),
             ("break-even", "none" if self.break_even_steps is None else f"{self.break_even_steps:,} steps"),
-            (
-                "regions",
-                f"{len(compiled)} of {len(self.regions)} ran compiled {backends and f'({backends})'}",
-            ),
+            ("regions", regions_in_words(statuses)),
+            *findings(statuses),
             ("outputs", outputs[self.matches_eager]),
             *(("note", note) for note in self.notes),
         ]
-        return "\n".join([f"Result for {self.workload}", *(f"  {a:<11}{b}".rstrip() for a, b in rows)])
+        lines = [f"Result for {self.workload}", *(f"  {a:<13}{wording.one_line(b)}" for a, b in rows)]
+        return "\n".join(map(wording.printable, lines))
+
+    def _verdict_rows(self) -> list[tuple[str, str]]:
+        if self.matches_eager is False:
+            return [("verdict", f"{WRONG_OUTPUTS}. Do not use this plan, whatever its speed.")]
+        low, high = self.speedup_interval
+        return [
+            ("verdict", self.verdict or f"none. {self.reason}"),
+            ("speed-up", f"{self.speedup:.2f}× ({low:.2f} to {high:.2f})"),
+        ]
+
+    def _generation_rows(self) -> list[tuple[str, str]]:
+        plan, eager = self.generation, self.eager_generation
+        if not (plan and eager):
+            return []
+        return [
+            ("first token", f"{plan.first_token_ms:.2f} ms (eager: {eager.first_token_ms:.2f} ms)"),
+            ("tokens/s", f"{plan.tokens_per_s:,.1f} (eager: {eager.tokens_per_s:,.1f})"),
+        ]
+
+
+def shown_verdict(result: Result) -> str | None:
+    """The verdict for a table or a tile, where wrong outputs come before any speed."""
+    return WRONG_OUTPUTS if result.matches_eager is False else result.verdict
+
+
+def eager_pace_ms(result: Result) -> float:
+    """What each step adds to a long eager job."""
+    return result.eager_mean_step_ms or result.eager_step_ms

@@ -1,8 +1,9 @@
 """Results as versioned JSON."""
 
 import json
-import math
-from dataclasses import fields, replace
+import sys
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, cast
 
 import pydantic
@@ -19,7 +20,9 @@ FORMAT = "compile_explorer.result"
 VERSION = 1
 MAX_BYTES = 64 * 2**20
 
-_POSITIVE = ("speedup", "step_ms", "step_p95_ms", "eager_step_ms", "eager_step_p95_ms")
+_POSITIVE = ("speedup", "step_ms", "step_p95_ms", "eager_step_ms", "eager_step_p95_ms", "eager_mean_step_ms")
+_ADDED_LATER = {"eager_mean_step_ms": None}
+"""Fields that the first release did not write."""
 _NOT_NEGATIVE = ("compile_s", "warm_compile_s", "toolchain_s", "break_even_steps")
 _PLAIN_FIELDS: dict[str, pydantic.TypeAdapter[Any]] = {
     field.name: pydantic.TypeAdapter(cast(Any, field.type))
@@ -41,6 +44,8 @@ def load_result(path: FilePath) -> Result:
 
 
 def result_to_data(result: Result) -> dict[str, Any]:
+    if problem := why_impossible(result):
+        raise FileError(f"This result cannot be saved: {problem}. Measure again.")
     data = {"format": FORMAT, "version": VERSION, "plan": plan_to_data(_with_callables_named(result.plan))}
     data |= {
         name: kind.dump_python(getattr(result, name), mode="json") for name, kind in _PLAIN_FIELDS.items()
@@ -54,25 +59,45 @@ def result_to_data(result: Result) -> dict[str, Any]:
 def result_from_data(data: Any) -> Result:
     if problem := header_problem(data, FORMAT, VERSION, "ce.Plan.load reads plans."):
         raise FileError(problem)
+    data = _ADDED_LATER | data
     # Every field must be there, or a misspelt one would quietly take its default.
     if missing := [name for name in ("plan", *_PLAIN_FIELDS) if name not in data]:
         raise FileError(f"It lacks {', '.join(map(repr, missing))}. Save the result again.")
     values = {name: _checked(name, kind, data[name]) for name, kind in _PLAIN_FIELDS.items()}
-    for name, value in values.items():
-        if name in _POSITIVE + _NOT_NEGATIVE and not _is_possible(name, value):
-            raise FileError(
-                f"{name} is {value}, which no trial measures. Correct it, or save the result again."
-            )
     if values["verdict"] is None and not values["reason"]:
         raise FileError("It has neither a verdict nor a reason for having none. Save the result again.")
     for path, status in data["regions"].items():
         if "state" not in status:  # It would read as "pending".
             raise FileError(f"It lacks regions.{path}.state. Save the result again.")
-    return Result(plan=plan_from_data(data["plan"]), **values)
+    result = Result(plan=plan_from_data(data["plan"]), **values)
+    if problem := why_impossible(result):
+        raise FileError(f"{problem}. Correct it, or save the result again.")
+    return result
 
 
-def _is_possible(name: str, value: float | None) -> bool:
-    return value is None or (math.isfinite(value) and (value > 0 or (value == 0 and name in _NOT_NEGATIVE)))
+def why_impossible(result: Result) -> str | None:
+    """Names a figure, such as a NaN, that ranking and plots could not work with and JSON could not hold."""
+    for name in _PLAIN_FIELDS:
+        for place, value in _numbers(name, getattr(result, name)):
+            if not _is_possible(place, value):
+                return f"{place} is {value}, which no trial measures"
+    return None
+
+
+def _numbers(place: str, value: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(value, int | float):
+        yield place, value
+    elif isinstance(value, tuple | dict) or is_dataclass(value):
+        parts = enumerate(value) if isinstance(value, tuple) else getattr(value, "__dict__", value).items()
+        for key, held in parts:
+            yield from _numbers(f"{place}.{key}", held)
+
+
+def _is_possible(name: str, value: float) -> bool:
+    if name == "largest_difference":
+        return value >= 0
+    is_finite = abs(value) <= sys.float_info.max
+    return is_finite and (value > 0 if name in _POSITIVE else value >= 0 or name not in _NOT_NEGATIVE)
 
 
 def _checked(name: str, kind: pydantic.TypeAdapter[Any], value: Any) -> Any:

@@ -5,15 +5,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len
 
 from compile_explorer.results.result import Result
-
-
-def printable(text: str) -> str:
-    """With line breaks and escape codes spelled out, so that a name cannot redraw the terminal."""
-    return "".join(sign if sign.isprintable() else repr(sign)[1:-1] for sign in text)
-
-
-def one_line(text: object) -> str:
-    return " ".join(str(text).split())
+from compile_explorer.results.wording import one_line, printable
 
 
 def text_table(rows: Sequence[Sequence[str]]) -> str:

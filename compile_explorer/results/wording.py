@@ -1,4 +1,13 @@
-"""Numbers as people read them."""
+"""Numbers and text as people read them."""
+
+
+def printable(text: str) -> str:
+    """With line breaks and escape codes spelled out, so that a name cannot redraw the terminal."""
+    return "".join(sign if sign.isprintable() else repr(sign)[1:-1] for sign in text)
+
+
+def one_line(text: object) -> str:
+    return " ".join(str(text).split())
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:

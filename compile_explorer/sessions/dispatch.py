@@ -4,43 +4,38 @@ import queue
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from compile_explorer.errors import Cancelled, ExplorerError, TrialError
-from compile_explorer.protocol.context import Context, Heartbeat, Host, Job, Outcome
-from compile_explorer.protocol.torch_settings import TorchSettings
-from compile_explorer.protocol.transfer import Courier, NotTransferable, fingerprint, write_workload
+from compile_explorer.protocol.context import Heartbeat, Job, Outcome
+from compile_explorer.protocol.fingerprint import fingerprint
+from compile_explorer.protocol.transfer import Courier, NotTransferable, lendable, write_workload
 from compile_explorer.results.events import Event, Notice, Progress, Sample
-from compile_explorer.sessions.run import Run
+from compile_explorer.sessions.in_process import InProcess
+from compile_explorer.sessions.run import Request
+from compile_explorer.sessions.spare_worker import keep_as_spare, take_spare
 from compile_explorer.sessions.worker_process import WorkerProcess, search_path
-from compile_explorer.worker.execution import LoadJob, execute
+from compile_explorer.worker.execution import LoadJob, UnloadJob
 from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
-from compile_explorer.workloads.workload import Workload
+from compile_explorer.workloads.subject import device_of
 
 CANCEL_GRACE_S = 1.0
 _POLL_S = 0.01
 _LOADING_LIMIT_S = 3600.0
 
 
-@dataclass(frozen=True)
-class Request:
-    run: Run[Any]
-    workload: Workload
-    settings: TorchSettings
-    time_limit_s: float
-
-
 class Dispatcher:
     """All but `closing` and `worker_pid` is for the session's thread alone."""
 
-    def __init__(self, in_process: bool) -> None:
+    def __init__(self, in_process: bool, in_background: bool) -> None:
         self.closing = threading.Event()
         self._in_process = in_process
-        self._host = Host(in_process=True)
+        self._here = InProcess(in_background)
         self._worker: WorkerProcess | None = None
         self._loaded: bytes | None = None
         self._refusal = (b"", "")
@@ -54,58 +49,57 @@ class Dispatcher:
         return worker.pid if worker else None
 
     def execute(self, request: Request) -> Outcome:
+        if isinstance(request.run.job, UnloadJob):
+            return self._leave_as_spare(request)
         if self._in_process:
-            return self._here(request)
+            return self._here.execute(request)
         try:
             loading = self._load_in_worker(request)
             return loading if loading.error else self._exchange(request.run.job, request)
         except NotTransferable as error:
             if isinstance(request.run.job, WarmUpJob):
                 return Outcome()
-            return self._here(
-                request,
-                f"{error} So it is measured in this process: Cancel has to wait for a running compile, and the "
-                "model must not be used until the trial ends. in_process=True asks for that.",
+            reason = (
+                f"{error} So it is measured in this process, where Cancel has to wait for a running compile. "
             )
+        return self._here.execute(request, reason + "in_process=True asks for that.")
 
     def close(self) -> None:
-        self._host.subject = None
+        self._here.close()
         if self._worker:
             self._worker.stop()
         self._worker = self._loaded = None
         self._shared = []
 
-    def _here(self, request: Request, reason: str = "") -> Outcome:
-        def emit(event: Event) -> None:
-            if not isinstance(event, Heartbeat):
-                request.run.emit(event)
-
-        context = Context(self._host, request.run.mailbox, emit)
-        if reason:
-            context.notice(reason)
-        is_loaded = self._host.subject and self._host.subject.workload is request.workload
-        if not (is_loaded and isinstance(request.workload.model, str)):
-            loading = execute(LoadJob(request.workload), context, request.settings)
-            if loading.error:
-                return Outcome(error=loading.error)
-        outcome = execute(request.run.job, context, request.settings)
-        return Outcome(outcome.value, outcome.error)
+    def _leave_as_spare(self, request: Request) -> Outcome:
+        """A worker that has used an accelerator would go on holding some of its memory."""
+        if self._worker and self._file and self._loaded and device_of(request.workload).type == "cpu":
+            outcome = self._exchange(request.run.job, request)
+            if self._worker and not outcome.error:
+                self._file.unlink(missing_ok=True)
+                worker, self._worker = self._worker, None
+                keep_as_spare(worker)
+        self.close()
+        return Outcome()
 
     def _load_in_worker(self, request: Request) -> Outcome:
-        wanted = fingerprint(request.workload)
+        release_cached_memory()
+        lent, risk = lendable(request.workload)
+        wanted = fingerprint(request.workload, request.workload.skeleton, lent)
         if wanted == self._refusal[0]:
             raise NotTransferable(self._refusal[1])
+        request.accept([risk] if risk else [], lambda text: request.run.emit(Notice(text)))
         if self._worker is None or not self._worker.is_alive:
             self.close()
             request.run.emit(Progress("Starting the worker"))
-            self._worker = WorkerProcess()
+            self._worker = take_spare() or WorkerProcess()
         if wanted == self._loaded:
             return Outcome()
         # The worker still has the last file mapped, so it must not be overwritten.
         earlier, self._file = self._file, self._worker.folder / f"workload-{time.monotonic_ns()}.pt"
         self._loaded = None
         try:
-            shared = write_workload(request.workload, self._file)
+            shared = write_workload(request.workload, self._file, lent)
             self._shared += shared
             # The user's limit is for compiles and steps, not for imports and downloads.
             patient = replace(request, time_limit_s=max(request.time_limit_s, _LOADING_LIMIT_S))
@@ -174,6 +168,13 @@ class Dispatcher:
                 step_s = max(event.eager_ms, event.plan_ms) / 1000 if _is_steady(event) else 0.0
                 run.emit(event)
             last_heard = time.monotonic()
+
+
+def release_cached_memory() -> None:
+    """What this process has cached on a GPU is not free for the worker."""
+    for device in (torch.cuda, torch.xpu):
+        if device.is_initialized():
+            device.empty_cache()
 
 
 def _is_steady(event: Event) -> bool:

@@ -1,13 +1,14 @@
-"""Ends a worker, its compilers and its files. Run as a script, it does so when its standard input closes.
+"""Ends a worker, its compilers and its files. Run as a script, it does so when the kernel has ended.
 
-That happens however the kernel ends. It is a process of its own because a hung worker may hold the GIL,
-and it imports nothing of this package, so that it starts at once.
+It is a process of its own because a hung worker may hold the GIL, and it imports nothing of this package, so
+that it starts at once.
 """
 
 import os
 import shutil
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -39,12 +40,22 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def _wait_for_end_of(kernel_pid: int) -> None:
+    """The end of our input tells at once, unless a fork of the kernel still holds that pipe."""
+    reader = threading.Thread(target=os.read, args=(0, 1), daemon=True)
+    reader.start()
+    with suppress(psutil.NoSuchProcess):
+        kernel = psutil.Process(kernel_pid)
+        while reader.is_alive() and _is_alive(kernel):
+            reader.join(0.5)
+
+
 if __name__ == "__main__":
     try:
         watched = psutil.Process(int(sys.argv[1]))
     except psutil.NoSuchProcess:
-        sys.stdin.buffer.read()
+        _wait_for_end_of(int(sys.argv[3]))
         shutil.rmtree(sys.argv[2], ignore_errors=True)
     else:
-        sys.stdin.buffer.read()
+        _wait_for_end_of(int(sys.argv[3]))
         clean_up(watched, sys.argv[2])

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Column
 
 from compile_explorer.errors import ExplorerWarning
+from compile_explorer.protocol.context import WAITING
 from compile_explorer.results.events import Event, Notice, Progress
 from compile_explorer.results.text import printable
 from compile_explorer.sessions.pool import Advance, Listener
@@ -17,7 +18,7 @@ from compile_explorer.sessions.pool import Advance, Listener
 
 @contextmanager
 def shown_progress(show: bool) -> Iterator[Listener]:
-    """Gives a listener for events. Notices become warnings at the end, in the caller's thread."""
+    """Gives a listener for events. Notices become warnings at the end, in the caller's thread, after an error too."""
     # A notebook paints standard error red.
     file = sys.stdout if Console().is_jupyter else sys.stderr
     console = Console(file=file, force_jupyter=False, markup=False, emoji=False, highlight=False)
@@ -38,6 +39,8 @@ def shown_progress(show: bool) -> Iterator[Listener]:
     def listen(event: Event) -> None:
         match event:
             case Progress(text):
+                if text.endswith(WAITING):  # It may last for as long as another explorer's job does.
+                    console.print(f"{printable(text)}.", soft_wrap=True)
                 bar.update(task, description=printable(text))
             case Advance(done, total, text) if show:
                 bar.update(task, completed=done, total=total)
@@ -53,5 +56,5 @@ def shown_progress(show: bool) -> Iterator[Listener]:
     finally:
         if has_bar:
             bar.stop()
-    for notice in notices:
-        warnings.warn(notice, ExplorerWarning, stacklevel=4)
+        for notice in notices:
+            warnings.warn(notice, ExplorerWarning, stacklevel=4)

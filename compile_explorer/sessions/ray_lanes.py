@@ -48,7 +48,7 @@ def ray_lanes(workload: Workload, time_limit_s: float) -> Iterator[list["RayLane
     placements = _placements(ray, workload)
     with tempfile.TemporaryDirectory(prefix="compile-explorer-") as folder:
         file = Path(folder, "workload.pt")
-        write_workload(workload, file, share=False)
+        write_workload(workload, file)
         arguments = ray.put(file.read_bytes()), search_path(), time_limit_s
     with ExitStack() as stack:
         lanes = [RayLane(ray, placement, arguments) for placement in placements]

@@ -1,14 +1,18 @@
-"""The caller's handle on one job."""
+"""The caller's handle on one job, and the request that carries it."""
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from compile_explorer.errors import Cancelled, StillRunning, TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.context import Mailbox, Outcome
+from compile_explorer.protocol.private_copy import NeedsConsent
+from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.results.events import Event, Finished
+from compile_explorer.workloads.workload import Workload
 
 T = TypeVar("T")
 
@@ -75,3 +79,19 @@ class Run(Generic[T]):
         self.emit(Finished())
         self._on_event = None
         self._released.set()
+
+
+@dataclass(frozen=True)
+class Request:
+    run: Run[Any]
+    workload: Workload
+    settings: TorchSettings
+    time_limit_s: float
+    asks_first: bool = False
+    """Where something of the user's may change, end with `NeedsConsent` instead of a warning."""
+
+    def accept(self, risks: Sequence[str], notice: Callable[[str], object]) -> None:
+        if risks and self.asks_first:
+            raise NeedsConsent(" ".join(risks))
+        for risk in risks:
+            notice(risk)

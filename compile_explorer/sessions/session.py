@@ -17,10 +17,11 @@ from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.results.events import Event, Progress
 from compile_explorer.runtime.backends import check_settings
-from compile_explorer.sessions.dispatch import Dispatcher, Request
-from compile_explorer.sessions.run import Run
+from compile_explorer.sessions.dispatch import Dispatcher
+from compile_explorer.sessions.run import Request, Run
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
+from compile_explorer.worker.execution import UnloadJob
 from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload
@@ -37,6 +38,7 @@ class Session:
         in_process: Run jobs on a thread of this process, where they can only be cancelled between steps.
         warm: Start the default backend's toolchain ahead of the first job.
         time_limit_s: How long one compile or one step may take before the worker counts as hung.
+        in_background: The user's own code goes on meanwhile, as in a notebook.
     """
 
     def __init__(
@@ -46,11 +48,14 @@ class Session:
         *,
         warm: bool = True,
         time_limit_s: float = TIME_LIMIT_S,
+        in_background: bool = False,
     ) -> None:
         self.workload = require_workload(workload)
         self.time_limit_s = require_seconds("time_limit_s", time_limit_s)
+        self.asks_first = False
+        """For the jobs that are started from now on; see `Request`."""
         self._warm = warm and not in_process
-        self._dispatcher = Dispatcher(in_process)
+        self._dispatcher = Dispatcher(in_process, in_background)
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._unfinished: list[Run[Any]] = []
         self._lock = threading.Lock()
@@ -80,6 +85,10 @@ class Session:
     def worker_pid(self) -> int | None:
         return self._dispatcher.worker_pid
 
+    def leave_worker_for_the_next(self) -> None:
+        """Once the jobs have ended, give the worker up for a later session to take, where that is safe."""
+        self.start(UnloadJob()).wait()
+
     def close(self) -> None:
         """Cancel all jobs, end the worker and remove its files."""
         with self._lock:
@@ -102,7 +111,9 @@ class Session:
         with self._lock:
             if not self._closed:
                 self._unfinished.append(run)
-                self._requests.put(Request(run, self.workload, settings, self.time_limit_s))
+                # A warm-up runs no step, so it has nothing to ask.
+                asks = self.asks_first and not isinstance(run.job, WarmUpJob)
+                self._requests.put(Request(run, self.workload, settings, self.time_limit_s, asks))
             return not self._closed
 
     def _warm_up(self, settings: TorchSettings) -> None:

@@ -9,14 +9,17 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any, cast
 
 import psutil
 
 from compile_explorer.errors import TrialError
 from compile_explorer.protocol.device_lock import FOLDER_VARIABLE, lock_folder
+from compile_explorer.protocol.user_code import is_installed
 from compile_explorer.sessions import janitor
 
 # The pipes are moved aside before any import, so that nothing printed or read can disturb them.
@@ -25,11 +28,12 @@ import os, sys
 pipes = os.dup(0), os.dup(1)
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 os.dup2(2, 1)
-sys.path[:] = sys.argv[1:]
+sys.path[:] = sys.argv[2:]
 from compile_explorer.worker.serving import serve
-serve(*pipes)
+serve(*pipes, preload=sys.argv[1])
 """
 _LOG_TAIL_BYTES = 2**16
+_PRIVATE_FOLDERS = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def search_path() -> list[str]:
@@ -37,19 +41,20 @@ def search_path() -> list[str]:
 
 
 class WorkerProcess:
-    def __init__(self) -> None:
+    def __init__(self, preload: str = "") -> None:
+        """`preload` names a module to import while it waits for its first job."""
+        self._started, self._conditions = time.time(), _conditions()
         self.folder = Path(tempfile.mkdtemp(prefix="compile-explorer-"))
         self.messages: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         """What the worker has sent. None follows the last message."""
-        private = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-        environment = os.environ | dict.fromkeys(private, str(self.folder))
+        environment = os.environ | dict.fromkeys(_PRIVATE_FOLDERS, str(self.folder))
         environment |= {FOLDER_VARIABLE: str(lock_folder()), "PYTHONFAULTHANDLER": "1"}
         environment |= {
             "HF_HUB_DISABLE_PROGRESS_BARS": "1"
         }  # They would bury the cause of a crash in the log.
         try:
             with (self.folder / "worker.log").open("wb") as log:
-                command = ["-c", _BOOTSTRAP, *search_path()]
+                command = ["-c", _BOOTSTRAP, preload, *search_path()]
                 self._process = _python(command, stdout=subprocess.PIPE, stderr=log, env=environment)
         except OSError:
             shutil.rmtree(self.folder)
@@ -57,13 +62,30 @@ class WorkerProcess:
         self.pid = self._process.pid
         self._handle = psutil.Process(self.pid)
         self._janitor = _python(
-            [janitor.__file__, str(self.pid), str(self.folder)], stdout=subprocess.DEVNULL
+            [janitor.__file__, str(self.pid), str(self.folder), str(os.getpid())], stdout=subprocess.DEVNULL
         )
         threading.Thread(target=self._read, name="compile-explorer-pipe", daemon=True).start()
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
+
+    def is_up_to_date(self) -> bool:
+        """Whether a new worker would start in the same environment, and import the same code."""
+        files = [
+            vars(module).get("__file__")
+            for module in list(sys.modules.values())
+            if isinstance(module, ModuleType)
+        ]
+        # Installing a library changes its folder, so only the user's own files are looked at one by one.
+        own = [file for file in files if isinstance(file, str) and not is_installed(file)]
+        libraries = [folder for folder in sys.path if is_installed(folder)]
+        return self._conditions == _conditions() and not any(map(self._has_changed, own + libraries))
+
+    def memory_bytes(self) -> int:
+        with suppress(psutil.NoSuchProcess):
+            return self._handle.memory_info().rss
+        return 0
 
     def send(self, *message: object) -> None:
         pipe = cast(IO[bytes], self._process.stdin)
@@ -98,11 +120,21 @@ class WorkerProcess:
             with suppress(OSError):
                 cast(IO[bytes], process.stdin).close()
 
+    def _has_changed(self, path: str) -> bool:
+        with suppress(OSError):
+            return Path(path).stat().st_mtime >= self._started
+        return False
+
     def _read(self) -> None:
         with cast(IO[bytes], self._process.stdout) as pipe, suppress(EOFError, pickle.UnpicklingError):
             while True:
                 self.messages.put(pickle.load(pipe))
         self.messages.put(None)
+
+
+def _conditions() -> tuple[Any, ...]:
+    variables = {name: value for name, value in os.environ.items() if name not in _PRIVATE_FOLDERS}
+    return variables, tempfile.gettempdir()
 
 
 def _python(arguments: list[str], **keywords: Any) -> "subprocess.Popen[bytes]":

@@ -6,16 +6,16 @@ a graph. Everything else that Inductor builds passes through here untouched.
 
 import platform
 import sys
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager
 from functools import partialmethod
 from pathlib import Path
 from typing import Any, Protocol
 from unittest.mock import patch
 
 import torch
+
+from compile_explorer.torch_private.thread_patches import ThreadPatches
 
 
 class FileStore(Protocol):
@@ -24,36 +24,24 @@ class FileStore(Protocol):
     def keep(self, key: str, source: Path) -> None: ...
 
 
-_store: ContextVar[FileStore | None] = ContextVar("toolchain_store", default=None)
-# Jobs in the user's process may overlap, each on its thread. The last to leave takes the patches off.
-_lock, _patches, _users = threading.Lock(), ExitStack(), 0
-
-
-@contextmanager
-def toolchain_files_from(store: FileStore) -> Iterator[None]:
+def toolchain_files_from(store: FileStore) -> AbstractContextManager[None]:
     """In this thread, Inductor takes these files from `store`, and leaves there those that it had to build."""
+    return _store.on(store)
+
+
+def _patches() -> Iterator[AbstractContextManager[Any]]:
     from torch._inductor.cpp_builder import CppBuilder
     from torch._inductor.cpu_vec_isa import VecISA
 
-    global _users
-    with _lock:
-        if not _users:
-            for owner, name, ours in ((CppBuilder, "build", _build), (VecISA, "check_build", _check_build)):
-                _patches.enter_context(patch.object(owner, name, partialmethod(ours, getattr(owner, name))))
-        _users += 1
-    token = _store.set(store)
-    try:
-        yield
-    finally:
-        _store.reset(token)
-        with _lock:
-            _users -= 1
-            if not _users:
-                _patches.close()
+    for owner, name, ours in ((CppBuilder, "build", _build), (VecISA, "check_build", _check_build)):
+        yield patch.object(owner, name, partialmethod(ours, getattr(owner, name)))
+
+
+_store: ThreadPatches[FileStore] = ThreadPatches(_patches)
 
 
 def _build(builder: Any, usual: Callable[[Any], None]) -> None:
-    store, target = _store.get(), Path(builder.get_target_file_path())
+    store, target = _store.value, Path(builder.get_target_file_path())
     # Clang's precompiled header holds the path of its source, so it cannot be used from another folder.
     if store is None or target.suffix != ".gch" or "clang" in _compiler().lower():
         usual(builder)
@@ -66,7 +54,7 @@ def _build(builder: Any, usual: Callable[[Any], None]) -> None:
 def _check_build(instructions: Any, usual: Callable[[Any, str], bool], code: str) -> bool:
     from torch._inductor.runtime.runtime_utils import cache_dir
 
-    if (store := _store.get()) is None:
+    if (store := _store.value) is None:
         return usual(instructions, code)
     key = _key(instructions.build_arch_flags(), *instructions.build_macro(), code)
     passed = Path(cache_dir(), "probe-passed")

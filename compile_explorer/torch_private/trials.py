@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
+_MARK_PREFIXES = ("_dynamo_", "_has_dynamo_", "_specialize_on")
 
 
 @contextmanager
@@ -119,8 +120,26 @@ def allow_cuda_graphs_in_this_thread() -> None:
             torch._C._stash_obj_in_tls(name, empty)  # For autograd's threads.
 
 
-def write_count(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
+def memory_of(value: object) -> torch.UntypedStorage | None:
+    """For what a tensor gives a pickler in place of its values; None for anything else."""
+    if type(value) is torch.TypedStorage:
+        return value._untyped_storage
+    return value if type(value) is torch.UntypedStorage else None
+
+
+def storage_like(original: Any, memory: torch.UntypedStorage) -> Any:
+    if isinstance(original, torch.UntypedStorage):
+        return memory
+    return torch.TypedStorage(wrap_storage=memory, dtype=original.dtype, _internal=True)
+
+
+def with_shape_marks_of(source: Tensor, copy: Tensor) -> Tensor:
+    """`mark_dynamic` and its kin leave attributes on a tensor. One that promises an address is not copied."""
+    if copy is not source:
+        for name, value in vars(source).items():
+            if name.startswith(_MARK_PREFIXES) and name != "_dynamo_static_input_type":
+                setattr(copy, name, value.copy() if isinstance(value, set | dict) else value)
+    return copy
 
 
 class WriteGuard(TorchDispatchMode):

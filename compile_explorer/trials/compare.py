@@ -59,7 +59,9 @@ def jobs_for(
             check(plan)
         except ExplorerError as error:
             raise type(error)(f"In the plan {name!r}: {error}") from error
-    return {name: MeasureJob(plan, sampling_s, warm_compile) for name, plan in plans.items()}
+    return {
+        name: MeasureJob(plan, sampling_s, warm_compile, for_ranking=True) for name, plan in plans.items()
+    }
 
 
 def measure_each(jobs: Mapping[str, MeasureJob], pool: Pool) -> tuple[dict[str, Result], dict[str, str]]:

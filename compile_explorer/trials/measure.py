@@ -1,12 +1,10 @@
 """`ce.measure`: one plan against eager."""
 
-import warnings
-
-from compile_explorer.errors import ExplorerWarning
 from compile_explorer.plans.plan import Plan
-from compile_explorer.results.events import Event, Notice
 from compile_explorer.results.result import Result
-from compile_explorer.sessions.session import TIME_LIMIT_S, Session
+from compile_explorer.sessions.lanes import session_for_a_call
+from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.session import TIME_LIMIT_S
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 from compile_explorer.workloads.workload import Workload
 
@@ -23,15 +21,11 @@ def measure(
     """Compile `plan` from nothing in a worker process, and time it against eager.
 
     Args:
-        sampling_s: The longest time to spend on timing steps. Ten pairs are always taken.
+        sampling_s: The time for timing steps. A clear verdict ends that sooner. Ten pairs are always taken,
+            and a slow model without a verdict goes on for up to six times as long.
         warm_compile: Also compile a second time, to see what the disk cache saves.
-        in_process: Use no worker. The model is left as it was, but must not be used meanwhile.
+        in_process: Use no worker, but a copy of the workload in this process.
         time_limit_s: How long one compile or one step may take before the worker counts as hung.
     """
-    events: list[Event] = []
-    with Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session:
-        result = session.start(MeasureJob(plan, sampling_s, warm_compile), events.append).wait()
-    for event in events:
-        if isinstance(event, Notice):
-            warnings.warn(event.text, ExplorerWarning, stacklevel=2)
-    return result
+    with shown_progress(False) as show, session_for_a_call(workload, in_process, time_limit_s) as session:
+        return session.start(MeasureJob(plan, sampling_s, warm_compile), show).wait()

@@ -45,7 +45,7 @@ def nsys_command(workload: Workload, plan: Plan, folder: FilePath = "nsys-run") 
         home = Path(folder).expanduser().resolve()
         home.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home) as drafts:
-            write_workload(workload, Path(drafts, _WORKLOAD), share=False)
+            write_workload(workload, Path(drafts, _WORKLOAD))
             Path(drafts, _JOB).write_bytes(_HEADER + pickle.dumps((search_path(), message)))
             for name in (_WORKLOAD, _JOB):
                 Path(drafts, name).replace(home / name)

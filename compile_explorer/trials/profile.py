@@ -3,8 +3,9 @@
 from compile_explorer.files import FilePath, require_folder_of
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.module_times import Profile
+from compile_explorer.sessions.lanes import session_for_a_call
 from compile_explorer.sessions.progress import shown_progress
-from compile_explorer.sessions.session import TIME_LIMIT_S, Session
+from compile_explorer.sessions.session import TIME_LIMIT_S
 from compile_explorer.worker.jobs.profile_job import REPEATS, ProfileJob
 from compile_explorer.workloads.workload import Workload
 
@@ -30,7 +31,7 @@ def profile(
         require_folder_of(trace)
     with (
         shown_progress(progress) as show,
-        Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session,
+        session_for_a_call(workload, in_process, time_limit_s) as session,
     ):
         found = session.start(job, show).wait()
     if trace is not None:

@@ -1,6 +1,7 @@
 """Running one job where the model is: in the worker, or on a thread of the caller."""
 
 import gc
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 import torch
 
 from compile_explorer.errors import TrialError
-from compile_explorer.protocol.context import Context, Job, Outcome
+from compile_explorer.protocol.context import Context, Host, Job, Outcome
 from compile_explorer.protocol.failures import explained, ran_out_of_memory
+from compile_explorer.protocol.fingerprint import fingerprint
 from compile_explorer.protocol.namespaces import forget_namespaces
+from compile_explorer.protocol.surroundings import forget_surroundings
 from compile_explorer.protocol.torch_settings import TorchSettings
-from compile_explorer.protocol.transfer import read_workload
+from compile_explorer.protocol.transfer import NotTransferable, read_workload
 from compile_explorer.torch_private.toolchain_files import toolchain_files_from
 from compile_explorer.torch_private.trials import (
     allow_cuda_graphs_in_this_thread,
@@ -21,7 +24,7 @@ from compile_explorer.torch_private.trials import (
 )
 from compile_explorer.worker.stepping.toolchain_cache import ToolchainCache, cache_folder
 from compile_explorer.workloads.randomness import own_randomness
-from compile_explorer.workloads.subject import load_subject
+from compile_explorer.workloads.subject import Subject, load_subject
 from compile_explorer.workloads.workload import Workload
 
 
@@ -32,15 +35,19 @@ class LoadJob:
 
     def run(self, context: Context) -> None:
         context.progress("Loading the model")
-        host = context.host
-        had_one, host.subject, host.trials, host.first_size = host.subject is not None, None, 0, 0
-        if had_one and not host.in_process:
-            forget_namespaces()
-            reset_compiler()
-            gc.collect()  # Two models may not fit.
-        with own_randomness():
-            workload = read_workload(self.source) if isinstance(self.source, Path) else self.source
-            host.subject = load_subject(workload)
+        context.host.trials = context.host.first_size = 0
+        _load(context.host, self.source)
+
+
+@dataclass(frozen=True)
+class UnloadJob:
+    """Leaves a worker as good as new, with its toolchains started."""
+
+    plans = ()
+
+    def run(self, context: Context) -> None:
+        _unload(context.host)
+        context.host.trials = 0
 
 
 def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome:
@@ -55,15 +62,51 @@ def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome
             torch.accelerator.device_index(_index(device)),
             toolchain_files_from(ToolchainCache(cache_folder(), context.notice)),
         ):
-            return Outcome(job.run(context))
+            if not isinstance(job, LoadJob | UnloadJob):
+                _load_again_if_changed(context.host)
+            return Outcome(job.run(context), spent=context.host.is_spent)
     except BaseException as error:  # noqa: BLE001  Even a step that calls sys.exit() must give an outcome.
         failure = explained(error)
         if _responds(device):
-            return Outcome(error=failure, spent=ran_out_of_memory(error))
+            return Outcome(error=failure, spent=ran_out_of_memory(error) or context.host.is_spent)
         remedy = "Restart the kernel." if context.host.in_process else "The next trial starts a new worker."
         dead = TrialError(f"{failure}\nThis left {device} unusable in the measuring process. {remedy}")
         dead.__notes__ = getattr(failure, "__notes__", [])
         return Outcome(error=dead, spent=True)
+
+
+def _load(host: Host, source: Workload | Path) -> None:
+    _unload(host)
+    with own_randomness():
+        workload = read_workload(source) if isinstance(source, Path) else source
+        host.subject = load_subject(workload)
+    if isinstance(source, Path):
+        host.loaded = source, _fingerprint(host.subject)
+
+
+def _unload(host: Host) -> None:
+    had_one, host.subject, host.loaded, host.is_touched = host.subject is not None, None, None, False
+    if had_one and not host.in_process:
+        forget_surroundings()
+        forget_namespaces()
+        reset_compiler()
+        gc.collect()  # Two models may not fit.
+
+
+def _load_again_if_changed(host: Host) -> None:
+    """A trial may have written where nothing puts things back, and the next would measure another model."""
+    if host.is_touched and host.loaded and host.subject:
+        file, as_loaded = host.loaded
+        if _fingerprint(host.subject) != as_loaded:
+            _load(host, file)
+    host.is_touched = False
+
+
+def _fingerprint(subject: Subject) -> bytes:
+    try:
+        return fingerprint(subject.workload, subject.model)
+    except NotTransferable:  # A step has stored something that cannot be pickled, so it has changed.
+        return os.urandom(8)
 
 
 def _index(device: torch.device) -> int | None:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from importlib import import_module
 from typing import IO, Any
 
 import psutil
@@ -31,7 +32,7 @@ _JANITOR_PATIENCE_S = 10
 _Order = tuple[bytes, Courier, Mailbox]
 
 
-def serve(input_descriptor: int, output_descriptor: int) -> None:
+def serve(input_descriptor: int, output_descriptor: int, preload: str = "") -> None:
     output, output_lock = os.fdopen(output_descriptor, "wb"), threading.Lock()
     orders: queue.SimpleQueue[_Order] = queue.SimpleQueue()
 
@@ -43,6 +44,9 @@ def serve(input_descriptor: int, output_descriptor: int) -> None:
     threading.Thread(
         target=_listen, args=(os.fdopen(input_descriptor, "rb"), orders, send), daemon=True
     ).start()
+    if preload:
+        with suppress(ImportError):  # The job that needs it meets the same error, and reports it.
+            import_module(preload)
     host = Host(in_process=False)
     while True:
         _serve_order(host, *orders.get(), send)
@@ -105,7 +109,7 @@ def _turn_warnings_into_notices(context: Context) -> None:
 
 
 def _free_memory(host: Host, thoroughly: bool) -> None:
-    if thoroughly and host.trials:
+    if thoroughly and (host.trials or host.subject is None):
         gc.collect()
         # glibc keeps freed tensors' pages for itself, and more of them with each trial.
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

@@ -1,23 +1,20 @@
-"""The arguments of one call to a model: reading them, copying them, and making them up."""
+"""The arguments of one call to a model: reading, copying and describing them."""
 
 import copy
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import WorkloadError
 from compile_explorer.structure.wrappers import wrapped_model
 from compile_explorer.torch_private.modules import without_compile_wrapper
-from compile_explorer.workloads.environment import main_dtype
+from compile_explorer.torch_private.trials import with_shape_marks_of
 
-TOKENS = 32
-IMAGE_SIZE = 224
-AUDIO_SAMPLES = 16_000
-AUDIO_FRAMES = 100
+_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -48,13 +45,13 @@ def as_call(inputs: Any) -> Call:
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A copy of `value` with each tensor changed once. It reaches into containers and KV caches."""
+    """A copy of `value` with each tensor changed once. It reaches into containers and KV caches, and keeps marks."""
     changed: dict[int, Tensor] = {}
 
     def visit(item: Any) -> Any:
         if isinstance(item, Tensor):
             if id(item) not in changed:
-                changed[id(item)] = change(item)
+                changed[id(item)] = with_shape_marks_of(item, change(item))
             return changed[id(item)]
         if isinstance(item, Mapping):
             duplicate: Any = copy.copy(item) if hasattr(item, "__setitem__") else dict(item)
@@ -90,13 +87,16 @@ def fresh_copy(value: Any) -> Any:
 
 
 def describe_inputs(inputs: Any) -> str:
-    shown = (inputs.args, inputs.kwargs) if isinstance(inputs, Call) else (inputs,)
-    shapes = [
-        f"{'' if name.startswith('[') else name} {str(t.dtype).removeprefix('torch.')}{list(t.shape)}".strip()
-        for part in shown
-        for name, t in tensors_in(part)
-    ]
-    return ", ".join(shapes[:4]) + (f" and {len(shapes) - 4} more" if len(shapes) > 4 else "") or "no tensors"
+    return _abridged(_shapes(inputs), ", ") or "no tensors"
+
+
+def describe_batches(batches: Sequence[Any]) -> str:
+    """The same for two lists of batches only if they have the same shapes, in any order."""
+    if len(batches) == 1:
+        return describe_inputs(batches[0])
+    counts = sorted(Counter(map(describe_inputs, batches)).items())
+    kinds = [f"{count} of {shapes}" for shapes, count in counts]
+    return f"{len(batches)} batches: {_abridged(kinds, '; ')}"
 
 
 def innermost(model: nn.Module) -> Any:
@@ -111,74 +111,21 @@ def is_hugging_face(model: nn.Module) -> bool:
     return hasattr(model, "main_input_name") and hasattr(model, "config")
 
 
-def made_up_inputs(model: nn.Module, for_generate: bool) -> dict[str, Tensor]:
-    """One random example on the CPU, shaped by a Hugging Face model's config."""
-    model = innermost(model)
-    config, dtype = model.config, main_dtype(model)
-    accepted = inspect.signature(type(model).forward).parameters
-    generator = torch.Generator().manual_seed(0)
-
-    def tokens(text: Any) -> Tensor:
-        length = min(TOKENS, (getattr(text, "max_position_embeddings", None) or 2 * TOKENS) // 2)
-        return torch.randint(text.vocab_size, (1, length if length > 0 else TOKENS), generator=generator)
-
-    def make(name: str) -> Tensor:
-        if name == "input_ids":
-            if not config.is_encoder_decoder:
-                return tokens(config.get_text_config())
-            encoder = config.encoder if _has(config, "encoder") else config
-            return tokens(encoder.get_text_config())
-        if name == "decoder_input_ids":
-            return tokens(config.get_text_config(decoder=True))
-        return torch.randn(_SHAPES[name](config), generator=generator).to(dtype)
-
-    names = [model.main_input_name]
-    if (
-        hasattr(model, "get_text_features")
-        and hasattr(model, "get_image_features")
-        and not model.can_generate()
-    ):
-        names = ["input_ids", "pixel_values"]
-    if config.is_encoder_decoder and "decoder_input_ids" in accepted and not for_generate:
-        names.append("decoder_input_ids")
-    try:
-        return {name: make(name) for name in names}
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise WorkloadError(
-            f"Cannot make up {' and '.join(names)} from the config of {type(model).__name__} ({error!r}). "
-            "Pass inputs, such as what its processor returns."
-        ) from error
+def _shapes(inputs: Any) -> list[str]:
+    shown = (inputs.args, inputs.kwargs) if isinstance(inputs, Call) else (inputs,)
+    return [
+        f"{'' if name.startswith('[') else name} {str(t.dtype).removeprefix('torch.')}{list(t.shape)}".strip()
+        for part in shown
+        for name, t in tensors_in(part)
+    ]
 
 
-def _image_shape(config: Any) -> tuple[int, ...]:
-    vision = getattr(config, "vision_config", None) or (config.encoder if _has(config, "encoder") else config)
-    size = getattr(vision, "image_size", None) or IMAGE_SIZE
-    frames = (vision.num_frames,) if hasattr(vision, "num_frames") else ()
-    return (
-        1,
-        *frames,
-        getattr(vision, "num_channels", 3),
-        *((size, size) if isinstance(size, int) else size),
-    )
-
-
-def _feature_shape(config: Any) -> tuple[int, ...]:
-    if hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
-        # The encoder halves the frames, and wants one for each of its positions.
-        return (1, config.num_mel_bins, 2 * config.max_source_positions)
-    width = getattr(config, "input_feat_per_channel", None) or config.feature_projection_input_dim
-    return (1, AUDIO_FRAMES, width)
-
-
-def _audio_shape(config: Any) -> tuple[int, ...]:
-    return (1, config.max_length, config.num_mel_bins) if _has(config, "num_mel_bins") else (1, AUDIO_SAMPLES)
-
-
-_SHAPES = {"pixel_values": _image_shape, "input_features": _feature_shape, "input_values": _audio_shape}
-
-
-def _has(config: Any, name: str) -> bool:
-    return getattr(config, name, None) is not None
+def _abridged(parts: list[str], separator: str) -> str:
+    """The digest tells two lists apart that differ only in what is left out."""
+    if len(parts) <= _SHOWN:
+        return separator.join(parts)
+    digest = hashlib.blake2s(repr(parts).encode(), digest_size=4).hexdigest()
+    return f"{separator.join(parts[:_SHOWN])} and {len(parts) - _SHOWN} more (#{digest})"
 
 
 def _is_record(value: Any) -> bool:

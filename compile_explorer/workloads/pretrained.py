@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from compile_explorer.errors import ModelError
+from compile_explorer.workloads.libraries import missing_library
 
 
 def load_skeleton(name: str) -> nn.Module:
@@ -42,6 +43,8 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if advice := missing_library(error):
+            raise ModelError(f"Cannot load the model {name!r}: {advice}") from error
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ModelError(
             f"Cannot load the model {name!r}: {cause}\nCheck the name, the connection and, for a gated model, "

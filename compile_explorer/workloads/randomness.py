@@ -1,18 +1,30 @@
 """The random state of torch, Python and NumPy. Speech models, for one, draw their masks from NumPy."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
 
 import numpy
 import torch
 
 from compile_explorer.runtime.backends import default_device
+from compile_explorer.torch_private.thread_patches import ThreadPatches
+
+
+def generators_left_alone() -> AbstractContextManager[None]:
+    """For a thread beside a free notebook: it sets no generator's state, since the user may be drawing too."""
+    return _left_alone.on(True)
 
 
 @contextmanager
 def own_randomness() -> Iterator[None]:
     """Afterwards the random state is as it was before."""
+    if _left_alone.value:
+        yield
+        return
     accelerator = default_device()
     module = torch.get_device_module(accelerator)
     # Reading a card's state would start a context on it, so take only the one in use.
@@ -29,8 +41,37 @@ def own_randomness() -> Iterator[None]:
 
 def seed_step(seed: int, device: torch.device) -> None:
     """Unlike `torch.manual_seed`, this leaves other devices alone."""
+    if _left_alone.value:
+        return
     random.seed(seed)
     numpy.random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def users_random_state(device: torch.device) -> Any:
+    """Changes with each draw from a generator that is left alone; None where the trial has its own."""
+    if not _left_alone.value:
+        return None
+    on_device = [] if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device).tolist()
+    return torch.get_rng_state().tolist(), on_device, random.getstate(), repr(numpy.random.get_state()[1:3])
+
+
+def _patches() -> Iterator[AbstractContextManager[Any]]:
+    """Dynamo puts the states back after each compile, and the user would then draw the same numbers again."""
+
+    def unless_left_alone(set_state: Callable[..., None]) -> Callable[..., None]:
+        @wraps(set_state)
+        def maybe_set(*args: Any, **kwargs: Any) -> None:
+            if not _left_alone.value:
+                set_state(*args, **kwargs)
+
+        return maybe_set
+
+    setters = [(owner, "set_rng_state") for owner in (torch, torch.random, torch.cuda, torch.xpu)]
+    for owner, name in (*setters, (random, "setstate")):
+        yield patch.object(owner, name, unless_left_alone(getattr(owner, name)))
+
+
+_left_alone: ThreadPatches[bool] = ThreadPatches(_patches)

@@ -10,13 +10,8 @@ from torch import nn
 from compile_explorer.errors import ModelError
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.torch_private.modules import own_tensors
-from compile_explorer.workloads.inputs import (
-    describe_inputs,
-    is_hugging_face,
-    made_up_inputs,
-    map_tensors,
-    tensors_in,
-)
+from compile_explorer.workloads.inputs import describe_batches, is_hugging_face, map_tensors, tensors_in
+from compile_explorer.workloads.made_up import made_up_inputs
 from compile_explorer.workloads.pretrained import load_pretrained
 from compile_explorer.workloads.workload import Workload
 
@@ -31,10 +26,7 @@ class Subject:
 
     def describe(self) -> str:
         kind = "custom step" if self.workload.step else self.workload.kind
-        inputs = (
-            describe_inputs(self.batches[0]) if len(self.batches) == 1 else f"{len(self.batches)} batches"
-        )
-        return f"{self.workload.name}, {kind}, {inputs}"
+        return f"{self.workload.name}, {kind}, {describe_batches(self.batches)}"
 
 
 def load_subject(workload: Workload) -> Subject:
@@ -43,7 +35,7 @@ def load_subject(workload: Workload) -> Subject:
     if isinstance(model, str):
         model = load_pretrained(model, workload.dtype, device)
     if not batches:
-        batches = (made_up_inputs(model, workload.kind == "generate") if is_hugging_face(model) else None,)
+        batches = (made_up_inputs(model, workload) if is_hugging_face(model) else None,)
     if isinstance(workload.model, str) or not workload.batches:
         batches, targets = map_tensors(lambda tensor: tensor.to(device), (batches, targets))
     if workload.kind == "generate" and not hasattr(model, "generate"):

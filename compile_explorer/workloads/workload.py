@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from itertools import islice
+from numbers import Integral
 from typing import Any, Literal, get_args
 
 import torch
@@ -37,6 +38,8 @@ class Workload:
         autocast: The dtype to autocast to.
         dtype: For a model given by name. The default is float32 on the CPU, else the checkpoint's.
         device: For a model given by name. The default is the accelerator, if there is one.
+        batch_size: For made-up inputs. The default is 1.
+        sequence_length: For made-up inputs, the number of tokens. The default is 32.
     """
 
     def __init__(
@@ -53,6 +56,8 @@ class Workload:
         autocast: torch.dtype | None = None,
         dtype: torch.dtype | str | None = None,
         device: torch.device | str | None = None,
+        batch_size: int | None = None,
+        sequence_length: int | None = None,
     ) -> None:
         self.model = os.fspath(model) if isinstance(model, str | os.PathLike) else require_module(model)
         self.kind, self.step, self.loss, self.optimizer = kind, step, loss, optimizer
@@ -63,9 +68,11 @@ class Workload:
         self.batches = _copies("batches", batches if inputs is None else [inputs])
         """Empty where the inputs are to be made up."""
         self.targets = _copies("targets", targets)
+        self.batch_size, self.sequence_length = batch_size, sequence_length
         self._held_user_compiles = False
         """Set in a pickle, where `Module.compile()` leaves no trace."""
         self._check_step()
+        self._check_sizes()
         self._check_model()
 
     @classmethod
@@ -130,6 +137,18 @@ class Workload:
         if not self.step:
             for batch in self.batches:
                 as_call(batch)
+
+    def _check_sizes(self) -> None:
+        for name, size in (("batch_size", self.batch_size), ("sequence_length", self.sequence_length)):
+            if size is None:
+                continue
+            if isinstance(size, bool) or not isinstance(size, Integral) or not 1 <= int(size) < 2**31:
+                raise WorkloadError(f"{name} is a whole number, 1 or more, not {size!r:.40}.")
+            if self.batches or not (isinstance(self.model, str) or is_hugging_face(self.model)):
+                raise WorkloadError(
+                    f"{name} is for the inputs that are made up for a Hugging Face model. Leave it out, and "
+                    "pass inputs of that size."
+                )
 
     def _check_model(self) -> None:
         if isinstance(self.optimizer, torch.optim.Optimizer):

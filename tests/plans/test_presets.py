@@ -24,5 +24,5 @@ def test_the_explorer_the_command_line_and_tuning_agree(name):
     model = build("llama", num_hidden_layers=2)
     with ce.explore(model, tokens(), in_process=True) as ex:
         ex.preset(name)
-    plans = [ex.plan, load_plan(name, None, None), *([plan_for(name, Settings())] if ex.plan.rules else [])]
+    plans = [ex.plan, load_plan(name, {}), *([plan_for(name, Settings())] if ex.plan.rules else [])]
     assert [set(resolve(model, plan)) for plan in plans] == [REGIONS[name]] * len(plans)

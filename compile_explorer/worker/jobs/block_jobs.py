@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from statistics import median
 from typing import Any
 
@@ -53,6 +54,9 @@ class Survey:
     """The keys of `SCOPES` that make sense for this model."""
     variants: tuple[Variant, ...]
     """Empty if the blocks cannot be measured alone."""
+    has_nvfuser: bool = True
+    workload: str = ""
+    """As a result describes it."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ class SurveyJob:
                 tuple(usable),
                 _scopes(steps.model, variants),
                 variants,
+                device.type == "cuda" and any(map(find_spec, ("nvfuser_direct", "nvfuser"))),
+                steps.subject.describe(),
             )
             try:
                 for alone in _alone(steps, variants):
@@ -101,7 +107,9 @@ class BlocksJob:
         return (Plan((Rule("@root", self.settings),)),)
 
     def run(self, context: Context) -> tuple[Result, ...]:
-        job = MeasureJob(self.plans[0], self.sampling_s / len(self.variants), warm_compile=False)
+        job = MeasureJob(
+            self.plans[0], self.sampling_s / len(self.variants), False, for_ranking=True, patience=1
+        )
         with context.exclusive(), prepared_steps(context) as steps:
             return tuple(replace(job.run(alone), artifacts={}) for alone in _alone(steps, self.variants))
 

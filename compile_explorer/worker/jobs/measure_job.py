@@ -8,7 +8,14 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.context import Context
 from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.result import Generation, Result
-from compile_explorer.results.statistics import break_even_steps, paired_speedup, percentile
+from compile_explorer.results.statistics import (
+    PATIENCE,
+    TELLING_PAIRS,
+    StoppingRule,
+    break_even_steps,
+    paired_speedup,
+    percentile,
+)
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private.trials import empty_compile_caches
 from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
@@ -28,6 +35,9 @@ class MeasureJob:
     plan: Plan
     sampling_s: float = SAMPLING_S
     warm_compile: bool = True
+    for_ranking: bool = False
+    patience: float = PATIENCE
+    """This and `for_ranking` are those of `StoppingRule`."""
 
     def __post_init__(self) -> None:
         require_seconds("sampling_s", self.sampling_s)
@@ -82,10 +92,14 @@ class MeasureJob:
         first_steps_s = pairing.warm_up()
 
         context.progress("Timing")
-        pairs = pairing.sample(self.sampling_s)
+        rule = StoppingRule(self.sampling_s, self.for_ranking, self.patience)
+        pairs = pairing.sample(rule)
         samples = tuple(pair.sample for pair in pairs)
         steady = [pair for pair in pairs if not pair.sample.recompiled]
         eager_ms, plan_ms = [p.eager.step_ms for p in steady], [p.planned.step_ms for p in steady]
+        # A sample is a mean over the batches, which would hide a slow one among quick ones.
+        each_eager_ms = [ms for pair in steady for ms in pair.eager.each_ms]
+        each_plan_ms = [ms for pair in steady for ms in pair.planned.each_ms]
         speedup = paired_speedup(samples)
         late_s = sum(s.plan_ms - median(plan_ms) for s in samples if s.recompiled) * len(steps.batches) / 1000
         compile_s = _compile_s(pairing, first_steps_s + late_s)
@@ -102,6 +116,15 @@ class MeasureJob:
         notes = [note for status in statuses for note in status.notes]
         notes += _shortfall(statuses) if not reason else []
         notes += [agreement.note] if agreement.note and not agreement.is_random else []
+        if (
+            rule.is_extended
+            and not reason
+            and speedup.verdict == "no clear difference"
+            and len(steady) < TELLING_PAIRS
+        ):
+            notes.append(
+                f"Only {len(steady)} pairs fit into {rule.limit_s:g} s. A larger sampling_s may tell more."
+            )
         result = Result(
             plan=self.plan,
             workload=subject.describe(),
@@ -109,10 +132,11 @@ class MeasureJob:
             reason=reason,
             speedup=speedup.estimate,
             speedup_interval=(speedup.low, speedup.high),
-            step_ms=percentile(plan_ms, 50),
-            step_p95_ms=percentile(plan_ms, 95),
-            eager_step_ms=percentile(eager_ms, 50),
-            eager_step_p95_ms=percentile(eager_ms, 95),
+            step_ms=percentile(each_plan_ms, 50),
+            step_p95_ms=percentile(each_plan_ms, 95),
+            eager_step_ms=percentile(each_eager_ms, 50),
+            eager_step_p95_ms=percentile(each_eager_ms, 95),
+            eager_mean_step_ms=median(eager_ms) if len(steps.batches) > 1 else None,
             samples=samples,
             compile_s=compile_s,
             break_even_steps=None if reason else break_even_steps(compile_s, median(eager_ms), speedup),
@@ -127,7 +151,7 @@ class MeasureJob:
             nvtx=nvtx,
             notes=tuple(dict.fromkeys(notes)),
             environment=describe_environment(
-                subject.model, subject.device, subject.workload.autocast, context.host.in_process
+                subject.model, subject.device, steps.autocast, context.host.in_process
             ),
             artifacts=artifacts,
         )
@@ -136,7 +160,7 @@ class MeasureJob:
 
 def _compile_s(pairing: Pairing, extra_step_s: float) -> float:
     """Some of the cost comes only when a graph first runs: autotuning, recording CUDA graphs, Thunder."""
-    in_regions_s = sum(status.compile_s for status in pairing.statuses())
+    in_regions_s = pairing.compile_s()
     return max(in_regions_s, extra_step_s) if in_regions_s else 0.0
 
 

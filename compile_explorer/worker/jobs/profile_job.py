@@ -22,8 +22,9 @@ from compile_explorer.results.events import Sample
 from compile_explorer.results.module_times import Profile
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.worker.stepping.intercept import intercepting
-from compile_explorer.worker.stepping.pairing import Pairing
+from compile_explorer.worker.stepping.pairing import Pairing, settings_in
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps
+from compile_explorer.worker.stepping.toolchain import start_toolchains
 from compile_explorer.workloads.clocks import synchronize
 
 REPEATS, MOST_REPEATS = 3, 100
@@ -49,12 +50,14 @@ class ProfileJob:
     def run(self, context: Context) -> Profile:
         with context.exclusive(), prepared_steps(context) as steps, Pairing(steps) as pairing:
             tree = ModuleTree(steps.model)
+            start_toolchains(context, settings_in(steps, self.plan))
             context.progress("Compiling")
             pairing.use(self.plan)
             pairing.warm_up()
             eager_ms, plan_ms = _step_times(pairing)
             context.progress("Profiling")
             before = pairing.compilations()
+            retire_after_profiling(context, context.subject.device)
             recorded = self._record(pairing, tree)
             if pairing.compilations() != before:
                 context.notice("Something compiled again while it was profiled, and that time is counted.")
@@ -114,6 +117,19 @@ class ProfileJob:
             recorded: dict[str, Any] = json.loads(file.read_bytes(), strict=False)
         recorded.pop("traceName", None)
         return recorded
+
+
+def retire_after_profiling(context: Context, device: torch.device) -> None:
+    """CUPTI stays attached and slows each launch. Eager has more of those, so later plans would look better."""
+    if device.type != "cuda":
+        return
+    if context.host.in_process:
+        context.notice(
+            "CUDA's profiler stays attached to this process and slows eager most, which flatters later speed-ups "
+            "measured in it. Restart the kernel before you trust those."
+        )
+    else:
+        context.host.is_spent = True
 
 
 def _step_times(pairing: Pairing) -> tuple[float, float]:

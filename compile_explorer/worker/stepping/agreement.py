@@ -102,7 +102,7 @@ def _beyond_rounding(
 
 
 def _outside(steps: Steps, expected: Seen, actual: Seen) -> list[str]:
-    dtypes = {steps.workload.autocast, main_dtype(steps.model)}
+    dtypes = {steps.autocast, main_dtype(steps.model)}
     if steps.subject.device.type == "cuda" and uses_tf32():
         dtypes.add(torch.float16)  # TF32 has as many digits.
 

@@ -13,17 +13,14 @@ from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context
 from compile_explorer.results.events import RegionUpdate, Sample
-from compile_explorer.results.statistics import FEWEST_PAIRS, paired_speedup
+from compile_explorer.results.statistics import FEWEST_PAIRS, StoppingRule
 from compile_explorer.runtime.apply import apply_with_tree, forget_graphs
 from compile_explorer.runtime.functions import compile_function
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private import trials as private
 from compile_explorer.worker.stepping.steps import Steps, Timing
 
-MOST_PAIRS = 2000
 MOST_RECOMPILES = 100
-TIGHT = 1.02
-"""Sampling stops early once the interval's ends are within this factor."""
 # CUDA graphs warm up in the first pass and record in the second.
 _WARM_UP_PASSES = 3
 
@@ -91,6 +88,9 @@ class Pairing:
         """Of the regions and the loss."""
         return [*self.applied.status().values(), *([self._loss.status()] if self._loss else ())]
 
+    def compile_s(self) -> float:
+        return sum(status.compile_s for status in self.statuses())
+
     def warm_up(self) -> float:
         """Run until steps are steady. Gives the seconds that compiling added to them."""
         before = self.compilations()
@@ -100,12 +100,15 @@ class Pairing:
     def switch(self, plan: Plan, index: int) -> tuple[float, Sample | None]:
         """`use` and `warm_up`. Where the plan's graphs exist, its first steps already give a sample."""
         self.use(plan)
-        before, self._is_switching = self.compilations(), True
+        before, spent_s, self._is_switching = self.compilations(), self.compile_s(), True
         try:
             first = self.pair(index)
         finally:
             self._is_switching = False
-        return (0.0, first.sample) if self._is_steady(before) else (self._settle(first.planned, before), None)
+        if self._is_steady(before):
+            return 0.0, first.sample
+        # Where every step compiles, none stands out from the others, so the regions' own clocks count too.
+        return max(self._settle(first.planned, before), self.compile_s() - spent_s), None
 
     def pair(self, index: int, before_each: Callable[[], None] = lambda: None) -> Pair:
         before = self.compilations()
@@ -119,28 +122,27 @@ class Pairing:
             Sample(index, eager.step_ms, planned.step_ms, self.compilations() != before), eager, planned
         )
 
-    def sample(self, seconds: float) -> list[Pair]:
-        """Pairs until the interval is tight or the time is up. Whether it excludes 1 plays no part."""
+    def sample(self, rule: StoppingRule) -> list[Pair]:
         pairs: list[Pair] = []
-        begin, steady, next_look = time.monotonic(), 0, 2 * FEWEST_PAIRS
-        while steady < MOST_PAIRS:
+        steady: list[Sample] = []
+        begin, context = time.monotonic(), self.steps.context
+        while True:
             pairs.append(self.pair(len(pairs)))
-            self.steps.context.emit(pairs[-1].sample)
-            steady += not pairs[-1].sample.recompiled
-            elapsed = time.monotonic() - begin
-            if len(pairs) - steady > MOST_RECOMPILES and steady < FEWEST_PAIRS:
+            context.emit(sample := pairs[-1].sample)
+            if not sample.recompiled:
+                steady.append(sample)
+                was_extended = rule.is_extended
+                if rule.is_over(steady, time.monotonic() - begin):
+                    return pairs
+                if rule.is_extended and not was_extended:
+                    context.progress(f"No verdict yet, so timing for up to {rule.limit_s:g} s")
+            elif len(pairs) - len(steady) > MOST_RECOMPILES and len(steady) < FEWEST_PAIRS:
                 raise TrialError(
                     f"Something compiled again in more than {MOST_RECOMPILES} steps, so there is no steady step "
                     "to time. Lower recompile_limit: the region then falls back, and its status names the guard."
                 )
-            if steady >= FEWEST_PAIRS and elapsed >= seconds:
-                break
-            # A short calm spell says little about the machine, so a tenth of the time is always used.
-            if steady >= next_look and elapsed >= seconds / 10:
-                speedup, next_look = paired_speedup([pair.sample for pair in pairs]), steady * 5 // 4
-                if speedup.high / speedup.low <= TIGHT:
-                    break
-        return pairs
+            elif len(steady) >= FEWEST_PAIRS and time.monotonic() - begin >= rule.limit_s:
+                return pairs
 
     def compilations(self) -> int:
         return self.applied.compilations + (int(self._loss.compilations) if self._loss else 0)

@@ -1,21 +1,19 @@
-"""Lets steps write to a model and leaves no trace: what they write to is swapped for a copy.
+"""Lets steps start again from a model's first weights: what they write to is swapped for a copy.
 
-The original memory is never written. In the worker it may be the user's own, shared on a GPU.
+The model is the worker's or a private copy, but on a GPU, or where no copy fits, its memory is the user's own.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 
-import psutil
 import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import TrialError
 from compile_explorer.torch_private.trials import WriteGuard
+from compile_explorer.workloads.room import SMALL_BYTES, free_bytes
 
-# Batch norm writes its statistics without declaring it, so buffers up to this size are always copied.
-_SMALL_BYTES = 2**20
 _PROBES = 4
 
 
@@ -94,7 +92,7 @@ def scratch(model: nn.Module) -> Iterator[Scratch]:
     state = Scratch(model)
     try:
         model.zero_grad()
-        state.copy(buffer for buffer in model.buffers() if _address(buffer) and buffer.nbytes <= _SMALL_BYTES)
+        state.copy(buffer for buffer in model.buffers() if _address(buffer) and buffer.nbytes <= SMALL_BYTES)
         yield state
     finally:
         state.release()
@@ -119,12 +117,7 @@ def _address(tensor: Tensor) -> int:
 def _check_room(tensors: list[Tensor]) -> None:
     for device in {tensor.device for tensor in tensors}:
         needed = sum(tensor.nbytes for tensor in tensors if tensor.device == device)
-        if device.type == "cuda":
-            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            free = torch.cuda.mem_get_info(device)[0] + cached
-        else:
-            free = psutil.virtual_memory().available
-        if needed > free:
+        if needed > (free := free_bytes(device)):
             raise TrialError(
                 f"The step writes to {needed / 2**30:.1f} GiB of weights. They are copied so that yours stay as "
                 f"they are, but {device} has only {free / 2**30:.1f} GiB free. Freeze what you do not train, "

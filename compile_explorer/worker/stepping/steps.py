@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from compile_explorer.errors import ExplorerError, WorkloadError
 from compile_explorer.protocol.context import Context
@@ -22,7 +23,8 @@ from compile_explorer.workloads.clocks import Stopwatch, synchronize
 from compile_explorer.workloads.environment import lacks_bf16, main_dtype
 from compile_explorer.workloads.generation import FixedTokens, TokenTimer, generate, keep_generate_eager
 from compile_explorer.workloads.inputs import as_call, describe_inputs, fresh_copy, innermost, tensors_in
-from compile_explorer.workloads.randomness import own_randomness, seed_step
+from compile_explorer.workloads.libraries import missing_library
+from compile_explorer.workloads.randomness import own_randomness, seed_step, users_random_state
 from compile_explorer.workloads.training import default_loss, make_optimizer, takes_target, with_labels
 
 GRADIENT = "gradient of "
@@ -35,6 +37,8 @@ class Timing:
     step_ms: float
     first_token_ms: float = 0.0
     tokens: float = 0.0
+    each_ms: tuple[float, ...] = ()
+    """The step on each batch."""
 
 
 class Steps:
@@ -47,6 +51,8 @@ class Steps:
         self.loss = self.workload.loss
         """The loss that steps call; a plan swaps in its compiled form."""
         self.around_step: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.autocast = self.workload.autocast
+        """The dtype that steps really autocast to. The model or a custom step may ask for that itself."""
         self.optimizer: torch.optim.Optimizer | None = None
         self._loss_takes_target = self.loss is not None and takes_target(
             self.loss, bool(self.subject.targets)
@@ -71,7 +77,8 @@ class Steps:
             output = self._step(*arguments, on_token=timer)
             timings.append((timer.stopwatch.read_ms(), timer.first_ms, timer.tokens_in(output)))
             del output
-        return Timing(*map(fmean, zip(*timings, strict=True)))
+        each_ms, first_token_ms, tokens = zip(*timings, strict=True)
+        return Timing(fmean(each_ms), fmean(first_token_ms), fmean(tokens), each_ms)
 
     def observe(self, index: int, seed: int) -> dict[str, Tensor]:
         """What a step computes from the first weights, by name, on the CPU."""
@@ -101,7 +108,8 @@ class Steps:
                 if self.workload.kind == "train" and self.loss is None:
                     batches[index] = with_labels(self.model, batch, self._autocast())
                     self.batches = tuple(batches)
-                self.state.copy_what_is_written_by(lambda index=index: self.run(index))  # type: ignore[misc]
+                with _AutocastWatcher(self):
+                    self.state.copy_what_is_written_by(partial(self.run, index))
                 synchronize(self.subject.device)
 
     def _arguments(self, index: int) -> tuple[Any, Any]:
@@ -145,24 +153,42 @@ class Steps:
         return nullcontext() if dtype is None else torch.autocast(self.subject.device.type, dtype)
 
 
+class _AutocastWatcher(TorchFunctionMode):
+    def __init__(self, steps: Steps) -> None:
+        super().__init__()
+        self._steps = steps
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        steps, kind = self._steps, self._steps.subject.device.type
+        if not steps.autocast and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            steps.autocast = torch.get_autocast_dtype(kind)
+        return func(*args, **(kwargs or {}))
+
+
 @contextmanager
 def prepared_steps(context: Context) -> Iterator[Steps]:
     """Steps that have run once in eager mode. On leaving, the model and the random state are as they were."""
     subject = context.subject
     context.host.trials += 1
-    uses_bf16 = torch.bfloat16 in (main_dtype(subject.model), subject.workload.autocast)
-    if uses_bf16 and lacks_bf16(subject.device):
-        context.notice(
-            "This card only emulates bfloat16, which is slow and which Inductor skips. Use float16."
-        )
+    context.host.is_touched = True
     if subject.workload.holds_user_compiles():
         context.notice("What you had compiled in this model runs eager here, unless the plan compiles it.")
     context.progress("Running eager")
-    model = subject.model
-    with own_randomness(), plans_set_aside(model), without_user_compiles(model), scratch(model) as state:
+    model, loss = subject.model, subject.workload.loss
+    stateful = nn.ModuleList([model, loss]) if isinstance(loss, nn.Module) else model
+    with own_randomness(), plans_set_aside(model), without_user_compiles(model), scratch(stateful) as state:
         keep_generate_eager(model)
-        steps = Steps(context, state)
+        steps, drawn = Steps(context, state), users_random_state(subject.device)
         steps.prepare()
+        if drawn != users_random_state(subject.device):
+            context.notice(
+                "Random numbers were drawn during the first step. In this process a step draws them from your own "
+                "generators, which move on."
+            )
+        if torch.bfloat16 in (main_dtype(model), steps.autocast) and lacks_bf16(subject.device):
+            context.notice(
+                "This card only emulates bfloat16, which is slow and which Inductor skips. Use float16."
+            )
         yield steps
 
 
@@ -173,6 +199,8 @@ def _rejections_explained(steps: Steps, index: int) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, ExplorerError) or ran_out_of_memory(error) or is_full_disk(error):
             raise
+        if advice := missing_library(error):
+            raise WorkloadError(f"With nothing compiled, a step fails: {advice}") from error
         model = innermost(steps.model)
         which = f"batch {index}" if len(steps.batches) > 1 else "its inputs"
         if not steps.workload.batches:

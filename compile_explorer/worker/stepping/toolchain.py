@@ -38,10 +38,11 @@ def start_toolchains(context: Context, wanted: Iterable[Settings]) -> float:
 
 
 def compile_a_block(plan: Plan, device: torch.device) -> None:
+    # It draws no random number, since the generators may be the user's.
     with own_randomness(), empty_compile_caches(), torch.no_grad():
         block = _Block().to(device)
         with apply(block, plan):
-            block(torch.randn(1, 2, 8, _WIDTH, device=device))
+            block(torch.ones(1, 2, 8, _WIDTH, device=device))
 
 
 class _Block(nn.Module):
@@ -49,8 +50,8 @@ class _Block(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.project = nn.Linear(_WIDTH, _WIDTH)
+        self.weight, self.bias = nn.Parameter(torch.eye(_WIDTH)), nn.Parameter(torch.ones(_WIDTH))
 
     def forward(self, x: Tensor) -> Tensor:
-        mixed = self.project(functional.scaled_dot_product_attention(x, x, x))
+        mixed = functional.linear(functional.scaled_dot_product_attention(x, x, x), self.weight, self.bias)
         return functional.layer_norm(x + functional.silu(mixed), (_WIDTH,))

@@ -1,0 +1,71 @@
+"""Telling the user's code from a library's, and finding the variables that a function uses."""
+
+import dis
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def is_users(thing: FunctionType | type) -> bool:
+    """A notebook's code has no file, and counts."""
+    if isinstance(thing, FunctionType):
+        return not is_installed(thing.__globals__.get("__file__"))
+    if thing.__module__.partition(".")[0] in {*sys.stdlib_module_names, "torch"}:
+        return False  # Their compiled parts have no file either.
+    return not is_installed(getattr(sys.modules.get(thing.__module__), "__file__", None))
+
+
+@cache
+def is_installed(file: str | None) -> bool:
+    if not file:
+        return False
+    path = Path(file)
+    homes = (_PACKAGE, sysconfig.get_path("stdlib"))
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(
+        map(path.is_relative_to, homes)
+    )
+
+
+def cells_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def enclosed_by(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in cells_of(function).items():
+        with suppress(ValueError):  # It has no value yet.
+            values[name] = cell.cell_contents
+    return values
+
+
+def globals_used_by(function: FunctionType) -> dict[str, Any]:
+    names = names_in(function.__code__, "LOAD_GLOBAL")
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+@cache
+def names_in(code: CodeType, *operations: str) -> tuple[str, ...]:
+    """Those that these operations work on, here or in a nested function or comprehension."""
+    own = [step.argval for step in dis.get_instructions(code) if step.opname in operations]
+    nested = (part for part in code.co_consts if isinstance(part, CodeType))
+    return tuple(dict.fromkeys([*own, *(name for part in nested for name in names_in(part, *operations))]))
+
+
+def functions_in(attribute: object) -> Iterator[FunctionType]:
+    """Those that run for a class's attribute: behind a descriptor, and beneath each decorator."""
+    if isinstance(attribute, staticmethod | classmethod):
+        attribute = attribute.__func__
+    elif isinstance(attribute, property):
+        attribute = attribute.fget
+    seen = set()
+    while isinstance(attribute, FunctionType) and attribute not in seen:
+        seen.add(attribute)
+        yield attribute
+        attribute = getattr(attribute, "__wrapped__", None)

@@ -1,0 +1,57 @@
+"""Running a job on a thread of the user's own process, on a copy of the workload."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+from compile_explorer.errors import TrialError
+from compile_explorer.protocol.context import Context, Heartbeat, Host, Outcome
+from compile_explorer.protocol.private_copy import private_copy
+from compile_explorer.results.events import Event, Progress
+from compile_explorer.sessions.run import Request
+from compile_explorer.worker.execution import LoadJob, execute
+from compile_explorer.workloads.randomness import generators_left_alone
+from compile_explorer.workloads.workload import Workload
+
+
+class InProcess:
+    def __init__(self, in_background: bool) -> None:
+        self._in_background = in_background
+        self._host = Host(in_process=True)
+        self._loaded_by_name: Workload | None = None
+
+    def execute(self, request: Request, reason: str = "") -> Outcome:
+        def emit(event: Event) -> None:
+            if not isinstance(event, Heartbeat):
+                request.run.emit(event)
+
+        context = Context(self._host, request.run.mailbox, emit)
+        if reason:
+            context.notice(reason)
+        try:
+            with generators_left_alone() if self._in_background else nullcontext():
+                outcome = self._load(request, context)
+                if not outcome.error:
+                    outcome = execute(request.run.job, context, request.settings)
+        finally:
+            if self._loaded_by_name is None:
+                self.close()  # The next job copies the model as it is then.
+        return Outcome(outcome.value, outcome.error)
+
+    def close(self) -> None:
+        self._host.subject = self._loaded_by_name = None
+
+    def _load(self, request: Request, context: Context) -> Outcome:
+        context.emit(Progress("Copying the model"))
+        copy = private_copy(request.workload)
+        if copy.workload is request.workload and self._in_background:
+            raise TrialError(
+                f"{copy.risks[0]} That is not safe while your notebook goes on. Use ce.measure, which blocks."
+            )
+        request.accept(copy.risks, context.notice)
+        for remark in copy.remarks:
+            context.notice(remark)
+        if self._host.subject and self._loaded_by_name is request.workload:
+            self._host.subject = replace(self._host.subject, workload=copy.workload)
+            return Outcome()
+        self._loaded_by_name = request.workload if isinstance(request.workload.model, str) else None
+        return execute(LoadJob(copy.workload), context, request.settings)
