@@ -58,5 +58,5 @@ class ExplorerWarning(UserWarning):
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that names the entries of `known` nearest to `word`; empty if there are none."""
-    nearest = get_close_matches(word, list(known), n=3, cutoff=0.0)
+    nearest = get_close_matches(word[:200], list(known), n=3, cutoff=0.0)
     return f"Nearest: {', '.join(map(repr, nearest))}." if nearest else ""

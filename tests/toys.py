@@ -25,6 +25,25 @@ class Block(nn.Module):
         return x + self.dropout(torch.tanh(self.linear(x)))
 
 
+SHIFT = 0.0
+
+
+def shifted(x):
+    return x + SHIFT
+
+
+class Scaled(nn.Module):
+    """What it computes depends on its class and this module, and on nothing that it holds."""
+
+    scale = 1.0
+
+    def activate(self, x):
+        return nn.functional.gelu(x)
+
+    def forward(self, x):
+        return shifted(self.activate(x) * self.scale)
+
+
 def stack(width=16, dropout=0.0):
     torch.manual_seed(0)
     return nn.Sequential(*(Block(width, dropout) for _ in range(3)))

@@ -192,10 +192,11 @@ def tune(
         "plan": plan_to_data(found.plan),
         "results": {n: result_to_data(r) for n, r in found.results.items()},
     }
-    code = Exit.OK if found.within_memory and found.total_s else Exit.UNFIT
+    code = Exit.OK if found.within_memory and found.confirmed else Exit.UNFIT
     code = Exit.TRIAL_FAILED if found.failures and not (found.results or found.blocks) else code
     code = Exit.INTERRUPTED if found.stopped == "cancelled" else code
-    return Answer(repr(found), data, code, {found.plan.save: save_plan})
+    # The file may hold a plan that was measured.
+    return Answer(repr(found), data, code, {found.plan.save: save_plan if found.confirmed else None})
 
 
 @app.command()

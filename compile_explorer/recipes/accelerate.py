@@ -1,13 +1,18 @@
 """Hugging Face Accelerate: the whole model, or its repeated blocks and the rest."""
 
+import os
 from typing import Any
 
+import torch
+
+from compile_explorer.files import unquoted_boolean
 from compile_explorer.plans.plan import Plan
-from compile_explorer.recipes.entries import keys_of
+from compile_explorer.recipes.entries import entry, keys_of
 from compile_explorer.recipes.sections import Keys, Options, Reading, Section
 
 _PREFIX = "dynamo_"
 _LAUNCHER_KEYS = {"compute_environment", "distributed_type", "mixed_precision", "num_processes"}
+_PRECISION_KEYS = ("mixed_precision", "use_cpu")
 _VARIABLES = {
     _PREFIX + name: f"ACCELERATE_DYNAMO_{name.upper()}"
     for name in ("backend", "mode", "use_fullgraph", "use_dynamic", "use_regional_compilation")
@@ -41,6 +46,11 @@ def read(reading: Reading) -> Plan:
         reading.note_missing("'dynamo_backend'" if in_file else "'dynamo_config' section")
     if backend in ("no", "false") or keys.dynamo_disable:
         return Plan()
+    if _turns_tf32_on(reading) and torch.backends.cuda.matmul.fp32_precision != "tf32":
+        reading.notices.append(
+            "With Dynamo on and no mixed precision, Accelerate turns TF32 on for CUDA, and a plan does not. For "
+            'its speed and its rounding, call torch.set_float32_matmul_precision("high").'
+        )
     return Plan().compile(
         "@repeated, @rest" if keys.dynamo_use_regional_compilation else "@root",
         backend=backend,
@@ -49,6 +59,19 @@ def read(reading: Reading) -> Plan:
         fullgraph=keys.dynamo_use_fullgraph,
         dynamic=keys.dynamo_use_dynamic,
     )
+
+
+def _turns_tf32_on(reading: Reading) -> bool:
+    """A launcher's file may be meant for another machine. Of a bare section we only know this one."""
+    keys = keys_of(reading.config, _PRECISION_KEYS)
+    precision, use_cpu = (
+        reading.plain(Section((key,), entry(reading.config, key))) if key in keys else None
+        for key in _PRECISION_KEYS
+    )
+    if unquoted_boolean(use_cpu) is True or (precision is None and not torch.cuda.is_available()):
+        return False
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") if precision is None else precision
+    return unquoted_boolean(precision) is False
 
 
 def _entries(reading: Reading) -> dict[str, Any] | None:

@@ -59,7 +59,8 @@ class Interpolator:
         if not has_resolver:
             return self._follow(resolver, location, depth)
         if resolver == "oc.decode":
-            return parse_yaml(arguments.strip("'\""), "The argument of oc.decode")
+            decoded = parse_yaml(arguments.strip("'\""), "The argument of oc.decode")
+            return decoded if isinstance(decoded, str) else self.plain(decoded, location, depth)
         if resolver not in ("oc.env", "env"):
             raise ValueError(f"the resolver {resolver!r} is never run. Use oc.env, or write the value itself")
         name, has_default, default = (part.strip().strip("'\"") for part in arguments.partition(","))

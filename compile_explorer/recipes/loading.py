@@ -68,7 +68,7 @@ def _read(config: Any, system: str, model: nn.Module | ModuleTree | None) -> Pla
             raise
         # The plan may be meant for another machine, or for a backend that is registered later.
         reading.notices.append(f"This plan cannot be applied here as it stands. {error}")
-    for notice in reading.notices:
+    for notice in (*reading.notices, *(f"The compile section is missing. {m}" for m in reading.near_misses)):
         warnings.warn(f"{name}: {notice}", ExplorerWarning, stacklevel=3)
     return plan
 

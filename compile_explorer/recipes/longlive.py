@@ -30,10 +30,12 @@ def read(reading: Reading) -> Plan:
     section = reading.outermost(_has_our_keys, _TorchCompile.model_fields)
     if section is None:
         if keys_of(reading.config):
+            reading.note_misspelt([_SWITCH])
             reading.note_missing(f"{_SWITCH!r} key")
         return Plan()
     entries = reading.entries(section, _TorchCompile.model_fields, _SWITCH)
     if _SWITCH not in entries:
+        reading.note_misspelt([_SWITCH])
         reading.note_missing(f"{_SWITCH!r} key")
     elif str(entries[_SWITCH]).strip().lower() == "auto":
         entries[_SWITCH] = True

@@ -5,6 +5,7 @@ from typing import Any
 
 from compile_explorer.errors import did_you_mean
 from compile_explorer.plans.plan import Plan
+from compile_explorer.recipes import nemo_automodel
 from compile_explorer.recipes.entries import entry, is_list, keys_of
 from compile_explorer.recipes.nemo_selectors import translate
 from compile_explorer.recipes.sections import Backend, Count, Keys, Options, Reading, Section
@@ -54,8 +55,14 @@ _SECTION_NAMES = ("jit", "jit_config")
 
 
 def read(reading: Reading) -> Plan:
+    sections = _sections(reading)
+    if not sections and (automodel := nemo_automodel.find(reading)):
+        return nemo_automodel.read(reading, automodel)
+    if sections is None:
+        reading.note_misspelt([nemo_automodel.SECTION, *_SECTION_NAMES])
+        reading.note_missing("'compile' section, nor one with 'module_selector' or NeMo's '_target_'")
     plan = Plan()
-    for section in _sections(reading):
+    for section in sections or ():
         keys = _read_form(reading, section)
         settings = _settings(reading, keys)
         if settings is None:
@@ -69,13 +76,15 @@ def read(reading: Reading) -> Plan:
     return plan
 
 
-def _sections(reading: Reading) -> list[Section]:
-    """NeMo takes one configuration or a list of them, wherever the recipe puts it."""
+def _sections(reading: Reading) -> list[Section] | None:
+    """NeMo takes one configuration or a list of them, wherever the recipe puts it. None if there is no trace of one."""
     if reading.config is None:
         return []
     is_switched_off = False
     for level in reading.levels([*_KNOWN, *_SECTION_NAMES]):
         found = [s for s in level if _is_marked(s.value) or (s.location and s.location[-1] in _SECTION_NAMES)]
+        for section in found:
+            reading.note_unindented(section, _KNOWN)
         if members := [member for section in found for member in _members(section)]:
             return members
         is_switched_off |= bool(found)  # Some other `jit: false` must not hide a section further down.
@@ -84,8 +93,7 @@ def _sections(reading: Reading) -> list[Section]:
     is_target_alone = keys_of(reading.config) == ["_target_"]
     if is_list(reading.config) or is_target_alone or reading.is_bare_section(_KNOWN - {"_target_"}):
         return _members(Section((), reading.config))
-    reading.note_missing("section with 'module_selector' or NeMo's '_target_'")
-    return []
+    return None
 
 
 def _members(section: Section) -> list[Section]:
@@ -110,6 +118,10 @@ def _class_name(value: Any) -> str:
 
 
 def _read_form(reading: Reading, section: Section) -> _Selected:
+    if holder := next((name for name in _SECTION_NAMES if name in keys_of(section.value)), None):
+        # Only such a key makes what holds the section look like the section.
+        stray = next((key for key in keys_of(section.value) if key in _KNOWN), "_target_")
+        raise reading.error(f"{stray!r} stands beside {holder!r}. If it belongs in that section, indent it.")
     entries = reading.entries(section, _KNOWN)
     if type(selector := entries.get("module_selector")) is int:  # YAML reads the child 0 as a number.
         entries["module_selector"] = str(selector)

@@ -6,13 +6,15 @@ from torch import nn
 
 from compile_explorer.errors import RecipeError, SelectorError, did_you_mean
 from compile_explorer.recipes.sections import Reading
-from compile_explorer.structure.selector_syntax import Selector, is_plain
+from compile_explorer.structure.selector_syntax import MAX_TERM, Selector, is_plain
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import ModuleTree, Node, join
 from compile_explorer.structure.wrappers import sole_model
 
 
 def translate(reading: Reading, selector: str) -> Selector:
+    if len(selector) > MAX_TERM:
+        raise reading.error(f"module_selector has {len(selector):,} characters; the limit is {MAX_TERM:,}.")
     names = [] if selector in ("", "*") else selector.split(".")
     cut = next((index for index, name in enumerate(names) if "*" in name), len(names))
     names, wildcard, dropped = names[:cut], "".join(names[cut : cut + 1]), names[cut + 1 :]
@@ -100,7 +102,7 @@ def _nemo_matches(
         return [node]
     try:
         pattern = re.compile(re.sub(r"\*+", ".*", wildcard))
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise reading.error(f"module_selector: {wildcard!r} is no regular expression: {error}.") from None
     matches = [child for name, child in node.inner.children.items() if pattern.match(name)]
     if not matches:

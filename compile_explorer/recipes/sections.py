@@ -1,7 +1,7 @@
 """Finding the compile section of a configuration, and reading its keys as people write them."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -11,12 +11,13 @@ import pydantic
 
 from compile_explorer.errors import RecipeError, did_you_mean
 from compile_explorer.files import unquoted_boolean
-from compile_explorer.recipes.entries import Location, entry, is_list, is_record, keys_of
+from compile_explorer.recipes.entries import Location, brief, entry, is_list, is_record, keys_of
 from compile_explorer.recipes.interpolation import Interpolator
+from compile_explorer.recipes.near_misses import HOLD_MAPPINGS, could_be_ours, misspelt
 from compile_explorer.structure.tree import ModuleTree
 
 _NOTHING = ("", "none", "null")
-_HOLD_MAPPINGS = ("options", "dynamo_options", "kwargs", "torch_kwargs")
+_LONGEST_KEY, _LONGEST_MESSAGE = 64, 800
 
 
 def _unquote_booleans(options: dict[str, Any]) -> dict[str, Any]:
@@ -47,6 +48,7 @@ K = TypeVar("K", bound=Keys)
 class Section:
     location: Location
     value: Any
+    parent: Any = None
 
 
 @dataclass(frozen=True)
@@ -57,16 +59,20 @@ class Reading:
     config: Any
     tree: ModuleTree | None
     notices: list[str] = field(default_factory=list)
+    near_misses: list[str] = field(default_factory=list)
+    """Told with the section that is missing, or else alone."""
 
     def __post_init__(self) -> None:
         is_data = is_record(self.config) or (is_list(self.config) and self.system == "nemo")
         if self.config is not None and not is_data:
             raise self.error(
-                f"Expected keys and values, but got {self.config!r:.80}. "
+                f"Expected keys and values, but got {brief(self.config)}. "
                 "Pass a mapping, an object with those attributes, or a YAML or JSON file."
             )
 
     def error(self, problem: str) -> RecipeError:
+        if len(problem) > _LONGEST_MESSAGE:  # It quotes a value. The remedy is at its end.
+            problem = f"{problem[: _LONGEST_MESSAGE // 2]} … {problem[-_LONGEST_MESSAGE // 2 :]}"
         return RecipeError(f"{self.system}: {problem}")
 
     def levels(self, wanted: Iterable[str]) -> Iterator[list[Section]]:
@@ -81,7 +87,8 @@ class Reading:
                     for key in keys_of(parent.value, wanted):
                         # OmegaConf raises on what it cannot resolve, which is no concern outside the section.
                         with suppress(ValueError):
-                            level.append(Section((*parent.location, str(key)), entry(parent.value, key)))
+                            held = entry(parent.value, key)
+                            level.append(Section((*parent.location, str(key)), held, parent.value))
 
     def outermost(self, is_it: Callable[[Section], bool], wanted: Iterable[str]) -> Section | None:
         for level in self.levels(wanted):
@@ -96,13 +103,44 @@ class Reading:
     def named(self, name: str, known: Iterable[str]) -> Section | None:
         """The section under the key `name`, or the configuration itself if that is the section."""
         found = self.outermost(lambda section: section.location[-1:] == (name,), [name])
-        return found or (Section((), self.config) if self.is_bare_section(known) else None)
+        if found:
+            self.note_unindented(found, known)
+        elif self.is_bare_section(known):
+            return Section((), self.config)
+        else:
+            self.note_misspelt([name])
+        return found
+
+    def note_misspelt(self, names: Sequence[str]) -> None:
+        """For a configuration that has none of these keys."""
+        sections = (section for level in self.levels(()) for section in level if section.location)
+        for section in sections:
+            if name := misspelt(section.location[-1], names):
+                self.near_misses.append(
+                    f"It has {'.'.join(section.location)!r:.200}. Is that meant to be {name!r}?"
+                )
+                return
+
+    def note_unindented(self, section: Section, known: Iterable[str]) -> None:
+        if not isinstance(section.parent, Mapping):
+            return
+        missing = set(known) - {*keys_of(section.value, known), "_target_"}
+        for key in (key for key in section.parent if key in missing):
+            with suppress(ValueError):  # As in `levels`.
+                if could_be_ours(key, section.parent[key]):
+                    self.notices.append(
+                        f"{key!r} stands beside {'.'.join(section.location)!r:.200}, so it is not read. If it "
+                        "belongs in that section, indent it."
+                    )
 
     def is_bare_section(self, known: Iterable[str]) -> bool:
         """Tells a section, even one with mistyped keys, from a whole configuration that has none."""
         known, keys = list(known), keys_of(self.config, known)
-        nested = [k for k in keys if k not in _HOLD_MAPPINGS and is_record(entry(self.config, k))]
-        ours = [k for k in keys if k not in nested and get_close_matches(str(k).lower(), known, 1, 0.8)]
+        nested = {k for k in keys if k not in HOLD_MAPPINGS and is_record(entry(self.config, k))}
+        short = [
+            str(k).lower() for k in keys if k not in nested and isinstance(k, str) and len(k) < _LONGEST_KEY
+        ]
+        ours = [key for key in short if get_close_matches(key, known, 1, 0.8)]
         return 2 * len(ours) >= len(keys) or (bool(ours) and not nested)
 
     def plain(self, section: Section) -> Any:
@@ -116,7 +154,7 @@ class Reading:
         value = section.value if is_record(section.value) else self.plain(section)
         if value is not None and not is_record(value):
             where = ".".join(section.location)
-            raise self.error(f"{where!r} must hold keys and values, but is {value!r:.80}.")
+            raise self.error(f"{where!r} must hold keys and values, but is {brief(value)}.")
         entries = {}
         for key in keys_of(value, known):
             if str(key).startswith(prefix):
@@ -143,7 +181,7 @@ class Reading:
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             raise self.error(
-                f"Invalid {problem['loc'][0]}={problem['input']!r:.80}: "
+                f"Invalid {problem['loc'][0]}={brief(problem['input'])}: "
                 f"{problem['msg'].removeprefix('Value error, ')}."
             ) from None
 
@@ -163,7 +201,8 @@ class Reading:
         return found
 
     def note_missing(self, what: str) -> None:
-        self.notices.append(f"This configuration has no {what}, so the plan is eager. Is the system right?")
+        hint = self.near_misses.pop() if self.near_misses else "Is the system right?"
+        self.notices.append(f"This configuration has no {what}, so the plan is eager. {hint}")
 
     def mode_for(
         self, backend: Backend, key: str, mode: str | None, default: str | None = None

@@ -12,6 +12,9 @@ from compile_explorer.files import MAX_NESTING, too_deep
 MAX_BYTES = 2**20
 MAX_VALUES = 200_000
 """Counted as if every alias were written out."""
+MAX_CHARACTERS = 8 * MAX_BYTES
+"""Counted in the same way."""
+MAX_DIGITS = 1000
 
 _SafeLoader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -31,6 +34,13 @@ class _Loader(_SafeLoader):
             return {"_target_": tag.rpartition(":")[2], **self.construct_mapping(node, deep=True)}
         return Tagged(tag)
 
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        # Python cannot print a longer one, and YAML's 1:2:3 takes quadratic time.
+        if len(node.value) > MAX_DIGITS:
+            problem = f"a number is longer than the limit of {MAX_DIGITS:,} characters"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return _SafeLoader.yaml_constructors[node.tag](self, node)
+
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         # An anchor is flattened again for each merge, and then holds overridden keys by right.
         if not vars(node).setdefault("is_checked", False):
@@ -39,13 +49,15 @@ class _Loader(_SafeLoader):
             for key, _ in node.value:
                 if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                     if key.value in seen:
-                        problem = f"the key {key.value!r} appears twice"
+                        problem = f"the key {key.value!r:.80} appears twice"
                         raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                     seen.add(key.value)
         super().flatten_mapping(node)
 
 
 _Loader.add_multi_constructor("", _Loader.construct_tagged)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
 # PyYAML reads 1e-3 as text; OmegaConf and JSON read it as a number.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
@@ -68,14 +80,14 @@ def parse_yaml(content: bytes | str, name: str) -> Any:
             f" (line {mark.line + 1}:{mark.column + 1}, {_line(content, mark.line)!r:.60})" if mark else ""
         )
         raise FileError(
-            f"{name} is not valid YAML{where}: {', '.join(filter(None, (error.context, error.problem)))}. "
+            f"{name} is not valid YAML{where}: {', '.join(filter(None, (error.context, error.problem))):.300}. "
             "Indent with spaces, and quote a value that starts with * or @."
         ) from None
     except (yaml.reader.ReaderError, UnicodeDecodeError, UnicodeEncodeError) as error:
         raise FileError(f"{name} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from None
-    except (ValueError, KeyError, AttributeError) as error:
-        # How PyYAML refuses 2025-13-45 or `!!bool maybe`.
-        raise FileError(f"{name} holds a value that YAML cannot read: {error}. Quote it.") from None
+    except (ValueError, LookupError, AttributeError, TypeError, ArithmeticError) as error:
+        # How PyYAML refuses 2025-13-45, `!!bool maybe`, `!!int ""` or a list as a key.
+        raise FileError(f"{name} holds a value that YAML cannot read: {error!s:.200}. Quote it.") from None
     if len(documents) > 1:
         raise FileError(
             f"{name} holds {len(documents)} YAML documents. Keep the one with the compile section."
@@ -91,31 +103,34 @@ def _line(content: bytes | str, number: int) -> str:
 
 def _check_limits(content: bytes | str, name: str) -> None:
     """Reads the stream of events, so nothing is built before it is known to be small."""
-    values = 0
-    anchors: dict[str | None, tuple[int, int]] = {}  # The values and levels that an alias stands for.
-    opened: list[tuple[str | None, int]] = []  # Each open collection's anchor, and the values before it.
+    values = characters = 0
+    anchors: dict[str | None, tuple[int, int, int]] = {}  # The values, characters and levels of each.
+    opened: list[tuple[str | None, int, int]] = []  # Each open collection's anchor, and the counts before it.
     levels_below = [0]
     for event in yaml.parse(content, _Loader):
         levels = 0
         if isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, values))
+            opened.append((event.anchor, values, characters))
             levels_below.append(0)
-            anchors[event.anchor] = (MAX_VALUES, 0)  # An alias inside its own anchor never ends.
+            anchors[event.anchor] = (MAX_VALUES, 0, 0)  # An alias inside its own anchor never ends.
             values += 1
         elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
+            anchor, values_before, characters_before = opened.pop()
             levels = levels_below.pop() + 1
-            anchors[anchor] = (values - before, levels)
+            anchors[anchor] = (values - values_before, characters - characters_before, levels)
         elif isinstance(event, yaml.AliasEvent):
-            size, levels = anchors.get(event.anchor, (1, 0))
-            values += size
+            size, length, levels = anchors.get(event.anchor, (1, 0, 0))
+            values, characters = values + size, characters + length
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = (1, len(event.value), 0)
+            values, characters = values + 1, characters + len(event.value)
         else:
             values += 1
         levels_below[-1] = max(levels_below[-1], levels)
         if len(opened) + levels > MAX_NESTING:
             raise too_deep(name)
-        if values > MAX_VALUES:
+        if values > MAX_VALUES or characters > MAX_CHARACTERS:
+            limit = f"{MAX_VALUES:,} values" if values > MAX_VALUES else f"{MAX_CHARACTERS:,} characters"
             raise FileError(
-                f"{name} is past the limit of {MAX_VALUES:,} values, with its aliases written out. "
-                "Keep the compile section only."
+                f"{name} is past the limit of {limit}, with its aliases written out. Keep the compile section only."
             )

@@ -9,15 +9,20 @@ from compile_explorer.results.result import Result
 from compile_explorer.results.text import duration, headline, printable, text_table
 
 EAGER = "eager"
+YOURS = "your plan"
 Stopped = Literal["finished", "budget", "cancelled"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Tuning:
     name: str
-    """The winner: a key of `results`, or `"eager"`."""
+    """The winner: a key of `results`, or `"eager"`. Unless `confirmed`, it only names what you had."""
     reason: str
     """Why it won."""
+    confirmed: bool
+    """False if the search ended without evidence for any winner, eager included."""
+    plan: Plan
+    """The best plan for the job, which is empty if eager won. Unless `confirmed`, the one that you had."""
     steps: int
     stopped: Stopped
     """Unless it is `"finished"`, the winner is the best so far."""
@@ -37,11 +42,6 @@ class Tuning:
     def result(self) -> Result | None:
         """The winner's trial; None for eager."""
         return self.results.get(self.name)
-
-    @property
-    def plan(self) -> Plan:
-        """The best plan for the job. It is empty if eager won."""
-        return self.result.plan if self.result else Plan()
 
     def __repr__(self) -> str:
         rows = [

@@ -206,6 +206,12 @@ def apply_with_tree(model: nn.Module, tree: ModuleTree, plan: Plan) -> Applied:
     return applied
 
 
+def keep_fallbacks(earlier: Applied, applied: Applied) -> None:
+    """Regions that fell back under the earlier plan, and have the same settings now, do not try again."""
+    for path in earlier._runners.keys() & applied._runners.keys():
+        applied._runners[path].keep_fallback_of(earlier._runners[path])
+
+
 def applied_to(model: nn.Module) -> Applied | None:
     """The plan that is on this model or `compiled_copy`, if there is one."""
     for applied in _in_force:

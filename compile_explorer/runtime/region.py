@@ -77,6 +77,10 @@ class RegionRunner:
             return nvtx_ranges.run_region(self.path, self._run, args, kwargs)
         return self._run(args, kwargs)
 
+    def keep_fallback_of(self, earlier: "RegionRunner") -> None:
+        if earlier.settings == self.settings and earlier.status().state == "fell_back":
+            self._tally.continue_from(earlier._tally)
+
     def traced(self) -> None:
         self._tally.is_inlined = True
 

@@ -29,6 +29,12 @@ class Tally:
             self._eager_calls += 1
             self._why_eager = call.why_eager
 
+    def continue_from(self, earlier: "Tally") -> None:
+        for name in ("graphs", "calls", "spent", "limit_reason", "compile_s", "breaks", "recompiles"):
+            setattr(self._region, name, getattr(earlier._region, name))
+        self.failure, self.last_graphs = earlier.failure, earlier.last_graphs
+        self._eager_calls = earlier._eager_calls
+
     def status(self) -> RegionStatus:
         region, graphs = self._region, list(self._region.graphs)
         state, reason = self._state()

@@ -11,10 +11,14 @@ Selector = str | Sequence[str]
 
 KEYWORDS = ("@root", "@repeated", "@layers", "@rest")
 ANY_LEVELS = "**"
+MAX_TERM = 2000
+"""Characters of one path, or between two commas."""
+MAX_PATTERNS = 2000
+"""Each may walk the whole model, which a plain path does not."""
 
 _TERM = re.compile(r"(?P<path>(?:[^:\[\]]|\[[^\[\]]*\])*)(?::(?P<class_name>[^:.\[\]]+))?")
 _PART = re.compile(r"(?P<name>[^\[\]]*)(?P<positions>(?:\[[^\[\]]*\])*)")
-_NUMBER = r"\s*([+-]?[0-9]{1,18})?\s*"
+_NUMBER = r"\s*+([+-]?[0-9]{1,18})?\s*+"
 _POSITION = re.compile(f"{_NUMBER}(?::{_NUMBER}(?::{_NUMBER})?)?")
 
 
@@ -35,16 +39,30 @@ def parse(selector: Selector) -> list[Term]:
     if not isinstance(selector, str):
         if not isinstance(selector, Sequence) or not all(isinstance(path, str) for path in selector):
             raise SelectorError(f"A selector is a string or a list of module paths, not {selector!r:.80}.")
-        return [_plain_path(path) for path in selector]
+        _check_lengths(selector)
+        return [_plain_path(path) for path in dict.fromkeys(selector)]
     texts = [text.strip() for text in selector.split(",")]
     if len(texts) > 1 and "" in texts:
-        raise SelectorError(f"{selector!r} has an empty term. Remove the spare comma, or write '@root'.")
-    return [_term(text) for text in texts]
+        raise SelectorError(f"{selector!r:.200} has an empty term. Remove the spare comma, or write '@root'.")
+    _check_lengths(texts)
+    if (patterns := sum(not is_plain(text) for text in set(texts))) > MAX_PATTERNS:
+        raise SelectorError(
+            f"This selector has {patterns:,} patterns; the limit is {MAX_PATTERNS:,}. Use wider ones, or list paths."
+        )
+    return [_term(text) for text in dict.fromkeys(texts)]
 
 
 def is_plain(path: str) -> bool:
     """Whether `path`, written as selector text, stands for itself."""
     return path == path.strip() and not path.startswith(("!", "@")) and not set(path) & set("*?[]:,")
+
+
+def _check_lengths(texts: Sequence[str]) -> None:
+    if len(longest := max(texts, key=len, default="")) > MAX_TERM:
+        raise SelectorError(
+            f"The selector that starts {longest[:40]!r} has {len(longest):,} characters in one term; the limit is "
+            f"{MAX_TERM:,}. Is it the right text?"
+        )
 
 
 def _plain_path(path: str, excludes: bool = False) -> Term:
@@ -97,6 +115,6 @@ def _position(text: str, term: str) -> slice:
 
 def _malformed(term: str, problem: str) -> SelectorError:
     return SelectorError(
-        f"Cannot read the selector {term!r}: {problem}. Examples: 'model.layers[:4]', '**.mlp', ':LlamaMLP'. "
+        f"Cannot read the selector {term!r:.200}: {problem:.200}. Examples: 'model.layers[:4]', '**.mlp', ':LlamaMLP'. "
         "For names that hold such signs, pass a list of paths."
     )

@@ -8,9 +8,12 @@ from typing import Any
 import pydantic
 
 from compile_explorer.errors import ExplorerWarning, TrialError
+from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.ranking import require_steps
+from compile_explorer.results.result import Result
 from compile_explorer.results.tuning import Tuning
+from compile_explorer.runtime.apply import applied_to
 from compile_explorer.sessions.lanes import Executor, open_lanes
 from compile_explorer.sessions.pool import Listener, start_on, wait_or_interrupt
 from compile_explorer.sessions.progress import shown_progress
@@ -38,20 +41,23 @@ def tune(
 ) -> Tuning:
     """Find the plan that finishes `steps` steps first, compiling included. An interrupt gives the best so far.
 
+    A plan that is on the model is tried first, and is what comes back if nothing could be confirmed.
+
     Args:
         budget_s: The longest that the search may take.
         max_memory: The most that a step may need, in bytes or as in `"24GiB"`.
         candidates: The settings to try, each a mapping of `Plan.compile`'s keywords. The default is
-            Inductor's modes for the device, and Thunder if it is installed.
+            Inductor's modes for the device, and Thunder where it has nvFuser.
         executor: `"ray"` runs one trial on each device of the Ray cluster that this process is connected to.
         progress: Print a line for each trial.
         in_process: As for `measure`. The budget then has to wait for a running compile.
         time_limit_s: As for `measure`.
     """
-    goal = _goal(workload, steps, budget_s, max_memory, candidates)
+    applied = None if isinstance(require_workload(workload).model, str) else applied_to(workload.skeleton)
+    goal = _goal(workload, steps, budget_s, max_memory, candidates, applied.plan if applied else Plan(), {})
     with shown_progress(progress) as show, open_lanes(workload, executor, in_process, time_limit_s) as lanes:
         tuning = wait_or_interrupt(start_on(lanes, lambda pool: Search(goal, pool).run(), show))
-    if not tuning.within_memory:
+    if not (tuning.within_memory and tuning.confirmed):
         warnings.warn(tuning.reason, ExplorerWarning, stacklevel=2)
     return tuning
 
@@ -63,9 +69,12 @@ def start_tune(
     budget_s: float = TUNE_BUDGET_S,
     max_memory: int | str | None = None,
     candidates: Candidates | None = None,
+    *,
+    own_plan: Plan | None = None,
+    earlier: Mapping[str, Result] | None = None,
 ) -> Run[Tuning]:
     """`tune` in the background. After `cancel()`, `wait()` gives the best so far."""
-    goal = _goal(session.workload, steps, budget_s, max_memory, candidates)
+    goal = _goal(session.workload, steps, budget_s, max_memory, candidates, own_plan or Plan(), earlier or {})
     return start_on([session], lambda pool: Search(goal, pool).run(), on_event)
 
 
@@ -75,13 +84,15 @@ def _goal(
     budget_s: float,
     max_memory: int | str | None,
     candidates: Candidates | None,
+    own_plan: Plan,
+    earlier: Mapping[str, Result],
 ) -> Goal:
     check = plan_checker(require_workload(workload))
     given = None if candidates is None else given_candidates(candidates)
     for settings in given or ():
         check(plan_for("full", settings))
     limit = None if max_memory is None else as_bytes(max_memory)
-    return Goal(require_steps(steps), require_seconds("budget_s", budget_s), limit, given)
+    return Goal(require_steps(steps), require_seconds("budget_s", budget_s), limit, given, own_plan, earlier)
 
 
 def as_bytes(size: int | str) -> int:

@@ -182,3 +182,34 @@ def test_a_plan_that_is_unfit_gives_exit_code_3(backend):
     torch._dynamo.register_backend(compiler, name=f"cli_{backend}")
     data = json.loads(run("measure", WAITING, "--backend", f"cli_{backend}", *QUICK, "--json", code=3).stdout)
     assert data["verdict"] is None if backend == "refusing" else data["matches_eager"] is False
+
+
+def test_sizes_and_settings_reach_the_trial(llama):
+    options = [
+        "--batch-size",
+        "2",
+        "--sequence-length",
+        "5",
+        "--backend",
+        "eager",
+        "--dynamic",
+        "--fullgraph",
+    ]
+    run("measure", llama, *options, *QUICK, "--save", "result.json")
+    result = ce.Result.load("result.json")
+    assert result.workload.endswith("int64[2, 5]")
+    assert result.plan == ce.Plan.regional(backend="eager", dynamic=True, fullgraph=True)
+    assert "leave out --dynamic" in run("measure", llama, "--plan", "eager", "--no-dynamic", code=2).output
+
+
+def test_a_search_that_confirms_nothing_leaves_the_plan_file_alone():
+    Path("plan.json").write_text("mine")
+    finished = run("tune", WAITING, "--in-process", "--budget-s", "0", "--save-plan", "plan.json", code=3)
+    assert "Nothing was confirmed" in finished.stdout
+    assert Path("plan.json").read_text() == "mine"
+
+
+def test_a_library_that_the_models_file_lacks_is_to_be_installed():
+    Path("needy.py").write_text("import no_such_library")
+    assert "Install the library that provides 'no_such_library'" in run("tree", "needy:build", code=2).output
+    assert "Install" not in run("tree", "misspelt:build", code=2).output

@@ -103,6 +103,7 @@ def test_a_model_prepared_by_accelerate_keeps_its_autocast(measured, session):
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
+    assert result.environment.autocast == "bfloat16"
     assert actual == expected != stack()(rows()).tolist()
     assert all(status.ran_compiled for status in result.regions.values())
     assert (result.matches_eager, result.environment.in_process) == (True, False)
@@ -161,7 +162,7 @@ def test_a_patched_forward_is_what_gets_measured(measured, monkeypatch):
     result = measured(workload, TRACED)
 
     assert "cos" in result.artifacts["0"]["FX graph"]
-    assert "toys.Block was patched" in result.notes[0]
+    assert "toys.Block.forward was patched" in result.notes[0]
 
 
 def test_the_callers_torch_settings_hold_in_the_worker_until_they_are_undone(session):

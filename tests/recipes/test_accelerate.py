@@ -204,3 +204,15 @@ def test_the_tree_answers_its_four_questions(llama, in_place):
     assert [path for path, node in tree.nodes.items() if node.holds_compiled] == ["", "model", "model.layers"]
     [group] = ce.find_repeats(tree)
     assert (group.parent, len(group.paths)) == ("model.layers", 3)
+
+
+def test_tf32_that_accelerate_would_turn_on_is_named(monkeypatch):
+    section = {"dynamo_config": {"dynamo_backend": "eager"}}
+    for quiet in ({"mixed_precision": "bf16"}, {"mixed_precision": "no", "use_cpu": True}):
+        load(section | quiet)
+    for off in ("no", False):
+        with pytest.warns(ce.ExplorerWarning, match="turns TF32 on"):
+            load(section | {"mixed_precision": off})
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.warns(ce.ExplorerWarning, match="turns TF32 on"):
+        load(section)

@@ -200,3 +200,34 @@ def test_it_applies_after_adapters_and_twice_compiles_once(llama, recorder):
         assert recorder.ran(model) == [f"base_model.model.{path}" for path in LAYERS]
     assert len(recorder.graphs) == 1
     assert "lora_A" in applied.artifacts("base_model.model.model.layers.0")["FX graph"]
+
+
+AUTOMODEL = """
+model:
+  _target_: nemo_automodel.NeMoAutoModelForCausalLM.from_pretrained
+compile:
+  enabled: true
+  mode: "default"
+  fullgraph: false
+  backend: null
+"""
+
+
+def test_automodel_compiles_the_whole_model_with_static_shapes(llama, recorder):
+    plan = ce.recipes.loads(AUTOMODEL.replace("null", "recorder"), "nemo", llama)
+    with ce.apply(llama, plan) as applied:
+        for length in (4, 5, 6):
+            llama(tokens(length), use_cache=False)
+    assert [(path, status.graphs_built) for path, status in applied.status().items()] == [("", 3)]
+    assert ce.recipes.loads(AUTOMODEL) == ce.Plan.full(dynamic=False, recompile_limit=256)
+    assert ce.recipes.load({"enabled": True}) == ce.recipes.loads(AUTOMODEL)
+
+
+def test_automodel_is_off_unless_enabled_and_refuses_what_it_does_not_know():
+    assert ce.recipes.loads(AUTOMODEL.replace("enabled: true", "enabled: false")) == ce.Plan()
+    with pytest.warns(ce.ExplorerWarning, match="no 'enabled: true'"):
+        assert ce.recipes.loads(AUTOMODEL.replace("enabled: true", "")) == ce.Plan()
+    with pytest.raises(RecipeError, match="Nearest: 'fullgraph'"):
+        ce.recipes.loads(AUTOMODEL.replace("fullgraph", "fulgraph"))
+    with pytest.raises(RecipeError, match="'options' cannot go with"):
+        ce.recipes.loads(AUTOMODEL.replace("default", "max-autotune") + "  options: {cpp_wrapper: true}")

@@ -1,13 +1,17 @@
 import json
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
 
 import compile_explorer as ce
 from compile_explorer.errors import FileError
+from compile_explorer.results.events import Sample
+from compile_explorer.results.result import Generation
 from compile_explorer.results.result_file import MAX_BYTES
+from compile_explorer.runtime.status import RegionStatus
+from tests import planted
 from tests.toys import TRACED, sleeping, stack_workload
 
 VERSION_1 = Path(__file__).parent / "samples" / "result_v1.json"
@@ -90,3 +94,34 @@ def test_a_file_past_the_limit_is_refused(path):
         file.truncate(MAX_BYTES + 1)
     with pytest.raises(FileError, match="larger than the limit of 67,108,864 bytes"):
         ce.Result.load(path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "place"),
+    [
+        ({"speedup": math.nan}, "speedup"),
+        ({"speedup_interval": (1.0, math.nan)}, "speedup_interval.1"),
+        ({"largest_difference": math.nan}, "largest_difference"),
+        ({"samples": (Sample(0, math.inf, 1),)}, "samples.0.eager_ms"),
+        ({"generation": Generation(math.nan, 1)}, "generation.first_token_ms"),
+        ({"regions": {"a": RegionStatus("a", compile_s=math.nan)}}, "regions.a.compile_s"),
+    ],
+)
+def test_a_figure_that_is_no_number_is_named_on_saving_comparing_and_loading(changes, place, tmp_path):
+    odd, file = replace(planted.result(1, 2), **changes), tmp_path / "result.json"
+    planted.result(1, 2).save(file)
+    written = {name: value for name, value in asdict(odd).items() if name in changes}
+    file.write_text(json.dumps(json.loads(file.read_text()) | written))
+
+    for attempt in (lambda: ce.Result.load(file), lambda: odd.save(file), lambda: ce.Comparison({"a": odd})):
+        with pytest.raises(ce.ExplorerError, match=rf"{place} is (nan|inf), which no trial measures"):
+            attempt()
+
+
+def test_wrong_outputs_are_the_headline_of_the_printed_result_and_the_csv(tmp_path):
+    wrong = planted.result(1, 2.95, matches_eager=False)
+    ce.Comparison({"plan": wrong}).save_csv(tmp_path / "table.csv")
+
+    assert repr(wrong).splitlines()[1].split()[:3] == ["verdict", "wrong", "outputs."]
+    assert "faster" not in repr(wrong) + (tmp_path / "table.csv").read_text()
+    assert '"plan","wrong outputs"' in (tmp_path / "table.csv").read_text()

@@ -1,10 +1,19 @@
 """On simulated timings, whose truth is known."""
 
+import itertools
+
 import numpy
 import pytest
 
 from compile_explorer.results.events import Sample
-from compile_explorer.results.statistics import Speedup, break_even_steps, paired_speedup
+from compile_explorer.results.statistics import (
+    ERROR_OF_A_LOOK,
+    LOOKS,
+    Speedup,
+    StoppingRule,
+    break_even_steps,
+    paired_speedup,
+)
 
 
 def wandering(seed, pairs, slowdown=1.0):
@@ -45,3 +54,42 @@ def test_recompiled_samples_count_for_nothing():
 def test_verdict_and_break_even(speedup, verdict, steps):
     assert speedup.verdict == verdict
     assert break_even_steps(10, 100, speedup) == steps
+
+
+def taken(samples, pair_s, rule):
+    return next(samples[:n] for n in range(1, len(samples) + 1) if rule.is_over(samples[:n], n * pair_s))
+
+
+@pytest.mark.parametrize("pair_s", [0.1, 0.8])
+def test_repeated_looks_at_equal_steps_seldom_give_a_verdict(pair_s):
+    trials = [taken(wandering(seed, 101), pair_s, StoppingRule(10)) for seed in range(400)]
+    assert sum(paired_speedup(trial).verdict != "no clear difference" for trial in trials) <= 0.05 * 400
+
+
+def test_one_look_errs_no_more_often_than_its_share_whatever_the_signs():
+    assert (len(LOOKS) + 1) * ERROR_OF_A_LOOK <= 0.05
+    sizes = numpy.linspace(0.1, 0.9, 12)
+    wrong = [
+        paired_speedup([Sample(0, numpy.exp(log), 1) for log in sizes * signs]).verdict
+        != "no clear difference"
+        for signs in itertools.product((-1, 1), repeat=12)
+    ]
+    assert 0 < numpy.mean(wrong) <= ERROR_OF_A_LOOK
+
+
+def test_a_clear_verdict_ends_sampling_unless_plans_are_ranked():
+    samples = wandering(0, 200, slowdown=2)
+    assert len(taken(samples, 0.125, StoppingRule(10))) <= 28
+    assert len(taken(samples, 0.125, StoppingRule(10, for_ranking=True))) == 80
+
+
+def test_a_slow_model_goes_on_until_it_can_tell_but_within_its_limit():
+    def found(patience):
+        trials = [
+            taken(wandering(seed, 80, 1.1), 0.8, StoppingRule(10, patience=patience)) for seed in range(100)
+        ]
+        assert max(map(len, trials)) * 0.8 <= 10 * patience + 0.8
+        return sum(paired_speedup(trial).verdict == "slower" for trial in trials)
+
+    assert found(patience=1) < 50
+    assert found(patience=6) >= 95

@@ -239,3 +239,28 @@ def test_no_process_or_file_outlives_an_interrupt_or_a_restart(how, tmp_path):
             assert list(temporary.iterdir()) == []
         finally:
             kernel.kill()
+
+
+FORKING_KERNEL = """
+import os, sys
+from compile_explorer.sessions.worker_process import WorkerProcess
+
+worker = WorkerProcess()
+if os.fork():
+    print(worker.pid, worker.folder, flush=True)
+sys.stdin.read()
+"""
+
+
+@posix_only
+@pytest.mark.slow
+def test_a_worker_ends_with_its_kernel_although_a_fork_of_that_lives_on():
+    command = [sys.executable, "-c", FORKING_KERNEL]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as kernel:
+        worker, folder = kernel.stdout.readline().strip().split(maxsplit=1)
+        [fork] = [child for child in psutil.Process(kernel.pid).children() if child.cmdline() == command]
+
+        kernel.kill()
+
+        wait_until(lambda: is_gone(int(worker)) and not Path(folder).exists(), seconds=30)
+        assert not is_gone(fork.pid)

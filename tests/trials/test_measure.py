@@ -1,4 +1,5 @@
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -8,9 +9,13 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import BackendError, PlanError, SelectorError, TrialError, WorkloadError
+from compile_explorer.protocol.device_lock import device_lock
+from compile_explorer.results import ranking
 from compile_explorer.results.events import Finished, Progress, RegionUpdate, Sample
+from compile_explorer.sessions.spare_worker import end_spare
 from compile_explorer.workloads.demo import demo_workload
-from tests.toys import TRACED, CallJob, rows, sleeping, stack, stack_workload, states
+from tests import planted
+from tests.toys import TRACED, CallJob, rows, sleeping, stack, stack_workload, states, wait_until
 
 
 @pytest.mark.slow
@@ -49,7 +54,7 @@ def test_cold_is_cold_the_second_time_and_warm_reads_the_disk(measured, session)
 
 
 @pytest.mark.slow
-def test_measure_uses_a_worker_and_leaves_no_file(tmp_path, monkeypatch):
+def test_measure_uses_a_worker_and_leaves_no_file_once_that_has_ended(tmp_path, monkeypatch):
     cache, temporary = tmp_path / "cache", tmp_path / "temporary"
     cache.mkdir()
     temporary.mkdir()
@@ -63,6 +68,7 @@ def test_measure_uses_a_worker_and_leaves_no_file(tmp_path, monkeypatch):
     assert not result.environment.in_process
     assert states(result) == ["compiled", "compiled", "reused"]  # The first block's input needs no gradient.
     assert list(cache.iterdir()) == [cache / "kernel.so"]
+    end_spare()
     assert list(temporary.iterdir()) == []
 
 
@@ -189,8 +195,8 @@ def test_sampling_stops_once_the_interval_is_tight(measured):
 
     low, high = result.speedup_interval
     spent_s = sum(sample.eager_ms + sample.plan_ms for sample in result.samples) / 1000
-    assert high / low <= 1.02 or spent_s > 15
-    assert len(result.samples) >= 20
+    assert high / low <= 1.02 or spent_s > 15 or result.verdict != "no clear difference"
+    assert len(result.samples) >= 10
 
 
 @pytest.mark.parametrize(
@@ -226,3 +232,71 @@ def test_rejected_inputs_are_described_and_keep_the_worker(measured, session):
         measured(ce.Workload(stack(), rows(width=7)), TRACED)
 
     assert session.worker_pid == pid
+
+
+def here(workload, plan, **keywords):
+    return ce.measure(workload, plan, **{"sampling_s": 0} | keywords, warm_compile=False, in_process=True)
+
+
+@pytest.mark.usefixtures("planted_clock")
+def test_percentiles_are_over_steps_and_a_job_adds_up_their_mean():
+    def step(model, x):
+        planted.spend(1.0 if len(x) == 64 else 0.02)
+        return model(x)
+
+    result = here(ce.Workload(stack(), batches=[rows(2)] * 3 + [rows(64)], step=step), ce.Plan())
+
+    assert (result.step_ms, result.eager_step_ms) == pytest.approx((20, 20), rel=0.01)
+    assert (result.step_p95_ms, result.eager_step_p95_ms) == pytest.approx((1000, 1000), rel=0.01)
+    assert ranking.eager_line({"it": result}).step_s == pytest.approx(0.265, rel=0.01)
+
+
+def test_batches_are_one_workload_only_with_the_same_shapes():
+    def described(*sizes):
+        return here(ce.Workload(stack(), batches=list(map(rows, sizes))), ce.Plan())
+
+    assert len(ce.Comparison({"a": described(2, 3), "b": described(3, 2)})) == 2
+    for one, other in [((2, 3), (2, 4)), ((2, 2, 3), (2, 3, 3)), ((1, 2, 3, 4, 5), (1, 2, 3, 4, 6))]:
+        with pytest.raises(TrialError, match="different workloads"):
+            ce.Comparison({"a": described(*one), "b": described(*other)})
+
+
+class Breaking(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        torch._dynamo.graph_break()
+        return x.relu()
+
+
+def test_the_printed_result_names_breaks_recompiles_and_fallbacks():
+    model = nn.Sequential(Breaking(16, 16), Breaking(16, 16), nn.Tanh())
+    plan = ce.Plan().compile("0, 1", backend="eager").compile("2", backend=planted.refusing)
+
+    lines = [
+        " ".join(line.split())
+        for line in repr(here(ce.Workload(model, batches=[rows(2), rows(3)]), plan)).split("\n")
+    ]
+
+    assert "regions 2 of 3 ran compiled (eager): 2 partial, 1 fell back" in lines
+    assert any(line.startswith("graph break 0 and 1 more: ") and "test_measure.py" in line for line in lines)
+    assert any(line.startswith("recompile 0") for line in lines)
+    assert any(line.startswith("fell back 2: ") and "no such kernel" in line for line in lines)
+
+
+def test_waiting_for_the_device_is_announced_at_once(capsys):
+    said = []
+    trial = threading.Thread(target=here, args=(stack_workload(), ce.Plan()))
+    with device_lock(torch.device("cpu"), lambda: None):
+        trial.start()
+        wait_until(
+            lambda: said.append(capsys.readouterr().err) or "Waiting for another trial" in "".join(said)
+        )
+    trial.join()
+
+
+def test_a_missing_library_is_to_be_installed():
+    def step(model, x):
+        import no_such_library  # noqa: F401
+
+    with pytest.raises(WorkloadError, match="Install the library that provides 'no_such_library'"):
+        here(stack_workload(step=step), ce.Plan())

@@ -8,8 +8,12 @@ from torch import nn
 import compile_explorer as ce
 from compile_explorer.errors import FileError, TrialError
 from compile_explorer.results import trace
+from compile_explorer.results.events import Progress
+from compile_explorer.sessions.session import Session
+from compile_explorer.worker.jobs.profile_job import ProfileJob
 from tests.models import CountingBackend, build, tokens
 from tests.planted import HOSTILE, Waiting, refusing, waiting_workload
+from tests.toys import stack_workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -153,3 +157,10 @@ def test_mistakes_are_refused_before_anything_runs(tmp_path):
         ce.profile(waiting_workload(), trace=tmp_path / "nowhere" / "trace.json")
     with pytest.raises(TrialError, match="repeats"):
         ce.profile(waiting_workload(), repeats=0)
+
+
+def test_the_toolchain_starts_before_any_region_compiles():
+    events = []
+    with Session(stack_workload(), in_process=True) as session:
+        session.start(ProfileJob(ce.Plan.regional(backend="eager"), 1), events.append).wait()
+    assert events.index(Progress("Starting the toolchain")) < events.index(Progress("Compiling"))

@@ -10,10 +10,11 @@ from compile_explorer.results.events import Finished, Progress
 from compile_explorer.sessions.pool import Advance
 from compile_explorer.sessions.session import Session
 from compile_explorer.trials.tune import start_tune
-from compile_explorer.trials.tuner.candidates import by_name, default_candidates, given_candidates
+from compile_explorer.trials.tuner import search
+from compile_explorer.trials.tuner.candidates import by_name, default_candidates, given_candidates, left_out
 from compile_explorer.worker.jobs.block_jobs import BlocksJob, Survey, SurveyJob
 from tests.models import CountingBackend, build, tokens
-from tests.planted import Waiting, backend, refusing, waiting_stack, waiting_workload
+from tests.planted import Waiting, backend, refusing, result, waiting_stack, waiting_workload
 
 pytestmark = pytest.mark.usefixtures("planted_clock")
 
@@ -166,7 +167,7 @@ def test_cancel_and_the_budget_end_a_compile_and_give_the_best_so_far():
         endless = [{"backend": backend("endless", compile_s=3600)}]
         found = start_tune(session, steps=LONG, budget_s=4, candidates=endless).wait(60)
         assert (found.stopped, found.plan, found.failures) == ("budget", ce.Plan(), {})
-        assert "budget of 4 s" in found.reason
+        assert found.reason.startswith("Nothing was confirmed on the whole model: the budget of 4 s")
 
 
 @pytest.mark.parametrize(
@@ -208,3 +209,70 @@ def test_the_default_candidates_suit_the_device(device, backends, names):
 def test_mistakes_are_refused_at_once(keywords, error, message):
     with pytest.raises(error, match=message):
         ce.tune(waiting_workload(), **keywords)
+
+
+def searched(backends, workload=None, **keywords):
+    with Session(workload or waiting_workload(), in_process=True) as session:
+        return start_tune(
+            session, steps=LONG, candidates=[{"backend": b} for b in backends], **keywords
+        ).wait()
+
+
+def test_without_evidence_nothing_is_called_best_and_the_plan_on_the_model_stays():
+    workload, plan = waiting_workload(), ce.Plan.regional(backend=QUICK)
+    with ce.apply(workload.model, plan), pytest.warns(ce.ExplorerWarning, match="Nothing was confirmed"):
+        found = tuned([QUICK], workload=workload, budget_s=0)
+    assert (found.confirmed, found.name, found.plan, found.stopped) == (False, "your plan", plan, "budget")
+
+
+def test_trials_that_fail_are_no_evidence_for_eager(monkeypatch):
+    def die(self, context):
+        raise TrialError("The worker process died.")
+
+    monkeypatch.setattr(search, "MeasureJob", type("Dying", (search.MeasureJob,), {"run": die}))
+    found = searched([QUICK])
+    assert (found.confirmed, found.stopped, found.results) == (False, "finished", {})
+    assert "regional quick, full quick failed" in found.reason
+
+
+def test_the_users_plan_is_tried_and_can_win():
+    own = ce.Plan.regional(backend=QUICK)
+    found = searched([backend("slow", step_s=0.03)], own_plan=own)
+    assert (found.confirmed, found.name, found.plan) == (True, "your plan", own)
+
+
+def test_earlier_trials_of_this_workload_count_and_are_not_repeated():
+    plan = ce.Plan.regional(backend=QUICK)
+    earlier = ce.measure(waiting_workload(), plan, sampling_s=0, warm_compile=False, in_process=True)
+
+    found = searched([QUICK], own_plan=plan, earlier={"trial 0": earlier, "another model": result(1, 99)})
+
+    assert found.results["trial 0"] is earlier
+    assert set(found.results) <= {"trial 0", "full quick"}
+
+
+def test_a_leader_is_confirmed_before_other_candidates_and_late_screening_is_never_stopped(monkeypatch):
+    def late(graph, example_inputs):
+        monkeypatch.setattr(search, "_SCREENING_SHARE", 0)
+        time.sleep(0.1)  # The search asks several times whether to stop it.
+        return backend("", step_s=0.008)(graph, example_inputs)
+
+    events = []
+    found = searched([QUICK, late, backend("too late")], on_event=events.append)
+
+    ended = [event.name for event in events if isinstance(event, Advance)]
+    assert ended[:4] == ["eager", "quick on one block", "regional quick", "late on one block"]
+    assert (list(found.blocks), found.stopped, found.confirmed) == (["quick", "late"], "budget", True)
+
+
+def test_eager_wins_a_long_job_only_after_a_trial_of_the_whole_model():
+    workload = ce.Workload(nn.Sequential(Waiting(1e-4), Waiting(1e-4)), torch.ones(2, 8))
+    found = searched([backend("slow", step_s=0.03)], workload)
+    assert (found.name, found.confirmed) == ("eager", True)
+    assert {trial.verdict for trial in found.results.values()} == {"slower"}
+
+
+def test_thunder_without_nvfuser_is_left_out_with_a_note():
+    survey = Survey(1.0, 0, "cuda:0", ("inductor", "thunder"), ("full",), (), has_nvfuser=False)
+    assert "thunder" not in by_name(default_candidates(survey))
+    assert "without nvFuser" in left_out(survey)[0]

@@ -1,5 +1,6 @@
 """Runs on CUDA where there is one, and on the CPU otherwise. It needs no network and no widgets."""
 
+import copy
 import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from compile_explorer.errors import TrialError
 from compile_explorer.sessions.session import Session
 from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.worker import execution
+from compile_explorer.worker.jobs.profile_job import ProfileJob, retire_after_profiling
 from compile_explorer.worker.stepping import steps
 from compile_explorer.workloads.clocks import Stopwatch
 from compile_explorer.workloads.environment import lacks_bf16
@@ -220,3 +222,37 @@ def test_a_trial_in_this_process_can_use_cuda_graphs_from_its_thread():
     result = ce.measure(on_device(), plan, sampling_s=0, warm_compile=False, in_process=True)
 
     assert (states(result), result.matches_eager) == (["compiled", "reused", "reused"], True)
+
+
+@needs_cuda
+def test_a_custom_step_leaves_the_users_optimizer_alone(measured):
+    model = stack().to(DEVICE)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(model, x):
+        model(x).sum().backward()
+        optimizer.step()
+
+    step(model, rows().to(DEVICE))
+    before = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+
+    assert not measured(ce.Workload(model, rows().to(DEVICE), step=step), TRACED).environment.in_process
+    torch.testing.assert_close((model.state_dict(), optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+
+
+@needs_cuda
+def test_memory_that_the_kernel_has_cached_is_released_for_the_worker(measured):
+    torch.empty(512 * MIB, dtype=torch.uint8, device=DEVICE)
+    cached = torch.cuda.memory_reserved()
+    measured(on_device(), ce.Plan())
+    assert torch.cuda.memory_reserved() <= cached - 400 * MIB
+
+
+@pytest.mark.slow
+def test_after_profiling_cuda_the_next_job_gets_a_new_worker(session):
+    session.workload = on_device()
+    session.start(ProfileJob(ce.Plan())).wait()
+    if DEVICE.type != "cuda":
+        assert session.worker_pid is not None
+        session.start(CallJob(lambda context: retire_after_profiling(context, torch.device("cuda")))).wait()
+    assert session.worker_pid is None

@@ -6,12 +6,13 @@ from compile_explorer.results.events import PlanChange, RegionUpdate, Sample
 from compile_explorer.sessions.session import Session
 from compile_explorer.worker.jobs.live_job import LiveJob
 from compile_explorer.worker.jobs.measure_job import MeasureJob
+from tests.planted import refusing
 from tests.toys import sleeping, stack_workload, wait_until
 
 
 class Live:
-    def __init__(self, session):
-        session.workload, self.events = stack_workload(), []
+    def __init__(self, session, workload=None):
+        session.workload, self.events = workload or stack_workload(), []
         self.run = session.start(LiveJob(ce.Plan()), self.events.append)
         self.next(PlanChange, 0)
 
@@ -100,3 +101,33 @@ def test_another_explorers_trial_gets_its_turn_and_then_steps_go_on(live):
             run.switch(ce.Plan())
         assert run.wait(timeout=60).matches_eager is True
     assert live.next(Sample, len(live.events)).plan_ms > 0
+
+
+def test_a_switch_elsewhere_does_not_restart_a_region_that_fell_back(live):
+    failing = ce.Plan().compile("0", backend=refusing)
+    assert live.switch(failing)[1] == ["0"]
+
+    change, compiled, _ = live.switch(failing.compile("1", backend="eager"))
+
+    assert (compiled, change.regions["0"].state) == (["1"], "fell_back")
+
+
+def test_a_region_that_recompiles_in_every_step_has_all_of_that_counted_and_keeps_its_limit(session):
+    def growing(model, x):
+        model.calls = getattr(model, "calls", 0) + 1
+        return model(x[:1].repeat(model.calls, 1))
+
+    live = Live(session, stack_workload(step=growing))
+    plan = ce.Plan().compile("0", backend="eager", dynamic=False, recompile_limit=2)
+    first, _, _ = live.switch(plan)
+    second, compiled, _ = live.switch(plan.compile("2", backend="eager", dynamic=True))
+    live.run.cancel()
+
+    assert first.compile_s >= first.regions["0"].compile_s > 0
+    assert (first.regions["0"].state, second.regions["0"].state, compiled) == (
+        "fell_back",
+        "fell_back",
+        ["2"],
+    )
+    with pytest.raises(Cancelled):
+        live.run.wait()

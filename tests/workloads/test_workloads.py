@@ -1,4 +1,5 @@
 import copy
+import json
 import random
 
 import numpy
@@ -9,6 +10,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import ModelError, WorkloadError
+from compile_explorer.workloads.subject import load_subject
 from tests.models import build, tokens
 from tests.toys import TRACED, changing_outputs, rows, stack, stack_workload, states
 
@@ -34,6 +36,8 @@ def test_generate_gives_first_token_time_and_tokens_a_second(measured):
         (result.eager_generation, result.eager_step_ms),
     ]:
         assert 0 < figures.first_token_ms < step_ms
+    assert f"first token  {result.generation.first_token_ms:.2f} ms" in repr(result)
+    assert f"tokens/s     {result.generation.tokens_per_s:,.1f}" in repr(result)
     steady = [sample.plan_ms for sample in result.samples if not sample.recompiled]
     assert result.generation.tokens_per_s == pytest.approx(numpy.median([6000 / ms for ms in steady]))
 
@@ -176,6 +180,43 @@ def test_inputs_are_made_up_from_the_config(name, config, inputs):
 
     assert result.workload.endswith(f"forward, {inputs}")
     assert result.matches_eager is True
+
+
+@pytest.mark.parametrize(
+    ("settings", "size"),
+    [
+        ({"size": {"shortest_edge": 32}, "crop_size": {"height": 28, "width": 42}}, "28, 42"),
+        ({"size": {"shortest_edge": 42}, "crop_size": 28, "do_center_crop": False}, "42, 42"),
+        ({"size": 28}, "28, 28"),
+        (None, "56, 56"),
+    ],
+)
+def test_an_image_has_the_size_that_the_processor_gives_it(settings, size, tmp_path):
+    config = transformers.Dinov2Config(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=56
+    )
+    transformers.Dinov2Model(config).save_pretrained(tmp_path)
+    if settings:
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+
+    for model in (tmp_path, transformers.Dinov2Model.from_pretrained(tmp_path)):
+        assert load_subject(ce.Workload(model, batch_size=2)).describe().endswith(f"[2, 3, {size}]")
+
+
+def test_made_up_inputs_take_a_batch_size_and_a_length():
+    result = in_process(ce.Workload(build("t5", num_layers=1), batch_size=3, sequence_length=5), ce.Plan())
+    assert result.workload.endswith("input_ids int64[3, 5], decoder_input_ids int64[3, 5]")
+    with pytest.raises(WorkloadError, match="sequence_length counts tokens"):
+        in_process(ce.Workload(build("vit", num_hidden_layers=1), sequence_length=5), ce.Plan())
+
+
+def test_a_model_that_needs_another_library_says_to_install_it(tmp_path, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise ImportError("\nTimmWrapperModel requires the timm library but it was not found.")
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", refuse)
+    with pytest.raises(ModelError, match=r"requires the timm library.*\nInstall"):
+        in_process(ce.Workload(tmp_path))
 
 
 def test_a_model_given_by_name_loads_in_the_worker_only(measured, tmp_path):
@@ -342,6 +383,8 @@ def test_what_the_user_compiled_runs_eager_in_the_baseline(measured, wrapped):
         ({"inputs": rows(), "step": print, "kind": "train"}, "leave out kind"),
         ({"inputs": rows(), "loss": torch.mean}, 'Add kind="train"'),
         ({"inputs": rows(), "kind": "train", "targets": [rows()]}, "needs a loss"),
+        ({"inputs": rows(), "batch_size": 2}, "pass inputs of that size"),
+        *(({"sequence_length": size}, "whole number") for size in (0, 1.5, "8", True)),
         ({"inputs": rows(), "autocast": True}, "floating-point dtype"),
         ({"inputs": rows(), "dtype": torch.float16}, "given by name"),
         ({"inputs": rows(), "device": "gpu"}, "takes a device"),

@@ -12,7 +12,7 @@ from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.settings import Settings
 from compile_explorer.results.ranking import Line, is_sound
-from compile_explorer.results.result import Result
+from compile_explorer.results.result import Result, eager_pace_ms
 from compile_explorer.worker.jobs.block_jobs import Survey
 
 # Forecasts only decide what is worth measuring. These factors lean towards measuring.
@@ -49,7 +49,17 @@ def default_candidates(survey: Survey) -> list[Settings]:
         ]
         if device_type == "cpu":
             found.insert(1, Settings(backend="inductor", options={"cpp_wrapper": True}))
-    return found + [Settings(backend="thunder")] * ("thunder" in survey.backends)
+    return found + [Settings(backend="thunder")] * ("thunder" in survey.backends and survey.has_nvfuser)
+
+
+def left_out(survey: Survey) -> list[str]:
+    """Notes on what is installed, and yet no default candidate."""
+    if "thunder" not in survey.backends or survey.has_nvfuser:
+        return []
+    return [
+        "Thunder is left out of the search: without nvFuser, which needs CUDA, it fuses nothing. "
+        'candidates=[{"backend": "thunder"}] tries it all the same.'
+    ]
 
 
 def given_candidates(candidates: Iterable[Mapping[str, Any]]) -> list[Settings]:
@@ -90,7 +100,7 @@ def forecasts(
     eager_s = survey.eager_step_ms / 1000
     # What each variant's blocks take of an eager step. Alone they cannot take more than all of it.
     shares = [
-        variant.calls * min(blocks[index].eager_step_ms for blocks in usable.values()) / 1000
+        variant.calls * min(eager_pace_ms(blocks[index]) for blocks in usable.values()) / 1000
         for index, variant in enumerate(survey.variants)
     ]
     shares = [share * min(1.0, eager_s / sum(shares)) for share in shares]

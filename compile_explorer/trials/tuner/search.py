@@ -2,22 +2,24 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from compile_explorer.errors import Cancelled, ExplorerError, TrialError
+from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.results import ranking
 from compile_explorer.results.events import Notice
 from compile_explorer.results.result import Result
 from compile_explorer.results.text import duration, headline, memory, one_line
-from compile_explorer.results.tuning import EAGER, Stopped, Tuning
+from compile_explorer.results.tuning import EAGER, YOURS, Stopped, Tuning
 from compile_explorer.sessions.pool import Advance, Pool
 from compile_explorer.trials.tuner.candidates import (
     Forecast,
     by_name,
     default_candidates,
     forecasts,
+    left_out,
     plan_for,
 )
 from compile_explorer.worker.jobs.block_jobs import BlocksJob, Survey, SurveyJob
@@ -26,7 +28,7 @@ from compile_explorer.worker.jobs.measure_job import MeasureJob
 QUICKEST_COMPILE_S = 0.1
 """Tracing alone takes longer, so a job that is shorter than this needs no trial."""
 _SCREENING_SHARE = 0.6
-"""Of the budget. The rest is kept for confirming."""
+"""Of the budget. No candidate is started after that, and the rest is kept for confirming."""
 _LEADERS = {"regional": 2, "regional+rest": 1, "full": 1}
 BLOCK_SAMPLING_S, MODEL_SAMPLING_S = 1.0, 3.0
 
@@ -37,6 +39,14 @@ class Goal:
     budget_s: float
     max_memory: int | None
     candidates: Sequence[Settings] | None
+    own_plan: Plan
+    """What the user has now. Only evidence replaces it."""
+    earlier: Mapping[str, Result]
+    """Trials that need not be repeated, by name."""
+
+
+def _trial(plan: Plan) -> MeasureJob:
+    return MeasureJob(plan, MODEL_SAMPLING_S, warm_compile=False, for_ranking=True)
 
 
 class Search:
@@ -49,15 +59,23 @@ class Search:
         self._failures: dict[str, str] = {}
         self._done, self._total = 0, 1
         self._was_cut_short = False
+        self._started: list[Forecast] = []
 
     def run(self) -> Tuning:
         self._take_survey()
-        if self._survey and self._candidates:
-            if self._survey.variants:
-                self._screen(self._survey)
-                self._confirm(self._leaders(self._survey))
+        if (survey := self._survey) and self._candidates:
+            if self._is_own_plan_untried():
+                self._confirm(iter([(YOURS, _trial(self._goal.own_plan))]))
+            if survey.variants:
+                # The first promising candidate is confirmed at once, so that there is an answer if time runs out.
+                waiting = iter(self._candidates.items())
+                self._screen(survey, waiting, until_a_leader=True)
+                self._confirm(self._leaders(self._first_leader(survey)))
+                self._screen(survey, waiting)
+                self._confirm(self._leaders(self._forecasts(survey)))
+                self._confirm(self._last_resort(survey))
             else:
-                self._confirm(self._everything(self._survey))
+                self._confirm(self._everything(survey))
         return self._tuning()
 
     def _take_survey(self) -> None:
@@ -68,8 +86,18 @@ class Search:
                         f"torch does not count memory on {outcome.device}. Leave max_memory out."
                     )
                 self._survey = outcome
-                if self._best_total_s() > QUICKEST_COMPILE_S:
+                self._results = {
+                    name: result
+                    for name, result in self._goal.earlier.items()
+                    if result.workload == outcome.workload and result.regions
+                }
+                if (
+                    self._goal.steps * outcome.eager_step_ms / 1000 > QUICKEST_COMPILE_S
+                    or not self._eager_fits()
+                ):
                     self._candidates = by_name(self._goal.candidates or default_candidates(outcome))
+                    for note in () if self._goal.candidates else left_out(outcome):
+                        self._pool.emit(Notice(note))
                     trials = len(self._candidates)
                     self._total += (
                         trials + len(outcome.scopes) if outcome.variants else trials * len(outcome.scopes)
@@ -78,22 +106,23 @@ class Search:
             elif not isinstance(outcome, Cancelled):
                 raise outcome
 
-    def _screen(self, survey: Survey) -> None:
+    def _screen(
+        self, survey: Survey, waiting: Iterator[tuple[str, Settings]], until_a_leader: bool = False
+    ) -> None:
         def jobs() -> Iterator[tuple[str, BlocksJob]]:
-            for name, settings in self._candidates.items():
-                # The defaults come in order of compile time, so none of the others can pay either.
+            while not (until_a_leader and self._first_leader(survey)) and (candidate := next(waiting, None)):
                 compiles_s = [
                     b.compile_s for bs in self._screened.values() for b in bs if ranking.is_sound(b)
                 ]
+                # The defaults come in order of compile time, so none of the others can pay either.
                 if not self._goal.candidates and min(compiles_s, default=0) > 2 * self._best_total_s():
                     return
-                yield name, BlocksJob(settings, survey.variants, BLOCK_SAMPLING_S)
+                # One that is under way is left to end: stopping a compile costs the worker and its toolchain.
+                if compiles_s and self._is_out_of_time(_SCREENING_SHARE):
+                    return
+                yield candidate[0], BlocksJob(candidate[1], survey.variants, BLOCK_SAMPLING_S)
 
-        def should_stop() -> bool:
-            has_leader = any(ranking.is_sound(b) for blocks in self._screened.values() for b in blocks)
-            return self._is_out_of_time(_SCREENING_SHARE if has_leader else 1.0)
-
-        for name, outcome in self._pool.run(jobs(), should_stop):
+        for name, outcome in self._pool.run(jobs(), self._is_out_of_time):
             if isinstance(outcome, ExplorerError):
                 self._fail(f"{name} on one block", outcome)
                 continue
@@ -106,15 +135,29 @@ class Search:
             }:
                 self._pool.emit(Notice(note))
 
-    def _leaders(self, survey: Survey) -> Iterator[tuple[str, MeasureJob] | None]:
-        waiting = forecasts(survey, self._candidates, self._screened, self._goal.steps)
-        # A regional plan is quick to measure, and gives an answer in case time runs out.
-        first = next((forecast for forecast in waiting if forecast.scope == "regional"), None)
-        waiting.sort(key=lambda forecast: forecast is not first)
-        started: list[Forecast] = []
+    def _forecasts(self, survey: Survey) -> list[Forecast]:
+        """Of the plans that have had no trial, the likeliest first."""
+        tried = [*(forecast.plan for forecast in self._started), *(r.plan for r in self._results.values())]
+        found = forecasts(survey, self._candidates, self._screened, self._goal.steps)
+        return [forecast for forecast in found if forecast.plan not in tried]
+
+    def _first_leader(self, survey: Survey) -> list[Forecast]:
+        """A regional plan, since that is quick to measure."""
+        return [f for f in self._forecasts(survey) if f.scope == "regional" and self._is_worth_confirming(f)][
+            :1
+        ]
+
+    def _last_resort(self, survey: Survey) -> Iterator[tuple[str, MeasureJob]]:
+        """Forecasts alone may rule for eager only where no compile would end before the eager job does."""
+        possible = [f for f in self._forecasts(survey) if f.expected.start_s < self._best_total_s()]
+        if possible and not self._results:
+            quickest = min(possible, key=lambda forecast: forecast.expected.start_s)
+            yield quickest.name, _trial(quickest.plan)
+
+    def _leaders(self, waiting: list[Forecast]) -> Iterator[tuple[str, MeasureJob] | None]:
         # Asked anew after each trial: a leader that fails frees its place.
         while waiting:
-            chosen = next((f for f in waiting if self._is_worth_confirming(f, started)), None)
+            chosen = next((f for f in waiting if self._is_worth_confirming(f)), None)
             if chosen is None:
                 yield None
                 continue
@@ -122,11 +165,11 @@ class Search:
             if chosen.hoped.start_s > self._goal.budget_s - self._elapsed_s():
                 self._was_cut_short = True
             else:
-                started.append(chosen)
-                yield chosen.name, MeasureJob(chosen.plan, MODEL_SAMPLING_S, warm_compile=False)
+                self._started.append(chosen)
+                yield chosen.name, _trial(chosen.plan)
 
-    def _is_worth_confirming(self, forecast: Forecast, started: Sequence[Forecast]) -> bool:
-        rivals = [f for f in started if f.scope == forecast.scope and not self._is_ruled_out(f.name)]
+    def _is_worth_confirming(self, forecast: Forecast) -> bool:
+        rivals = [f for f in self._started if f.scope == forecast.scope and not self._is_ruled_out(f.name)]
         places = max(_LEADERS[forecast.scope], len(self._pool.lanes) // len(_LEADERS))
         return len(rivals) < places and forecast.hoped.total_s(self._goal.steps) < self._best_total_s()
 
@@ -141,10 +184,25 @@ class Search:
     def _everything(self, survey: Survey) -> Iterator[tuple[str, MeasureJob]]:
         for scope in survey.scopes:
             for name, settings in self._candidates.items():
-                yield (
-                    f"{scope} {name}",
-                    MeasureJob(plan_for(scope, settings), MODEL_SAMPLING_S, warm_compile=False),
-                )
+                if not self._has_tried(plan := plan_for(scope, settings)):
+                    yield f"{scope} {name}", _trial(plan)
+
+    def _has_tried(self, plan: Plan) -> bool:
+        return any(result.plan == plan for result in self._results.values())
+
+    def _is_own_plan_untried(self) -> bool:
+        return bool(self._goal.own_plan.rules) and not self._has_tried(self._goal.own_plan)
+
+    def _is_confirmed(self, name: str, stopped: Stopped) -> bool:
+        """A plan wins by its own trial. Eager needs a rival that lost, or a search that found none to try."""
+        if self._survey is None:
+            return False
+        if name != EAGER or not self._candidates:
+            return True
+        has_rival = any(map(ranking.is_sound, self._results.values()))
+        return not self._is_own_plan_untried() and (
+            has_rival or (stopped == "finished" and not self._failures)
+        )
 
     def _confirm(self, jobs: Iterator[tuple[str, MeasureJob] | None]) -> None:
         for name, outcome in self._pool.run(jobs, self._is_out_of_time):
@@ -199,14 +257,21 @@ class Search:
         name = self._best()
         stopped: Stopped = "budget" if self._was_cut_short else "finished"
         stopped = "cancelled" if self._pool.cancelled.is_set() else stopped
+        confirmed, own = self._is_confirmed(name, stopped), self._goal.own_plan
         caveats = {
             "budget": f" The budget of {self._goal.budget_s:g} s cut the search short; a larger one may find better.",
             "cancelled": " The search was cancelled, so this is the best so far.",
         }
+        reason = (
+            self._reason(name) + caveats.get(stopped, "") if confirmed else self._why_unconfirmed(stopped)
+        )
+        plan = self._results[name].plan if name != EAGER else Plan() if confirmed else own
         paths = [variant.paths[0] for variant in self._survey.variants] if self._survey else []
         return Tuning(
-            name=name,
-            reason=self._reason(name) + caveats.get(stopped, ""),
+            name=YOURS if own.rules and not confirmed else name,
+            reason=reason,
+            confirmed=confirmed,
+            plan=plan,
             steps=self._goal.steps,
             stopped=stopped,
             within_memory=name != EAGER or self._eager_fits(),
@@ -217,9 +282,16 @@ class Search:
             elapsed_s=self._elapsed_s(),
         )
 
+    def _why_unconfirmed(self, stopped: Stopped) -> str:
+        causes = {
+            "budget": f"the budget of {self._goal.budget_s:g} s ran out first. A larger one may find a plan",
+            "cancelled": "the search was cancelled first",
+            "finished": f"{', '.join(self._failures)} failed",
+        }
+        return f"Nothing was confirmed on the whole model: {causes[stopped]}. Your plan stays as it is."
+
     def _reason(self, name: str) -> str:
-        if self._survey is None:
-            return "Nothing was measured, so the plan is eager."
+        assert self._survey is not None
         totals, limit = self._totals_s(), self._goal.max_memory
         job, eager = (
             f"a job of {self._goal.steps:,} step{'s' * (self._goal.steps > 1)}",

@@ -14,7 +14,7 @@ from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context
 from compile_explorer.results.events import RegionUpdate, Sample
 from compile_explorer.results.statistics import FEWEST_PAIRS, StoppingRule
-from compile_explorer.runtime.apply import apply_with_tree, forget_graphs
+from compile_explorer.runtime.apply import apply_with_tree, forget_graphs, keep_fallbacks
 from compile_explorer.runtime.functions import compile_function
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private import trials as private
@@ -52,11 +52,13 @@ class Pairing:
         forget_graphs(self.steps.model)
 
     def use(self, plan: Plan) -> None:
-        """Graphs that were built for an earlier plan are kept."""
+        """Graphs that were built for an earlier plan are kept, and so are its fallbacks."""
         steps = self.steps
         earlier, self.applied = self.applied, apply_with_tree(steps.model, steps.tree, plan)
-        if self._report and self.applied is not earlier:
-            self.applied.watch(self._tell)
+        if self.applied is not earlier:
+            keep_fallbacks(earlier, self.applied)
+            if self._report:
+                self.applied.watch(self._tell)
         self._loss = None
         if plan.function_settings and steps.workload.loss is None:
             steps.context.notice(

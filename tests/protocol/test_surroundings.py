@@ -1,0 +1,143 @@
+"""The worker measures the user's model as it is now, or says how it differs."""
+
+import pytest
+import torch
+from torch import nn
+
+import compile_explorer as ce
+from compile_explorer.protocol import transfer
+from compile_explorer.protocol.fingerprint import folded
+from tests import toys
+from tests.toys import CallJob, Scaled, rows, stack, stack_workload
+
+
+def in_worker(session, function):
+    return session.start(CallJob(lambda context: (context.host.in_process, function(context.subject)))).wait()
+
+
+def output(subject):
+    return subject.model(rows()).tolist()
+
+
+def fused_step(model):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1, fused=True)
+    model(rows()).sum().backward()
+    optimizer.step()
+
+
+def through_numpy(model):
+    model[0].linear.bias.detach().numpy()[3] += 1
+
+
+@pytest.mark.parametrize(
+    "write", [fused_step, through_numpy, lambda model: model[2].linear.weight.data.neg_()]
+)
+def test_writes_that_torch_does_not_count_reach_the_worker(session, write):
+    model = stack()
+    session.workload = ce.Workload(model, rows())
+    before = in_worker(session, output)
+
+    write(model)
+
+    assert before != in_worker(session, output) == (False, model(rows()).tolist())
+
+
+def test_folding_for_an_accelerator_sees_one_changed_byte_and_swapped_rows():
+    content = torch.randn(100, 100)
+    one_byte = content.view(torch.uint8).flatten().clone()
+    one_byte[-1] += 1
+    for changed in (one_byte, content.flip(0).view(torch.uint8).flatten()):
+        assert not torch.equal(folded(changed), folded(content.view(torch.uint8).flatten()))
+
+
+def test_a_global_hook_runs_in_the_worker_until_it_is_removed(session):
+    session.workload = stack_workload()
+    model = session.workload.model
+    with nn.modules.module.register_module_forward_hook(lambda module, inputs, output: output * 2):
+        assert in_worker(session, output) == (False, model(rows()).tolist())
+    assert in_worker(session, output) == (False, model(rows()).tolist())
+
+
+def test_a_hook_on_a_gradient_runs_in_the_worker(session):
+    def gradient(subject):
+        return torch.autograd.grad(subject.model(rows()).sum(), subject.model[0].linear.bias)[0].tolist()
+
+    session.workload = stack_workload()
+    session.workload.model[0].linear.bias.register_hook(torch.ones_like)
+    assert in_worker(session, gradient) == (False, [1] * 16)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Scaled, "scale"), (toys, "SHIFT")])
+def test_changed_data_of_a_class_or_its_module_holds_in_the_worker_until_it_is_undone(session, owner, name):
+    session.workload = ce.Workload(model := Scaled(), rows())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, 5.0)
+        changed = in_worker(session, output)
+        assert changed == (False, model(rows()).tolist())
+    assert changed != in_worker(session, output) == (False, model(rows()).tolist())
+
+
+@pytest.mark.parametrize(
+    ("target", "patch"),
+    [
+        ("tests.toys.Scaled.activate", lambda self, x: x.cos()),
+        ("tests.toys.shifted", lambda x: x.cos()),
+        ("torch.nn.functional.gelu", lambda x: x.cos()),
+    ],
+)
+def test_patched_code_is_measured_here_and_named(measured, monkeypatch, target, patch):
+    monkeypatch.setattr(target, patch)
+
+    result = measured(ce.Workload(Scaled(), rows()), ce.Plan.full(backend="eager"))
+
+    assert "cos" in result.artifacts[""]["FX graph"]
+    assert result.notes[0].startswith(f"{target} was patched")
+
+
+def test_what_one_trial_leaves_in_the_workers_model_is_gone_for_the_next(measured, session):
+    def clamp(model, x):
+        model[0].linear.weight.data = model[0].linear.weight.data.clamp(0, 0)
+        return model(x)
+
+    measured(stack_workload(step=clamp), ce.Plan())
+    assert in_worker(session, output) == (False, stack()(rows()).tolist())
+
+
+def test_marked_sizes_stay_dynamic(measured):
+    batches = [rows(4), rows(5)]
+    for batch in batches:
+        torch._dynamo.mark_dynamic(batch, 0)
+
+    status = measured(ce.Workload(stack(), batches=batches), ce.Plan.full(backend="eager")).regions[""]
+
+    assert (len(status.graphs), status.recompiles) == (1, ())
+
+
+def test_autocast_that_a_step_turns_on_is_recorded(measured):
+    def step(model, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return model(x)
+
+    assert measured(stack_workload(step=step), ce.Plan()).environment.autocast == "bfloat16"
+
+
+def test_autocast_around_the_call_is_said_not_to_apply():
+    with pytest.warns(ce.ExplorerWarning, match="Autocast is on around this call"), torch.autocast("cpu"):
+        result = ce.measure(stack_workload(), ce.Plan(), sampling_s=0, in_process=True)
+    assert result.environment.autocast is None
+
+
+def test_only_parameters_are_lent_and_to_a_custom_step_only_with_a_warning(monkeypatch):
+    monkeypatch.setattr(transfer, "_can_be_lent", lambda tensor: True)  # As on a GPU.
+    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(rows()).sum().backward()
+    optimizer.step()
+    custom = ce.Workload(model, rows(), step=lambda model, x: optimizer.step())
+    parameters = set(map(id, model.parameters()))
+
+    assert transfer.lendable(ce.Workload(model, rows(), "train", optimizer=optimizer)) == (parameters, "")
+    assert transfer.lendable(custom) == (set(), "")
+    monkeypatch.setattr(transfer, "free_bytes", lambda device: 0)
+    lent, warning = transfer.lendable(custom)
+    assert (lent, warning.endswith("may change.")) == (parameters, True)
