@@ -55,8 +55,9 @@ def load_plan(word: str, settings: dict[str, Any]) -> Plan:
     if word != "eager" and not is_plan_file(word):
         return Plan().compile(PRESETS[word].selector if word in PRESETS else word, **settings)
     if settings:
-        given = " and ".join(f"--{name}" for name in settings)
-        raise PlanError(f"--plan {word} has its own settings, so leave out {given}.")
+        raise PlanError(
+            f"--plan {word} has its own settings, so leave out --backend and --mode, --dynamic and --fullgraph."
+        )
     return Plan() if word == "eager" else Plan.load(word)
 
 

@@ -10,6 +10,7 @@ from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.result import Result
 from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.sessions.spare_worker import start_spare
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
 from compile_explorer.ui.control.controls import Controls
@@ -38,6 +39,8 @@ def explore(
         plan: The plan to start from; by default, eager.
         in_process: Measure in this process, not in a worker.
     """
+    if (model is None or isinstance(model, str)) and not in_process:
+        start_spare()
     if not isinstance(model, Workload):
         model = Workload(demo_workload().model if model is None else model, inputs, **workload)
     elif inputs is not None or workload:

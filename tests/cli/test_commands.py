@@ -199,7 +199,7 @@ def test_sizes_and_settings_reach_the_trial(llama):
     result = ce.Result.load("result.json")
     assert result.workload.endswith("int64[2, 5]")
     assert result.plan == ce.Plan.regional(backend="eager", dynamic=True, fullgraph=True)
-    assert "leave out --dynamic" in run("measure", llama, "--plan", "eager", "--no-dynamic", code=2).output
+    assert "has its own settings" in run("measure", llama, "--plan", "eager", "--no-dynamic", code=2).output
 
 
 def test_a_search_that_confirms_nothing_leaves_the_plan_file_alone():

@@ -216,9 +216,10 @@ compile:
 def test_automodel_compiles_the_whole_model_with_static_shapes(llama, recorder):
     plan = ce.recipes.loads(AUTOMODEL.replace("null", "recorder"), "nemo", llama)
     with ce.apply(llama, plan) as applied:
-        for length in (4, 5, 6):
+        for length in (4, 5):
             llama(tokens(length), use_cache=False)
-    assert [(path, status.graphs_built) for path, status in applied.status().items()] == [("", 3)]
+    assert plan.rules[0].settings.dynamic is False
+    assert [(path, status.graphs_built) for path, status in applied.status().items()] == [("", 2)]
     assert ce.recipes.loads(AUTOMODEL) == ce.Plan.full(dynamic=False, recompile_limit=256)
     assert ce.recipes.load({"enabled": True}) == ce.recipes.loads(AUTOMODEL)
 

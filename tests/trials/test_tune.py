@@ -245,7 +245,9 @@ def test_earlier_trials_of_this_workload_count_and_are_not_repeated():
     plan = ce.Plan.regional(backend=QUICK)
     earlier = ce.measure(waiting_workload(), plan, sampling_s=0, warm_compile=False, in_process=True)
 
-    found = searched([QUICK], own_plan=plan, earlier={"trial 0": earlier, "another model": result(1, 99)})
+    found = searched(
+        [QUICK], own_plan=plan, earlier={"trial 0": earlier, "another model": result(1, 99, workload="other")}
+    )
 
     assert found.results["trial 0"] is earlier
     assert set(found.results) <= {"trial 0", "full quick"}
