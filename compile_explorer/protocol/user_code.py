@@ -27,7 +27,7 @@ def is_installed(file: str | None) -> bool:
     if not file:
         return False
     path = Path(file)
-    homes = (_PACKAGE, sysconfig.get_path("stdlib"))
+    homes = (_PACKAGE, Path(sysconfig.get_path("stdlib")))
     return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(
         map(path.is_relative_to, homes)
     )

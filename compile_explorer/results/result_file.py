@@ -87,8 +87,10 @@ def why_impossible(result: Result) -> str | None:
 def _numbers(place: str, value: Any) -> Iterator[tuple[str, float]]:
     if isinstance(value, int | float):
         yield place, value
-    elif isinstance(value, tuple | dict) or is_dataclass(value):
-        parts = enumerate(value) if isinstance(value, tuple) else getattr(value, "__dict__", value).items()
+    elif is_dataclass(value):
+        yield from _numbers(place, vars(value))
+    elif isinstance(value, tuple | dict):
+        parts = enumerate(value) if isinstance(value, tuple) else value.items()
         for key, held in parts:
             yield from _numbers(f"{place}.{key}", held)
 

@@ -25,7 +25,7 @@ class _Slot:
         timer = threading.Timer(IDLE_S, end_spare)
         timer.name, timer.daemon = "compile-explorer-spare", True
         with self._lock:
-            earlier, self._held = self._held, worker and (worker, timer)
+            earlier, self._held = self._held, (worker, timer) if worker else None
             if worker:
                 timer.start()
         if earlier is None:

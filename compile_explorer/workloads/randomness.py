@@ -1,5 +1,6 @@
 """The random state of torch, Python and NumPy. Speech models, for one, draw their masks from NumPy."""
 
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -55,7 +56,12 @@ def users_random_state(device: torch.device) -> Any:
     if not _left_alone.value:
         return None
     on_device = [] if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device).tolist()
-    return torch.get_rng_state().tolist(), on_device, random.getstate(), repr(numpy.random.get_state()[1:3])
+    return (
+        torch.get_rng_state().tolist(),
+        on_device,
+        random.getstate(),
+        pickle.dumps(numpy.random.get_state()),
+    )
 
 
 def _patches() -> Iterator[AbstractContextManager[Any]]:
