@@ -66,6 +66,7 @@ def run_part(part: str, environment: dict[str, str], limit_s: float) -> Found:
 
 
 def table(report: dict[str, Found]) -> str:
+    report = {part: found for part, found in report.items() if "summary" in found}
     machines = dict.fromkeys(found["machine"] for found in report.values())
     lines = [*machines, "", "| Part | Passed | Seconds | Found |", "|---|---|--:|---|"]
     for part in filter(report.__contains__, PARTS):

@@ -128,9 +128,7 @@ def jupyter_in_chromium(width: int = 1200, height: int = 1300, scale: float = 1)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, sync_playwright() as playwright:
         token = secrets.token_hex(16)
         with _server(Path(home), token) as url, _browser(playwright) as browser:
-            page = browser.new_page(
-                viewport={"width": width, "height": height}, device_scale_factor=scale
-            )
+            page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
             page.set_default_timeout(PATIENCE_S * 1000)
             page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
             yield Jupyter(url, token, Path(home) / "notebooks", page)

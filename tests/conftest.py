@@ -42,3 +42,11 @@ def planted_clock(monkeypatch):
     clock = planted.Clock()
     monkeypatch.setattr(planted, "spend", clock.spend)
     monkeypatch.setattr("compile_explorer.workloads.clocks.time", clock)
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    """`backend="cudagraphs"` then records and replays on the CPU, in this process."""
+    from tests.runtime.recorder import install
+
+    return install(monkeypatch)

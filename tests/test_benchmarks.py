@@ -4,12 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import gpu_check, gpu_kit, gpu_trials
 from benchmarks.side_by_side import page
 from benchmarks.side_by_side.contenders import CONTENDERS
+from compile_explorer.runtime.status import CudaGraphs, RegionStatus
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,6 +32,44 @@ def test_gpu_check_runs_without_widgets_or_network_and_adds_to_its_file(tmp_path
     assert list(report) == ["earlier", "cuda-graphs"]
     assert report["cuda-graphs"]["passed"]
     assert "reduce-overhead" in json.dumps(report["cuda-graphs"]["result"])
+    assert "| cuda-graphs | yes |" in gpu_check.table(report)
+
+
+@pytest.mark.parametrize(
+    ("graphs", "problem"),
+    [
+        (None, "no CUDA graph was tried"),
+        (CudaGraphs(0, 0, 0, "It mutates an input."), "never replayed. It mutates an input."),
+        (CudaGraphs(1, 9, 0, "Its backward did not."), "Its backward did not."),
+    ],
+)
+def test_gpu_check_fails_where_cuda_graphs_did_not_replay(graphs, problem):
+    def found(graphs):
+        result = SimpleNamespace(
+            matches_eager=True, regions={"0": RegionStatus("0", "compiled", cuda_graphs=graphs)}
+        )
+        return gpu_trials.problem(result, needs_replays=True)
+
+    assert problem in found(graphs)
+    assert found(CudaGraphs(1, 9, 0, "")) == ""
+
+
+def test_a_part_that_outlasts_its_stage_is_stopped_and_fails():
+    assert gpu_check.run_part("eager", dict(os.environ), 0.05) == {
+        "passed": False,
+        "summary": "stopped after 0 s",
+    }
+
+
+def test_only_the_wheels_that_are_missing_or_newer_come_out_of_the_kit(tmp_path, monkeypatch):
+    folder = tmp_path / "{}.{}".format(*sys.version_info)
+    folder.mkdir()
+    for name, version in (("absent", "1.0"), ("pytest", "1.10"), ("nvtx", "99.0")):
+        with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}.py", "")
+    monkeypatch.setattr(gpu_kit, "KIT", tmp_path)
+    gpu_kit.unpack(tmp_path / "site")
+    assert sorted(path.stem for path in (tmp_path / "site").iterdir()) == ["absent", "nvtx"]
 
 
 @pytest.mark.parametrize(("contender", "compiled"), [("eager", 0), ("ours", 8)])

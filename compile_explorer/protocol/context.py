@@ -4,15 +4,16 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from compile_explorer.errors import Cancelled, ExplorerError
 from compile_explorer.plans.plan import Plan
-from compile_explorer.protocol.device_lock import device_lock
-from compile_explorer.results.events import Event, Notice, Progress
+from compile_explorer.protocol.device_lock import device_lock, lock_name
+from compile_explorer.results.events import CardMemory, Event, Notice, Progress
+from compile_explorer.workloads.cards import card_names, used_and_total_bytes
 from compile_explorer.workloads.subject import Subject
 
 T_co = TypeVar("T_co", covariant=True)
@@ -80,6 +81,7 @@ class Context:
     _holds_device: bool = False
     _stage: str = ""
     _next_heartbeat: float = 0.0
+    _card_memory: CardMemory | None = None
 
     @property
     def subject(self) -> Subject:
@@ -104,6 +106,7 @@ class Context:
         if time.monotonic() > self._next_heartbeat:
             self._next_heartbeat = time.monotonic() + 0.25
             self.emit(Heartbeat())
+            self._report_cards()
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -119,7 +122,11 @@ class Context:
             if self._stage != WAITING:
                 self.progress(WAITING)
 
-        with device_lock(self.subject.device, while_waiting):
+        with ExitStack() as locks:
+            for device in sorted(
+                self.subject.devices, key=lock_name
+            ):  # One order, so that no two trials deadlock.
+                locks.enter_context(device_lock(device, while_waiting))
             if stage and self._stage != stage:
                 self.progress(stage)
             self._holds_device = True
@@ -127,3 +134,10 @@ class Context:
                 yield
             finally:
                 self._holds_device = False
+
+    def _report_cards(self) -> None:
+        if (subject := self.host.subject) and subject.device.type == "cuda":
+            found = CardMemory(card_names(subject.devices), *used_and_total_bytes(subject.devices))
+            if found != self._card_memory:
+                self._card_memory = found
+                self.emit(found)

@@ -21,11 +21,15 @@ def lock_folder() -> Path:
     )
 
 
+def lock_name(device: torch.device) -> str:
+    # Indices depend on CUDA_VISIBLE_DEVICES.
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
+
+
 @contextmanager
 def device_lock(device: torch.device, while_waiting: Callable[[], None]) -> Iterator[None]:
     """`while_waiting()` is called twice a second. The system frees the lock of a process that dies."""
-    # Indices depend on CUDA_VISIBLE_DEVICES.
-    name = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
+    name = lock_name(device)
     turn, lock = (filelock.FileLock(lock_folder() / f"{name}.{part}") for part in ("next", "lock"))
 
     def acquire(wanted: filelock.BaseFileLock) -> None:

@@ -25,6 +25,15 @@ class Notice(Event):
 
 
 @dataclass(frozen=True)
+class CardMemory(Event):
+    """Of the cards that the model is on, with what other processes hold."""
+
+    cards: str
+    used_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
 class RegionUpdate(Event):
     status: RegionStatus
     compiling: bool = False

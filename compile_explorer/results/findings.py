@@ -45,3 +45,11 @@ def _lines(title: str, causes: Iterable[tuple[RegionStatus, str]]) -> list[tuple
     if hidden := len(places) - len(lines):
         lines.append(f"and {wording.count(hidden, 'other cause')}; see .regions")
     return [(title, line) for line in lines]
+
+
+def cuda_graphs_in_words(statuses: Iterable[RegionStatus]) -> str:
+    """Empty where no region used any."""
+    if not (found := [status.cuda_graphs for status in statuses if status.cuda_graphs]):
+        return ""
+    whole = sum(each.replayed and not each.why_not for each in found)
+    return f"{sum(each.recorded for each in found):,} recorded, {whole} of {len(found)} regions replay whole"

@@ -7,7 +7,7 @@ from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results import wording
 from compile_explorer.results.events import Sample
-from compile_explorer.results.findings import findings, regions_in_words
+from compile_explorer.results.findings import cuda_graphs_in_words, findings, regions_in_words
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.workloads.environment import Environment
 
@@ -103,6 +103,7 @@ class Result:
             ("break-even", "none" if self.break_even_steps is None else f"{self.break_even_steps:,} steps"),
             ("regions", regions_in_words(statuses)),
             *findings(statuses),
+            *_cuda_graph_rows(statuses),
             ("outputs", outputs[self.matches_eager]),
             *(("note", note) for note in self.notes),
         ]
@@ -126,6 +127,12 @@ class Result:
             ("first token", f"{plan.first_token_ms:.2f} ms (eager: {eager.first_token_ms:.2f} ms)"),
             ("tokens/s", f"{plan.tokens_per_s:,.1f} (eager: {eager.tokens_per_s:,.1f})"),
         ]
+
+
+def _cuda_graph_rows(statuses: list[RegionStatus]) -> list[tuple[str, str]]:
+    why_not = next((s.cuda_graphs.why_not for s in statuses if s.cuda_graphs and s.cuda_graphs.why_not), "")
+    words = cuda_graphs_in_words(statuses)
+    return [("CUDA graphs", f"{words}. {why_not}".strip())] if words else []
 
 
 def shown_verdict(result: Result) -> str | None:

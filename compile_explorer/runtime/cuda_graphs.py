@@ -60,6 +60,8 @@ class Usage:
     """What CUDA graphs have done in one region's calls."""
 
     def __init__(self) -> None:
+        self.has_news = False
+        """For the watchers: it has begun or ceased to replay."""
         self._recorded = 0
         self._replays = {False: 0, True: 0}
         self._why_not = {False: "", True: ""}
@@ -72,6 +74,7 @@ class Usage:
             why = "; ".join(watch.refusals) or (_NEW_SHAPE if outcomes else "torch made no CUDA graph of it")
         else:
             why = _RECORDING if "recorded" in outcomes else _PARTIAL if watch.is_partial[is_backward] else ""
+        self.has_news |= why != self._why_not[is_backward]
         self._why_not[is_backward] = why
 
     def status(self) -> CudaGraphs:

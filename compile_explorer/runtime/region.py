@@ -179,6 +179,11 @@ class RegionRunner:
         is_as_before = call.graphs and call.graphs == self._tally.last_graphs
         if not is_as_before or call.has_compiled or call.failure or call.refusal:
             self._record(call)
+        if (usage := self._history.cuda_graphs) and usage.has_news:
+            usage.has_news = False
+            self._tell_watchers(call, compiling=False)
+            if call.watcher_error:
+                raise call.watcher_error
         return result
 
     def _way_in(self, args: Args, kwargs: Kwargs) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Nested containers, as torch walks them. Hugging Face outputs are registered with it."""
+"""What values hold: the leaves of containers, Hugging Face outputs among them, and the memory of tensors."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -21,3 +21,12 @@ def storage_addresses(values: Iterable[Any]) -> set[int]:
         elif isinstance(value, torch.Tensor) and value.layout is torch.strided:
             found.add(value.untyped_storage().data_ptr())
     return found
+
+
+def owns_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor or array can write to it. Where torch does not tell, the answer is no."""
+    use_count = getattr(torch._C, "_storage_Use_Count", None)
+    if use_count is None or type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+        return False
+    storage = tensor.untyped_storage()
+    return bool(storage.resizable() and use_count(storage._cdata) == 2)  # The tensor, and `storage` here.

@@ -7,15 +7,16 @@ import torch
 
 
 class Stopwatch:
-    """Starts when made, once the device is idle."""
+    """Starts when made, once the devices are idle."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        synchronize(device)
+    def __init__(self, device: torch.device, *others: torch.device) -> None:
+        self._device, self._others = device, others
+        synchronize(device, *others)
         self._start: Any = self._record() if device.type == "cuda" else time.perf_counter()
 
     def read_ms(self) -> float:
         """Waits for the work that has been queued so far."""
+        synchronize(*self._others)
         if self._device.type != "cuda":
             synchronize(self._device)
             return float(time.perf_counter() - self._start) * 1000
@@ -30,6 +31,7 @@ class Stopwatch:
         return event
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+def synchronize(*devices: torch.device) -> None:
+    for device in devices:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)

@@ -9,12 +9,14 @@ from importlib.metadata import version
 import torch
 from torch import nn
 
+from compile_explorer.workloads.cards import card_names, devices_of
+
 
 @dataclass(frozen=True)
 class Environment:
     device: str
     card: str
-    """The accelerator's name, or the processor's architecture."""
+    """The names of the model's accelerators, or the processor's architecture."""
     dtype: str
     """Of most of the weights."""
     autocast: str | None
@@ -32,10 +34,9 @@ class Environment:
 def describe_environment(
     model: nn.Module, device: torch.device, autocast: torch.dtype | None, in_process: bool
 ) -> Environment:
-    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
     return Environment(
         device=str(device),
-        card=get_name(device) if get_name else platform.processor() or platform.machine(),
+        card=card_names(devices_of(model, device)) or platform.processor() or platform.machine(),
         dtype=_name(main_dtype(model)),
         autocast=_name(autocast) if autocast else None,
         tf32=uses_tf32() if device.type == "cuda" else None,

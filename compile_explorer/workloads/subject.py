@@ -1,6 +1,7 @@
 """A workload made ready in the process that measures it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 from compile_explorer.errors import ModelError
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.torch_private.modules import own_tensors
+from compile_explorer.workloads.cards import devices_of
 from compile_explorer.workloads.inputs import describe_batches, is_hugging_face, map_tensors, tensors_in
 from compile_explorer.workloads.made_up import made_up_inputs
 from compile_explorer.workloads.pretrained import load_pretrained
@@ -23,6 +25,11 @@ class Subject:
     batches: tuple[Any, ...]
     targets: tuple[Any, ...]
     device: torch.device
+
+    @cached_property
+    def devices(self) -> tuple[torch.device, ...]:
+        """`device`, and the model's other cards."""
+        return devices_of(self.model, self.device)
 
     def describe(self) -> str:
         kind = "custom step" if self.workload.step else self.workload.kind

@@ -7,6 +7,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._inductor import cudagraph_trees
 
+from compile_explorer.runtime import backends, compiled_graph
+
 Manager = cudagraph_trees.CUDAGraphTreeManager
 
 
@@ -70,3 +72,16 @@ class Recorder:
 
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def install(monkeypatch):
+    recorder, usual = Recorder(), backends._function
+    monkeypatch.setattr(backends, "_why_unavailable", lambda *_: None)
+    monkeypatch.setattr(
+        backends, "_function", lambda s, name: recorder.backend if name == "cudagraphs" else usual(s, name)
+    )
+    monkeypatch.setattr(compiled_graph, "RECORDING_DEVICES", ("cpu",))
+    monkeypatch.setattr(cudagraph_trees, "cudagraphify_impl", recorder.cudagraphify)
+    monkeypatch.setattr(cudagraph_trees.MarkStepBox, "mark_step_counter", 0)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: recorder.is_capturing)
+    return recorder

@@ -6,35 +6,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from torch._inductor import cudagraph_trees, output_code
+from torch._inductor import output_code
 from torch._inductor.cudagraph_utils import log_cudagraph_skip_and_bump_counter
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import compile_explorer as ce
-from compile_explorer.runtime import backends, compiled_graph
 from compile_explorer.runtime.status import CudaGraphs
 from compile_explorer.torch_private import cuda_graphs
 from tests.models import build, tokens
 from tests.runtime.blocks import Block, Gated, gradients, rows, stack, states
-from tests.runtime.recorder import Manager, Recorder
+from tests.runtime.recorder import Manager
 
 PLAN = ce.Plan.regional(backend="cudagraphs")
-
-
-@pytest.fixture
-def recorder(monkeypatch):
-    recorder, usual = Recorder(), backends._function
-    monkeypatch.setattr(backends, "_why_unavailable", lambda *_: None)
-    monkeypatch.setattr(
-        backends, "_function", lambda s, name: recorder.backend if name == "cudagraphs" else usual(s, name)
-    )
-    monkeypatch.setattr(compiled_graph, "RECORDING_DEVICES", ("cpu",))
-    monkeypatch.setattr(cudagraph_trees, "cudagraphify_impl", recorder.cudagraphify)
-    monkeypatch.setattr(cudagraph_trees.MarkStepBox, "mark_step_counter", 0)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: recorder.is_capturing)
-    return recorder
 
 
 def test_the_recorder_overwrites_what_plain_torch_compile_returned(recorder):

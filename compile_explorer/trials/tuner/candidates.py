@@ -14,6 +14,7 @@ from compile_explorer.plans.settings import Settings
 from compile_explorer.results.ranking import Line, is_sound
 from compile_explorer.results.result import Result, eager_pace_ms
 from compile_explorer.worker.jobs.block_jobs import Survey
+from compile_explorer.worker.stepping.cache_growth import RECORDS_EACH_LENGTH
 
 # Forecasts only decide what is worth measuring. These factors lean towards measuring.
 _REGIONAL_DOUBT = 0.9
@@ -40,7 +41,9 @@ def default_candidates(survey: Survey) -> list[Settings]:
     if "inductor" not in survey.backends:
         found = [Settings()]
     elif device_type == "cuda":
-        modes = (None, "reduce-overhead", "max-autotune-no-cudagraphs", "max-autotune")
+        modes = [None, "reduce-overhead", "max-autotune-no-cudagraphs", "max-autotune"]
+        if survey.cache_grows:
+            modes = [None, "max-autotune-no-cudagraphs"]
         found = [Settings(backend="inductor", mode=mode) for mode in modes]
     else:
         found = [
@@ -54,11 +57,15 @@ def default_candidates(survey: Survey) -> list[Settings]:
 
 def left_out(survey: Survey) -> list[str]:
     """Notes on what is installed, and yet no default candidate."""
+    notes = [
+        f"The modes with CUDA graphs are left out of the search. {RECORDS_EACH_LENGTH}"
+    ] * survey.cache_grows
     if "thunder" not in survey.backends or survey.has_nvfuser:
-        return []
+        return notes
     return [
+        *notes,
         "Thunder is left out of the search: without nvFuser, which needs CUDA, it fuses nothing. "
-        'candidates=[{"backend": "thunder"}] tries it all the same.'
+        'candidates=[{"backend": "thunder"}] tries it all the same.',
     ]
 
 

@@ -9,7 +9,15 @@ from typing import Literal
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
-from compile_explorer.results.events import Event, Notice, PlanChange, Progress, RegionUpdate, Sample
+from compile_explorer.results.events import (
+    CardMemory,
+    Event,
+    Notice,
+    PlanChange,
+    Progress,
+    RegionUpdate,
+    Sample,
+)
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
 from compile_explorer.runtime.status import RegionStatus
@@ -44,6 +52,7 @@ class Activity:
     conclusion: str = ""
     """Why tuning chose its plan."""
     error: Exception | None = None
+    card_memory: CardMemory | None = None
 
     @property
     def has_plots(self) -> bool:
@@ -95,6 +104,8 @@ class Activity:
         match event:
             case Progress(stage):
                 return replace(self, stage=stage)
+            case CardMemory():
+                return replace(self, card_memory=event)
             case Advance(total=total, text=text):
                 return replace(self, log=(*self.log, text), expected_trials=total)
             case Notice(text) if text not in self.notices:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.results import wording
+from compile_explorer.results.findings import cuda_graphs_in_words
 from compile_explorer.results.result import Result
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.marks import backend_name, other_settings
@@ -56,9 +57,16 @@ def verdict_tile(result: Result) -> Tile:
 def facts(activity: Activity) -> list[str]:
     """What has no tile."""
     found = [tally(activity, activity.regions)] if activity.regions else []
+    if cuda_graphs := cuda_graphs_in_words(activity.statuses.values()):
+        found.append(f"CUDA graphs: {cuda_graphs}")
     if (result := activity.result) is None:
+        if card := activity.card_memory:
+            memory = f": {card.used_bytes / 2**30:,.1f} of {card.total_bytes / 2**30:,.1f} GiB in use"
+            found.append(card.cards + memory * activity.running)
         return found
     found.append(result.workload)
+    if result.environment.device != "cpu":
+        found.append(result.environment.card)
     if result.loss:
         found.append(f"the loss: {result.loss.state.replace('_', ' ')}")
     if (plan := result.generation) and (eager := result.eager_generation):

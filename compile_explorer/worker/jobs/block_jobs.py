@@ -22,6 +22,7 @@ from compile_explorer.runtime.backends import backends
 from compile_explorer.structure.repeats import repeated_nodes, rest_nodes
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.worker.jobs.measure_job import MeasureJob
+from compile_explorer.worker.stepping.cache_growth import cache_grows
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.memory import peak_memory_bytes
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps
@@ -57,6 +58,7 @@ class Survey:
     has_nvfuser: bool = True
     workload: str = ""
     """As a result describes it."""
+    cache_grows: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,7 @@ class SurveyJob:
                 variants,
                 device.type == "cuda" and any(map(find_spec, ("nvfuser_direct", "nvfuser"))),
                 steps.subject.describe(),
+                device.type == "cuda" and cache_grows(steps),
             )
             try:
                 for alone in _alone(steps, variants):

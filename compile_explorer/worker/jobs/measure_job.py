@@ -19,6 +19,7 @@ from compile_explorer.results.statistics import (
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private.trials import empty_compile_caches
 from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
+from compile_explorer.worker.stepping.cache_growth import RECORDS_EACH_LENGTH, cache_grows
 from compile_explorer.worker.stepping.memory import cuda_graph_bytes, peak_memory_bytes
 from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled, settings_in
 from compile_explorer.worker.stepping.steps import Steps, Timing, prepared_steps
@@ -85,7 +86,7 @@ class MeasureJob:
         steps, context, subject = pairing.steps, pairing.steps.context, pairing.steps.subject
         steps.timed_pass()  # Lazy set-up, such as an optimizer's state, is no part of a step's peak.
         eager_memory = peak_memory_bytes(steps)
-        pools = cuda_graph_bytes(subject.device)
+        pools = cuda_graph_bytes(subject.devices)
 
         context.progress("Compiling")
         pairing.use(self.plan)
@@ -115,6 +116,8 @@ class MeasureJob:
         reason = _why_no_verdict(self.plan, statuses, nvtx)
         notes = [note for status in statuses for note in status.notes]
         notes += _shortfall(statuses) if not reason else []
+        if any(status.cuda_graphs for status in statuses) and cache_grows(steps):
+            notes.append(RECORDS_EACH_LENGTH)
         notes += [agreement.note] if agreement.note and not agreement.is_random else []
         if (
             rule.is_extended
@@ -142,7 +145,7 @@ class MeasureJob:
             break_even_steps=None if reason else break_even_steps(compile_s, median(eager_ms), speedup),
             matches_eager=agreement.matches,
             largest_difference=agreement.largest_difference,
-            peak_memory_bytes=memory and memory + max(0, cuda_graph_bytes(subject.device) - pools),
+            peak_memory_bytes=memory and memory + max(0, cuda_graph_bytes(subject.devices) - pools),
             eager_peak_memory_bytes=eager_memory,
             generation=_generation([pair.planned for pair in steady]),
             eager_generation=_generation([pair.eager for pair in steady]),

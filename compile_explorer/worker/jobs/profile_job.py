@@ -146,7 +146,7 @@ def _run_steps(steps: Steps, repeats: int) -> None:
         steps.context.check_cancelled()
         with record_function("step"):
             steps.run(index)
-            synchronize(steps.subject.device)
+            synchronize(*steps.subject.devices)
 
 
 def _name_ranges(events: list[trace.TraceEvent], paths: list[str]) -> dict[str, trace.TraceEvent]:

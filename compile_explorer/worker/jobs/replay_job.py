@@ -37,5 +37,5 @@ class ReplayJob:
             with capture, nvtx_ranges.named_range("steady steps"):
                 for index in [*range(len(steps.batches))] * REPEATS:
                     steps.run(index)
-                synchronize(device)
+                synchronize(*steps.subject.devices)
             return pairing.applied.status()

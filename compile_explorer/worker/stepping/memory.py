@@ -1,11 +1,13 @@
 """The memory that a step needs."""
 
+from collections.abc import Sequence
 from itertools import accumulate, chain
 
 import torch
 
 from compile_explorer.torch_private.trials import cpu_allocations
 from compile_explorer.worker.stepping.steps import Steps
+from compile_explorer.workloads.clocks import synchronize
 from compile_explorer.workloads.inputs import tensors_in
 
 
@@ -23,10 +25,10 @@ def peak_memory_bytes(steps: Steps) -> int | None:
     return max(growth) + sum(t.numel() * t.element_size() for t in held if t.device.type == device.type)
 
 
-def cuda_graph_bytes(device: torch.device) -> int:
+def cuda_graph_bytes(devices: Sequence[torch.device]) -> int:
     """A replayed CUDA graph allocates nothing: it works in a pool that it has set aside."""
-    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else []
-    here = [s for s in segments if s["device"] == torch.cuda.current_device()]
+    segments = torch.cuda.memory_snapshot() if devices[0].type == "cuda" else []
+    here = [s for s in segments if s["device"] in {device.index for device in devices}]
     return sum(s["total_size"] for s in here if tuple(s["segment_pool_id"]) != (0, 0))
 
 
@@ -34,12 +36,15 @@ _COUNTED = ("cpu", "cuda", "xpu")
 
 
 def _growth(steps: Steps, index: int) -> int:
+    """Over several cards, the sum of their peaks."""
     steps.context.check_cancelled()
     if steps.subject.device.type == "cpu":
         return max(accumulate(cpu_allocations(lambda: steps.run(index)), initial=0))
-    torch.accelerator.synchronize()
-    torch.accelerator.reset_peak_memory_stats()
-    before = torch.accelerator.memory_allocated()
+    devices = steps.subject.devices
+    synchronize(*devices)
+    for device in devices:
+        torch.accelerator.reset_peak_memory_stats(device)
+    before = sum(map(torch.accelerator.memory_allocated, devices))
     steps.run(index)
-    torch.accelerator.synchronize()
-    return int(torch.accelerator.max_memory_allocated() - before)
+    synchronize(*devices)
+    return sum(map(torch.accelerator.max_memory_allocated, devices)) - before

@@ -18,6 +18,7 @@ from compile_explorer.protocol.failures import is_full_disk, ran_out_of_memory, 
 from compile_explorer.runtime.apply import plans_set_aside
 from compile_explorer.runtime.user_compiles import without_user_compiles
 from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.torch_private.trees import owns_its_memory
 from compile_explorer.worker.stepping.scratch import Scratch, scratch
 from compile_explorer.workloads.clocks import Stopwatch, synchronize
 from compile_explorer.workloads.environment import lacks_bf16, main_dtype
@@ -73,7 +74,7 @@ class Steps:
         for index in range(len(self.batches)):
             self.context.check_cancelled()
             arguments = self._arguments(index)
-            timer = TokenTimer(Stopwatch(self.subject.device))
+            timer = TokenTimer(Stopwatch(*self.subject.devices))
             output = self._step(*arguments, on_token=timer)
             timings.append((timer.stopwatch.read_ms(), timer.first_ms, timer.tokens_in(output)))
             del output
@@ -81,7 +82,7 @@ class Steps:
         return Timing(fmean(each_ms), fmean(first_token_ms), fmean(tokens), each_ms)
 
     def observe(self, index: int, seed: int) -> dict[str, Tensor]:
-        """What a step computes from the first weights, by name, on the CPU."""
+        """What a step computes from the first weights, by name. No later step can change it."""
         self.context.check_cancelled()
         self.state.rewind()
         seed_step(seed, self.subject.device)
@@ -91,9 +92,10 @@ class Steps:
             output = torch.tensor(output)
         seen = dict(tensors_in(forced.scores, "scores") if forced.scores else tensors_in(output, "output"))
         seen |= {GRADIENT + name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
-        seen = {name: tensor.detach().to("cpu", copy=True) for name, tensor in seen.items()}
+        seen = {name: tensor.detach() for name, tensor in seen.items()}
+        del output, forced
         self.model.zero_grad()
-        return seen
+        return {name: tensor if owns_its_memory(tensor) else tensor.clone() for name, tensor in seen.items()}
 
     def prepare(self) -> None:
         if self.workload.kind == "train":
@@ -110,7 +112,7 @@ class Steps:
                     self.batches = tuple(batches)
                 with _AutocastWatcher(self):
                     self.state.copy_what_is_written_by(partial(self.run, index))
-                synchronize(self.subject.device)
+                synchronize(*self.subject.devices)
 
     def _arguments(self, index: int) -> tuple[Any, Any]:
         # A step may write to its inputs, as it does to a KV cache.

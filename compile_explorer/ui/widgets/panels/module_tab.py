@@ -109,6 +109,8 @@ def _region(activity: Activity, path: str) -> str:
     if status.reason and not (status.breaks and status.reason == "\n".join(map(str, status.breaks))):
         parts.append(note(by_cell(status.reason), "error" if state == "fell_back" else "plain"))
     parts += [note(by_cell(text), "warning") for text in status.notes]
+    if status.cuda_graphs:
+        parts.append(note(str(status.cuda_graphs), "warning" if status.cuda_graphs.why_not else "plain"))
     if step := advice.next_step(status, state):
         parts.append(f"<p><b>Next:</b> {tag('span', by_cell(step))}</p>")
     sections = {
