@@ -61,7 +61,7 @@ def run_part(part: str, environment: dict[str, str], limit_s: float) -> Found:
             print(printed, end="", file=sys.stderr)
         found = {"passed": status == 0, "seconds": round(time.monotonic() - start)}
         if not output.exists():
-            return found | {"summary": f"exit code {status}: {printed.strip().rpartition(chr(10))[2]}"}
+            return found | {"summary": f"exit code {status}: {_last_error(printed)}"}
         return found | (_test_report(output) if part in TESTS else json.loads(output.read_bytes()))
 
 
@@ -76,6 +76,11 @@ def table(report: dict[str, Found]) -> str:
             f"| {part} | {'yes' if found['passed'] else 'NO'} | {found.get('seconds', '')} | {summary} |"
         )
     return "\n".join(lines)
+
+
+def _last_error(printed: str) -> str:
+    lines = printed.strip().splitlines() or [""]
+    return next((line for line in lines if "Fatal Python error" in line), lines[-1])
 
 
 def _test_report(path: Path) -> Found:

@@ -25,6 +25,7 @@ from compile_explorer.runtime.versions import Version, Versions
 from compile_explorer.torch_private import current as current_module
 from compile_explorer.torch_private import frames, support
 from compile_explorer.torch_private.compiled_code import CompiledCode
+from compile_explorer.torch_private.compilers import make_tracing_safe_for_threads
 from compile_explorer.torch_private.current import current
 
 _numbers = itertools.count(1)
@@ -53,6 +54,7 @@ class Entry:
     """
 
     def __init__(self, settings: Settings, has_twins: bool) -> None:
+        make_tracing_safe_for_threads()
         self.breaks: dict[GraphBreak, None] = {}
         self.versions = Versions()
         self.shortcuts: dict[Graph, Any] = {}

@@ -20,6 +20,7 @@ from compile_explorer.runtime.backends import check_settings
 from compile_explorer.sessions.dispatch import Dispatcher
 from compile_explorer.sessions.run import Request, Run
 from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.torch_private.compilers import make_tracing_safe_for_threads
 from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.worker.execution import UnloadJob
 from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
@@ -63,6 +64,7 @@ class Session:
         self._thread = threading.Thread(target=self._serve, name="compile-explorer-session", daemon=True)
         if self._warm:
             self._warm_up(TorchSettings.current())
+        make_tracing_safe_for_threads()
         self._thread.start()
 
     def start(self, job: Job[T], on_event: Callable[[Event], object] | None = None) -> Run[T]:

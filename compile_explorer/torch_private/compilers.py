@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import sysconfig
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
@@ -152,3 +153,13 @@ def may_change_modes(graph: fx.GraphModule) -> bool:
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def make_tracing_safe_for_threads() -> None:
+    """With a CUDA build and no card, torch 2.11 crashes once the first thread that traced has ended.
+
+    That thread owns a stand-in for the device which all others use, so the main thread has to make it.
+    """
+    ensure = getattr(torch._C, "_ensureCUDADeviceGuardSet", None)
+    if ensure and threading.current_thread() is threading.main_thread() and not torch.cuda.is_available():
+        ensure()

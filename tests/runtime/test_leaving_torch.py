@@ -103,3 +103,21 @@ def test_a_guard_filter_decides_which_guards_are_kept(monkeypatch):
 def test_a_guard_filter_that_is_no_function_is_refused():
     with pytest.raises(BackendError, match="guard_filter_fn takes a function"):
         ce.apply(stack(), ce.Plan.regional(options={"guard_filter_fn": "all"}))
+
+
+SHORT_LIVED_THREADS = """
+import threading, time, compile_explorer as ce
+from tests.runtime.blocks import rows, stack
+model = stack()
+applied = ce.apply(model, ce.Plan.regional(backend="eager", dynamic=False))
+for count in range(1, 7):
+    idle = [threading.Thread(target=time.sleep, args=[0.02]) for _ in range(12)]
+    for threads in ([threading.Thread(target=model, args=[rows(count)])], idle):
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+print(applied.status()["layers.0"].graphs_built)
+"""
+
+
+@pytest.mark.slow
+def test_each_compile_may_come_from_a_thread_that_ends_afterwards():
+    assert subprocess.check_output([sys.executable, "-c", SHORT_LIVED_THREADS], text=True).strip() == "6"
