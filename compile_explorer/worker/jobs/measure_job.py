@@ -184,7 +184,8 @@ def _shortfall(statuses: list[RegionStatus]) -> list[str]:
     if not eager:
         return []
     cause = f"{eager[0].path or 'The model'}: {eager[0].reason or 'the step never calls it.'}"
-    return [f"{len(eager)} of {len(statuses)} regions did not run compiled. {cause}"]
+    always = " in every call" if any(status.graphs for status in eager) else ""
+    return [f"{len(eager)} of {len(statuses)} regions did not run compiled{always}. {cause}"]
 
 
 def _generation(timings: Sequence[Timing]) -> Generation | None:
