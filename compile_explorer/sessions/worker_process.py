@@ -24,7 +24,8 @@ from compile_explorer.sessions import janitor
 
 # The pipes are moved aside before any import, so that nothing printed or read can disturb them.
 _BOOTSTRAP = """\
-import os, sys
+import gc, os, sys
+gc.disable()  # Until `serve` has its imports.
 pipes = os.dup(0), os.dup(1)
 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 os.dup2(2, 1)

@@ -47,6 +47,9 @@ def serve(input_descriptor: int, output_descriptor: int, preload: str = "") -> N
     if preload:
         with suppress(ImportError):  # The job that needs it meets the same error, and reports it.
             import_module(preload)
+    # Imports leave objects that live for ever, and each collection would go through them all.
+    gc.freeze()
+    gc.enable()
     host = Host(in_process=False)
     while True:
         _serve_order(host, *orders.get(), send)
