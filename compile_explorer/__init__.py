@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from compile_explorer.trials.nsys import nsys_command
     from compile_explorer.trials.profile import profile
     from compile_explorer.trials.tune import tune
-    from compile_explorer.ui.explorer import explore
+    from compile_explorer.ui.opening import explore
     from compile_explorer.workloads.workload import Workload
 
 # Imported on first use: Dynamo and the widgets each take seconds to load.
@@ -35,7 +35,7 @@ _HOMES = {
     "compare": "trials.compare",
     "compile_function": "runtime.functions",
     "compiled_copy": "runtime.copies",
-    "explore": "ui.explorer",
+    "explore": "ui.opening",
     "measure": "trials.measure",
     "nsys_command": "trials.nsys",
     "profile": "trials.profile",

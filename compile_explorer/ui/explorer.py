@@ -1,16 +1,14 @@
-"""`ce.explore`: a model's tree, a plan to edit, and trials of it. Widgets are made when it is first shown."""
+"""A model's tree, a plan to edit, and trials of it. Widgets are made when it is first shown."""
 
 from typing import Any, Self
 
 from IPython.core.getipython import get_ipython
-from torch import nn
 
-from compile_explorer.errors import TrialError, WorkloadError
+from compile_explorer.errors import TrialError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.result import Result
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.sessions.spare_worker import start_spare
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
 from compile_explorer.ui.control.controls import Controls
@@ -19,34 +17,7 @@ from compile_explorer.ui.plots.text_tree import text_tree
 from compile_explorer.ui.widgets.picture import display_still
 from compile_explorer.ui.widgets.view import View
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S
-from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.workload import Workload
-
-
-def explore(
-    model: nn.Module | Workload | str | None = None,
-    inputs: Any = None,
-    *,
-    plan: Plan | None = None,
-    in_process: bool = False,
-    **workload: Any,
-) -> "Explorer":
-    """Open an explorer. The model is never changed.
-
-    Args:
-        model: A module, a `ce.Workload`, or the name of a Hugging Face model. Left out, a small Llama
-            that needs no download.
-        inputs: As for `ce.Workload`, which also takes the other keywords: `kind`, `dtype`, `device` and so on.
-        plan: The plan to start from; by default, eager.
-        in_process: Measure in this process, not in a worker.
-    """
-    if (model is None or isinstance(model, str)) and not in_process:
-        start_spare()
-    if not isinstance(model, Workload):
-        model = Workload(demo_workload().model if model is None else model, inputs, **workload)
-    elif inputs is not None or workload:
-        raise WorkloadError("A Workload has its inputs and settings already. Give them to ce.Workload.")
-    return Explorer(model, plan, in_process)
 
 
 class Explorer:
@@ -171,7 +142,7 @@ class Explorer:
         self._controls.jobs.profile()
 
     def tune(self, /, steps: int = TUNE_STEPS, budget_s: float = TUNE_BUDGET_S, **keywords: Any) -> None:
-        """Start `ce.tune`. Its trials join `results`, and its best plan becomes `plan`."""
+        """Start `ce.tune`. Its trials join `results`, and its best plan, if confirmed, becomes `plan`."""
         self._controls.jobs.tune(steps, budget_s, **keywords)
 
     def cancel(self) -> None:

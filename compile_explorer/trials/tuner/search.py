@@ -89,7 +89,8 @@ class Search:
                 self._results = {
                     name: result
                     for name, result in self._goal.earlier.items()
-                    if result.workload == outcome.workload and result.regions
+                    if result.regions
+                    and (result.workload, result.environment) == (outcome.workload, outcome.environment)
                 }
                 if (
                     self._goal.steps * outcome.eager_step_ms / 1000 > QUICKEST_COMPILE_S

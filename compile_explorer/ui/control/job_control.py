@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from compile_explorer.errors import Cancelled, ModelError, StillRunning, TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.limits import require_seconds
+from compile_explorer.protocol.private_copy import NeedsConsent
 from compile_explorer.results.events import Event, Finished
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
@@ -19,6 +21,7 @@ from compile_explorer.trials.tune import start_tune
 from compile_explorer.ui.control.editor import Editor
 from compile_explorer.ui.control.store import Store, action
 from compile_explorer.ui.model.activity import Activity, Kind
+from compile_explorer.ui.model.state import Offer
 from compile_explorer.worker.jobs.live_job import LiveJob
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 from compile_explorer.worker.jobs.profile_job import ProfileJob
@@ -38,7 +41,20 @@ class JobControl:
         """A live run that a button started, as against a cell: without the page, nobody could stop it."""
         self._outcome: Any = None
         self._linger_until = 0.0
+        self._clicked: Callable[[], None] | None = None
+        """What a click is starting just now."""
+        self._unconfirmed: Callable[[], None] | None = None
+        """The same for the running job, to start it again once the user has agreed."""
+        self._has_agreed = False
         editor.before_change = self._follow_plan
+
+    def click(self, start: Callable[[], None]) -> None:
+        """Start a job for a button. Where it could change something of the user's, they are asked first."""
+        self._clicked = None if self._has_agreed else start
+        try:
+            start()
+        finally:
+            self._clicked = None
 
     @action
     def run(self, *, sampling_s: float = SAMPLING_S, warm_compile: bool = True) -> None:
@@ -58,7 +74,10 @@ class JobControl:
 
     @action
     def tune(self, /, steps: int, budget_s: float, **keywords: Any) -> None:
-        self._start("tune", lambda session: start_tune(session, self._on_event, steps, budget_s, **keywords))
+        state = self.store.state
+        known = {f"trial {index}": result for index, result in enumerate(state.results)}
+        search = partial(start_tune, own_plan=state.plan, earlier=known)
+        self._start("tune", lambda session: search(session, self._on_event, steps, budget_s, **keywords))
         self.store.update(job_steps=steps)
 
     @action
@@ -118,6 +137,8 @@ class JobControl:
                 "The model's modules have changed since this tree was drawn. Call ce.explore again."
             )
         session = self._started_session()
+        session.workload, session.asks_first = self.store.workload, self._clicked is not None
+        self._unconfirmed = self._clicked
         # The lock is held, so no event is handled before the run and its activity are in place.
         self._run, self._outcome = start(session), None
         self.store.forgive()
@@ -134,7 +155,7 @@ class JobControl:
                 # Warming Inductor takes many seconds, which a plan for other backends need not wait for.
                 backends = [region.settings.backend for region in self.store.state.regions.values()]
                 warm = not backends or "auto" in backends or "inductor" in backends
-                self.session = Session(self.store.workload, self._in_process, warm=warm)
+                self.session = Session(self.store.workload, self._in_process, warm=warm, in_background=True)
             return self.session
 
     def _end_worker(self, unless_running: bool = False) -> None:
@@ -166,9 +187,17 @@ class JobControl:
                 self.store.update(
                     activity=activity.ended("Stopped" if activity.kind == "live" else "Cancelled")
                 )
+            except NeedsConsent as question:
+                offer = Offer(str(question), "Run anyway", self._agree, no="Do not run")
+                self.store.update(activity=activity.ended("Not started"), offer=offer)
             except Exception as error:  # noqa: BLE001  It is shown, and wait() raises it.
                 self.store.unraised = error
                 self.store.update(activity=replace(activity.ended("Failed"), error=error))
+
+    def _agree(self) -> None:
+        self._has_agreed = True
+        if self._unconfirmed:
+            self._unconfirmed()
 
     def _take(self, outcome: Result | Profile | Tuning, activity: Activity) -> None:
         tree, results = self.store.outline.tree, self.store.state.results
@@ -180,8 +209,9 @@ class JobControl:
             self.store.update(activity=ended, profile=outcome)
         else:
             was_cancelled = outcome.stopped == "cancelled"
-            self.store.update(results=(*results, *outcome.results.values()))
-            if not was_cancelled:
+            new = [found for found in outcome.results.values() if not any(found is old for old in results)]
+            self.store.update(results=(*results, *new))
+            if outcome.confirmed and not was_cancelled:
                 self._editor.edit(outcome.plan)
             best = Activity.of_result(outcome.result, tree) if outcome.result else activity.ended("")
             notices = tuple(dict.fromkeys([*activity.notices, *best.notices]))

@@ -9,7 +9,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.results import wording
 from compile_explorer.results.findings import cuda_graphs_in_words
-from compile_explorer.results.result import Result
+from compile_explorer.results.result import WRONG_OUTPUTS, Result
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.marks import backend_name, other_settings
 from compile_explorer.ui.model.state import State
@@ -31,7 +31,7 @@ def tiles(activity: Activity) -> list[Tile]:
         return _result_tiles(activity.result)
     is_live = activity.kind == "live" and bool(activity.changes)
     which = f", plan {len(activity.changes)}" if is_live else " so far"
-    spent = activity.changes[-1].compile_s if is_live else sum(map(activity.compile_s, activity.statuses))
+    spent = _live_compile_s(activity) if is_live else sum(map(activity.compile_s, activity.statuses))
     ratio, step = Tile(f"Speed-up{which}", "–", "not timed yet"), Tile(f"Step{which}", "–", "not timed yet")
     if samples := activity.current_samples:
         speedup = median(sample.eager_ms / sample.plan_ms for sample in samples)
@@ -44,11 +44,12 @@ def tiles(activity: Activity) -> list[Tile]:
 
 
 def verdict_tile(result: Result) -> Tile:
+    if result.matches_eager is False:
+        return Tile("Verdict", WRONG_OUTPUTS, "do not use this plan", "bad")
     low, high = result.speedup_interval
     interval = f"speed-up {low:.2f} to {high:.2f}"
     if result.verdict == "faster":
-        tone = "plain" if result.matches_eager is False else "good"
-        return Tile("Verdict", f"{result.speedup:.2f}× faster", interval, tone)
+        return Tile("Verdict", f"{result.speedup:.2f}× faster", interval, "good")
     if result.verdict == "slower":
         return Tile("Verdict", f"{1 / result.speedup:.2f}× slower", interval, "bad")
     return Tile("Verdict", result.verdict or "none", interval)
@@ -175,6 +176,13 @@ def _result_tiles(result: Result) -> list[Tile]:
             "bad" if result.matches_eager is False else "plain",
         ),
     ]
+
+
+def _live_compile_s(activity: Activity) -> float:
+    """What the switch to the running plan took, and what its regions have compiled since."""
+    change = activity.changes[-1]
+    since = (activity.compile_s(path) - status.compile_s for path, status in change.regions.items())
+    return change.compile_s + sum(max(0.0, seconds) for seconds in since)
 
 
 def _backends(activity: Activity) -> str:

@@ -26,6 +26,7 @@ from compile_explorer.worker.stepping.cache_growth import cache_grows
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.memory import peak_memory_bytes
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps
+from compile_explorer.workloads.environment import Environment, describe_environment
 from compile_explorer.workloads.inputs import Call, fresh_copy, tensors_in
 from compile_explorer.workloads.subject import Subject
 from compile_explorer.workloads.workload import Workload
@@ -58,6 +59,7 @@ class Survey:
     has_nvfuser: bool = True
     workload: str = ""
     """As a result describes it."""
+    environment: Environment | None = None
     cache_grows: bool = False
 
 
@@ -82,6 +84,7 @@ class SurveyJob:
                 variants,
                 device.type == "cuda" and any(map(find_spec, ("nvfuser_direct", "nvfuser"))),
                 steps.subject.describe(),
+                describe_environment(steps.model, device, steps.autocast, context.host.in_process),
                 device.type == "cuda" and cache_grows(steps),
             )
             try:

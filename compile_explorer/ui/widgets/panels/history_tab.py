@@ -1,5 +1,6 @@
 """The History tab: every trial, a break-even plot of those picked, and tuning."""
 
+from functools import partial
 from typing import Any
 
 import ipywidgets
@@ -8,7 +9,7 @@ import traitlets
 from compile_explorer.reports.break_even import break_even_png
 from compile_explorer.reports.markup import tag
 from compile_explorer.results import wording
-from compile_explorer.results.result import Result
+from compile_explorer.results.result import Result, shown_verdict
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
@@ -31,8 +32,8 @@ class HistoryPanel:
         budget = kit.make(ipywidgets.IntText, value=TUNE_BUDGET_S, description="Search for (s)")
         self.tune = kit.button(
             "Start tuning",
-            "Its best plan replaces yours",
-            lambda: controls.jobs.tune(steps.value, budget.value),
+            "A plan that proves better replaces yours",
+            lambda: controls.jobs.click(partial(controls.jobs.tune, steps.value, budget.value)),
         )
         about = "Try plans, and take the one that ends your job soonest, compile time included."
         form = kit.stack(
@@ -76,8 +77,8 @@ def _cells(result: Result) -> list[str]:
     low, high = result.speedup_interval
     return [
         summary.short_plan(result.plan),
-        result.verdict or "no verdict",
-        f"{result.speedup:.2f}× ({low:.2f}–{high:.2f})",
+        shown_verdict(result) or "no verdict",
+        "–" if result.matches_eager is False else f"{result.speedup:.2f}× ({low:.2f}–{high:.2f})",
         wording.milliseconds(result.step_ms),
         wording.seconds(result.compile_s),
         "–" if result.break_even_steps is None else wording.count(result.break_even_steps, "step"),

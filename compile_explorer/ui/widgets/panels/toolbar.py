@@ -17,14 +17,17 @@ from compile_explorer.ui.widgets.kit import Kit, set_class, set_visible
 class Toolbar:
     def __init__(self, kit: Kit) -> None:
         self.kit, controls = kit, kit.controls
+        jobs = controls.jobs
         self.starters = (
-            kit.button("Run", "Measure this plan against eager", controls.jobs.run, "ce-primary"),
+            kit.button("Run", "Measure this plan against eager", partial(jobs.click, jobs.run), "ce-primary"),
             kit.button(
                 "Live",
                 "Keep stepping while you flip switches",
-                partial(controls.jobs.live, ends_with_page=True),
+                partial(jobs.click, partial(jobs.live, ends_with_page=True)),
             ),
-            kit.button("Profile", "Time each module, eager and under this plan", controls.jobs.profile),
+            kit.button(
+                "Profile", "Time each module, eager and under this plan", partial(jobs.click, jobs.profile)
+            ),
             kit.button("Tune…", "Search for the best plan", partial(controls.navigator.show, "history")),
         )
         self.cancel = kit.button("Cancel", "Stop the running job", controls.jobs.cancel)
