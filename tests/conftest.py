@@ -40,7 +40,7 @@ def measured(session):
 def planted_clock(monkeypatch):
     """Steps in this process take exactly what `tests.planted` gives them."""
     clock = planted.Clock()
-    monkeypatch.setattr(planted, "spend", clock.spend)
+    monkeypatch.setattr(planted, "clock", clock)
     monkeypatch.setattr("compile_explorer.workloads.clocks.time", clock)
 
 

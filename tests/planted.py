@@ -14,10 +14,13 @@ import compile_explorer as ce
 SAMPLE = Path(__file__).parent / "results" / "samples" / "comparison_1.json"
 HOSTILE = "<img src=x onerror=alert(1)> a'\"b\\ $\\frac$ \x1b[2J"
 
+clock = None
+"""Set by the `planted_clock` fixture. A worker has none: patching `spend` would keep trials out of it."""
+
 
 def spend(seconds):
     """What a step costs. Under the `planted_clock` fixture, no real time passes."""
-    time.sleep(seconds)
+    (clock.spend if clock else time.sleep)(seconds)
 
 
 class Clock:

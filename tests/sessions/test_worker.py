@@ -144,6 +144,7 @@ def test_trials_leave_nothing_behind_in_the_worker(measured, session):
         return session.start(CallJob(census)).wait(), len(list(folder_of(session).rglob("*")))
 
     workload = stack_workload(kind="train")
+    after_a_trial()  # A process's first compile holds a graph until the next.
     assert after_a_trial() == after_a_trial()
 
 
