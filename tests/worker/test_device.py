@@ -240,6 +240,16 @@ def test_a_custom_step_leaves_the_users_optimizer_alone(measured):
     torch.testing.assert_close((model.state_dict(), optimizer.state_dict()["state"]), before, rtol=0, atol=0)
 
 
+def test_the_kernel_empties_its_cache_before_each_job_in_the_worker(session, monkeypatch):
+    emptied = []
+    monkeypatch.setattr(torch.xpu, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.xpu, "empty_cache", lambda: emptied.append(True))
+    session.workload = on_device()
+    for _ in range(2):
+        session.start(CallJob(lambda context: None)).wait()
+    assert len(emptied) == 2
+
+
 @needs_cuda
 def test_memory_that_the_kernel_has_cached_is_released_for_the_worker(measured):
     torch.empty(512 * MIB, dtype=torch.uint8, device=DEVICE)

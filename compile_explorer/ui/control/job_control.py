@@ -16,6 +16,7 @@ from compile_explorer.results.result import Result
 from compile_explorer.results.tuning import Tuning
 from compile_explorer.sessions.run import Run
 from compile_explorer.sessions.session import Session
+from compile_explorer.sessions.spare_worker import end_spare
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials.tune import start_tune
 from compile_explorer.ui.control.editor import Editor
@@ -110,6 +111,8 @@ class JobControl:
         self.store.redraw()
 
     def close(self) -> None:
+        if self.session is None and not (self.closed or self._in_process):
+            end_spare()  # One may have been started for this explorer, and never taken.
         self.closed = True
         self._end_worker()
 
