@@ -1,6 +1,7 @@
 import os
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from compile_explorer.errors import BackendError, PlanError, SelectorError, Tria
 from compile_explorer.protocol.device_lock import device_lock
 from compile_explorer.results import ranking
 from compile_explorer.results.events import Finished, Progress, RegionUpdate, Sample
+from compile_explorer.runtime.apply import Applied
 from compile_explorer.sessions.spare_worker import end_spare
 from compile_explorer.workloads.demo import demo_workload
 from tests import planted
@@ -300,3 +302,14 @@ def test_a_missing_library_is_to_be_installed():
 
     with pytest.raises(WorkloadError, match="Install the library that provides 'no_such_library'"):
         here(stack_workload(step=step), ce.Plan())
+
+
+@pytest.mark.parametrize(("nvtx", "verdict"), [(False, "no clear difference"), (True, None)])
+@pytest.mark.usefixtures("planted_clock")
+def test_only_a_plan_that_needs_steps_marked_pays_for_that(nvtx, verdict, monkeypatch):
+    monkeypatch.setattr(Applied, "step", lambda self: nullcontext(planted.spend(0.01)))
+    workload = stack_workload(step=lambda model, x: planted.spend(0.01) or model(x))
+
+    result = here(workload, ce.Plan.regional(backend="eager", nvtx=nvtx))
+
+    assert (result.verdict, round(result.speedup, 1)) == (verdict, 0.5 if nvtx else 1)

@@ -7,6 +7,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from compile_explorer.errors import TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
@@ -15,6 +17,7 @@ from compile_explorer.protocol.context import Context
 from compile_explorer.results.events import RegionUpdate, Sample
 from compile_explorer.results.statistics import FEWEST_PAIRS, StoppingRule
 from compile_explorer.runtime.apply import apply_with_tree, forget_graphs, keep_fallbacks
+from compile_explorer.runtime.backends import choose_backend, uses_cuda_graphs
 from compile_explorer.runtime.functions import compile_function
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private import trials as private
@@ -70,7 +73,9 @@ class Pairing:
                     _as_new_function(steps.workload.loss), plan
                 )
             self._loss = self._losses[plan.function_settings]
-        steps.loss, steps.around_step = self._loss or steps.workload.loss, self.applied.step
+        steps.loss = self._loss or steps.workload.loss
+        # A mark takes some microseconds on the plan's side alone, which very short steps would show as "slower".
+        steps.around_step = self.applied.step if _needs_marks(plan, steps.subject.device) else nullcontext
 
     @contextmanager
     def eager(self) -> Iterator[None]:
@@ -162,6 +167,13 @@ class Pairing:
         # A message from each region that only reuses a graph would slow the step that is being timed.
         if compiling or status.compile_s or not self._is_switching:
             self.steps.context.emit(RegionUpdate(status, compiling))
+
+
+def _needs_marks(plan: Plan, device: torch.device) -> bool:
+    used = {
+        settings for settings in (*(rule.settings for rule in plan.rules), plan.function_settings) if settings
+    }
+    return any(s.nvtx or uses_cuda_graphs(s, choose_backend(s, device)[0]) for s in used)
 
 
 def _as_new_function(own: Callable[..., Any]) -> Callable[..., Any]:
