@@ -1,37 +1,52 @@
 """Take the README's picture: the explorer in JupyterLab, after a real trial of a pretrained model.
 
-    python scripts/screenshot.py [--model NAME] [--theme Dark] [--out FILE]
+    python scripts/screenshot.py [--model NAME] [--tokens N] [--sampling-s S] [--theme Dark] [--out FILE]
 
-Run it on a quiet machine, since the picture shows what was measured.
+Run it on a quiet machine, since the picture shows what was measured. Without a clear verdict it writes nothing.
 """
 
 import argparse
+import sys
 from pathlib import Path
 
 from jupyter_browser import jupyter_in_chromium
 
 PICTURE = Path(__file__).parent.parent / "docs" / "images" / "explorer.png"
+CELL = """import torch
+
+import compile_explorer as ce
+
+ex = ce.explore({name!r}, torch.arange({tokens}).unsqueeze(0))
+ex"""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--tokens", default=4, type=int, help="fewer leave more of a step for compiling to gain"
+    )
+    parser.add_argument("--sampling-s", default=60, type=float)
     parser.add_argument("--theme", default="Light", choices=["Light", "Dark"])
     parser.add_argument("--out", default=PICTURE, type=Path)
     arguments = parser.parse_args()
 
-    with jupyter_in_chromium(width=1320, scale=1.5) as jupyter:
+    with jupyter_in_chromium(width=1500, scale=1.5) as jupyter:
         page = jupyter.page
         jupyter.open("screenshot.ipynb")
         jupyter.set_theme(arguments.theme)
-        jupyter.run_cell(f"import compile_explorer as ce\n\nex = ce.explore({arguments.model!r})\nex")
+        jupyter.run_cell(CELL.format(name=arguments.model, tokens=arguments.tokens))
         explorer = page.locator(".ce-explorer")
         explorer.get_by_role("button", name="Regional", exact=True).click()
-        explorer.get_by_role("combobox", name="Selector").fill("**.mlp")
-        explorer.get_by_role("button", name="Run", exact=True).click()
-        explorer.locator("button:enabled", has_text="Cancel").wait_for()
-        print(jupyter.python("print(ex.wait())"))
+        explorer.get_by_role("button", name="Remove rule 1").wait_for()
+        # Run's own ten seconds give too few steps of a real model for a narrow interval.
+        print(jupyter.python(f"ex.run(sampling_s={arguments.sampling_s}); result = ex.wait(); print(result)"))
+        is_clear = jupyter.python("print(result.verdict in ('faster', 'slower') and result.matches_eager)")
+        if is_clear != "True":
+            sys.exit(f"The verdict is not clear, so {arguments.out} stays as it is. Is the machine quiet?")
+        jupyter.python("ex.expand('model.layers.0'); ex.selector = '**.mlp'")
         explorer.locator(".ce-tiles").get_by_text("Verdict", exact=True).wait_for()
+        explorer.locator(".ce-match").first.wait_for()
         page.wait_for_function(
             "[...document.querySelectorAll('img.ce-figure')].every((image) => image.complete)"
         )

@@ -5,8 +5,10 @@ import contextlib
 import io
 import logging
 import re
+import sys
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import matplotlib.pyplot as plt
 import nbformat
@@ -60,7 +62,8 @@ ALSO_RIGHT = {1: 'check("model.layers[-3:].mlp")', 3: 'check("@repeated, !**.lay
 @pytest.fixture
 def run(monkeypatch, tmp_path):
     """Runs a cell, and gives what it shows. Explorers measure in this process, and generate no code."""
-    names = {"__name__": "lesson"}
+    monkeypatch.setitem(sys.modules, "lesson", ModuleType("lesson"))  # Dynamo imports a class's module.
+    names = vars(sys.modules["lesson"])
     plan = ce.Plan.regional(backend="aot_eager")
     monkeypatch.setattr(ce, "explore", partial(ce.explore, in_process=True, plan=plan))
     monkeypatch.setattr(plt, "show", plt.close)
@@ -96,7 +99,8 @@ def test_a_cell_shows_the_same_twice_and_the_check_refuses_wrong_answers(run, le
             shown.append(run(cell.source))
             assert run(cell.source) == shown[-1]
     assert [text[:7] for text in shown[-2:]] == ["Not yet", "Correct"]
-    assert [answer for answer in WRONG[lesson] if not run(answer).startswith("Not yet")] == []
+    refusal = "Not yet: it is compiled; same results: False" if lesson == 4 else "Not yet"
+    assert [answer for answer in WRONG[lesson] if not run(answer).startswith(refusal)] == []
     if lesson in ALSO_RIGHT:
         assert run(ALSO_RIGHT[lesson]).startswith("Correct")
 
