@@ -1,4 +1,4 @@
-"""Take the README's picture: the explorer in JupyterLab, after a real trial of a pretrained model.
+"""Take the README's picture: the explorer in JupyterLab, after a real trial.
 
     python scripts/screenshot.py [--model NAME] [--tokens N] [--sampling-s S] [--theme Dark] [--out FILE]
 
@@ -22,7 +22,9 @@ ex"""
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="'' for the built-in one"
+    )
     parser.add_argument(
         "--tokens", default=4, type=int, help="fewer leave more of a step for compiling to gain"
     )
@@ -35,7 +37,7 @@ def main() -> None:
         page = jupyter.page
         jupyter.open("screenshot.ipynb")
         jupyter.set_theme(arguments.theme)
-        jupyter.run_cell(CELL.format(name=arguments.model, tokens=arguments.tokens))
+        jupyter.run_cell(CELL.format(name=arguments.model or None, tokens=arguments.tokens))
         explorer = page.locator(".ce-explorer")
         explorer.get_by_role("button", name="Regional", exact=True).click()
         explorer.get_by_role("button", name="Remove rule 1").wait_for()
