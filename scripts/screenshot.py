@@ -41,7 +41,7 @@ def main() -> None:
         explorer = page.locator(".ce-explorer")
         explorer.get_by_role("button", name="Regional", exact=True).click()
         explorer.get_by_role("button", name="Remove rule 1").wait_for()
-        # Run's own ten seconds give too few steps of a real model for a narrow interval.
+        # With more patience than Run has, since a small gain takes many steps to show.
         print(jupyter.python(f"ex.run(sampling_s={arguments.sampling_s}); result = ex.wait(); print(result)"))
         is_clear = jupyter.python("print(result.verdict in ('faster', 'slower') and result.matches_eager)")
         if is_clear != "True":

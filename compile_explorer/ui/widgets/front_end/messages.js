@@ -20,7 +20,7 @@ export default linked((link, el) => {
     draw();
     // Only for one who is at work here: a cell further down may have caused it.
     const isInUse = el.closest(".ce-explorer")?.contains(document.activeElement);
-    if (isInUse) el.querySelector("[role=alert]")?.scrollIntoView({ block: "nearest" });
+    if (isInUse) el.querySelector(".ce-note")?.scrollIntoView({ block: "nearest" });
   });
   draw();
 });

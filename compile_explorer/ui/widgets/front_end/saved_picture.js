@@ -1,6 +1,8 @@
 // Keeps the notebook's picture of the explorer current, in JupyterLab and Notebook, which share their document.
 
 const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
+// Counted for the whole notebook, or two explorers that keep changing would answer each other's saves for ever.
+const REPEATS = Symbol.for("compile_explorer.repeated_saves");
 
 /** After a reload the page has forgotten the outputs' display ids, so the kernel cannot update them itself. */
 function writePicture(notebook, { follows, data }) {
@@ -21,17 +23,17 @@ function keepPictureSaved(link) {
   const context = link.model.widget_manager.context;
   if (!context?.model?.cells) return () => {};
   const write = () => writePicture(context.model, link.get("picture"));
-  let [atStart, isRepeating] = [undefined, false];
+  let atStart;
 
   async function onSave(_, stage) {
-    if (isRepeating) return;
+    if (context[REPEATS]) return;
     if (stage === "started") atStart = link.get("picture");
     if (stage !== "completed") return;
     const saved = atStart;
     await link.ask({ action: "saved" });
-    if (link.get("picture") === saved || isRepeating) return;
-    isRepeating = true;
-    await context.save().finally(() => (isRepeating = false));
+    if (link.get("picture") === saved) return;
+    context[REPEATS] = (context[REPEATS] ?? 0) + 1;
+    await context.save().finally(() => context[REPEATS]--);
   }
   context.saveState.connect(onSave);
   link.on("change:picture", write);
