@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import compile_explorer as ce
 from compile_explorer.protocol.context import Context
 from compile_explorer.sessions.session import Session
-from compile_explorer.torch_private.trials import cpu_allocations
+from compile_explorer.torch_private.measuring.trials import cpu_allocations
 from compile_explorer.worker.stepping.agreement import compare_with_eager
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.worker.stepping.steps import prepared_steps

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from compile_explorer.protocol.surroundings import Surroundings
 from compile_explorer.protocol.transfer import WorkloadPickler, refusing
-from compile_explorer.torch_private.trials import memory_of
+from compile_explorer.torch_private.measuring.trials import memory_of
 from compile_explorer.workloads.workload import Workload
 
 _CHUNK_BYTES = 2**24

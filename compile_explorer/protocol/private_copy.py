@@ -23,8 +23,8 @@ from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.protocol.surroundings import gradient_hooks
 from compile_explorer.protocol.transfer import parameter_of_subclass
 from compile_explorer.protocol.user_code import cells_of, globals_used_by, is_users
-from compile_explorer.torch_private import hook_tables
-from compile_explorer.torch_private.trials import memory_of, storage_like
+from compile_explorer.torch_private.measuring import hook_tables
+from compile_explorer.torch_private.measuring.trials import memory_of, storage_like
 from compile_explorer.workloads.room import SMALL_BYTES, free_bytes
 from compile_explorer.workloads.workload import Workload
 

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.protocol.user_code import functions_in, globals_used_by, is_users
-from compile_explorer.torch_private import hook_tables
+from compile_explorer.torch_private.measuring import hook_tables
 from compile_explorer.workloads.workload import Workload
 
 Place = tuple[str, str]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compile_explorer.torch_private.trials import changed_compiler_configs
+from compile_explorer.torch_private.measuring.trials import changed_compiler_configs
 
 _FLAGS = (
     "cuda.matmul.fp32_precision",

@@ -24,7 +24,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.failures import full_disk, is_full_disk, ran_out_of_memory
 from compile_explorer.protocol.namespaces import Namespace
 from compile_explorer.protocol.surroundings import Surroundings
-from compile_explorer.torch_private import trials as private
+from compile_explorer.torch_private.measuring import trials as private
 from compile_explorer.workloads.room import free_bytes
 from compile_explorer.workloads.workload import Workload
 

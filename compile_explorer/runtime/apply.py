@@ -15,14 +15,14 @@ from torch import nn
 from compile_explorer.errors import ExplorerWarning, ModelError, PlanError, SelectorError, did_you_mean
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
-from compile_explorer.runtime.attachment import Attachment, inner_forward
+from compile_explorer.runtime.attaching.attachment import Attachment, inner_forward
+from compile_explorer.runtime.attaching.changes import Changes
+from compile_explorer.runtime.attaching.side_entrances import side_entrances, with_side_calls
+from compile_explorer.runtime.attaching.step_marks import StepHandler, StepMarks
+from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
 from compile_explorer.runtime.backends import check_settings, uses_cuda_graphs
-from compile_explorer.runtime.changes import Changes
 from compile_explorer.runtime.observers import Observers, Watcher
-from compile_explorer.runtime.side_entrances import side_entrances, with_side_calls
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.runtime.step_marks import StepHandler, StepMarks
-from compile_explorer.runtime.user_compiles import without_user_compiles
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.modules import without_lasting_marks
@@ -237,7 +237,7 @@ def plans_set_aside(model: nn.Module) -> Iterator[None]:
 def forget_graphs(model: nn.Module) -> None:
     """Makes the next `apply` compile anew. Nothing else that Dynamo has compiled is touched."""
     support.require_frame_hook()
-    from compile_explorer.runtime.entry import forget_entries
+    from compile_explorer.runtime.compiling.entry import forget_entries
 
     forget_entries(ModuleTree(model).root.inner.module)
 

@@ -11,10 +11,11 @@ from torch import nn
 
 from compile_explorer.errors import CompileError
 from compile_explorer.plans.settings import Settings
-from compile_explorer.runtime import nvtx_ranges, recomputation, static_caches
-from compile_explorer.runtime.attachment import Attachment, inner_forward
+from compile_explorer.runtime import nvtx_ranges
+from compile_explorer.runtime.attaching.attachment import Attachment, inner_forward
 from compile_explorer.runtime.calls import CallRecord, Failure, History
-from compile_explorer.runtime.entry import GuardsChanged, LookAgain, entry_for
+from compile_explorer.runtime.compiling import recomputation, static_caches
+from compile_explorer.runtime.compiling.entry import GuardsChanged, LookAgain, entry_for
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import RegionStatus

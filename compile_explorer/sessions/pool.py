@@ -14,7 +14,7 @@ from compile_explorer.protocol.private_copy import NeedsConsent
 from compile_explorer.results.events import Event, Notice, Progress
 from compile_explorer.results.result import Result
 from compile_explorer.sessions.run import Run
-from compile_explorer.torch_private.trials import changed_compiler_configs, compiler_configs
+from compile_explorer.torch_private.measuring.trials import changed_compiler_configs, compiler_configs
 
 T = TypeVar("T")
 Listener = Callable[[Event], object]

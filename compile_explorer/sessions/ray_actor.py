@@ -19,7 +19,7 @@ from compile_explorer.results.result import Result
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.sessions.run import Run
 from compile_explorer.sessions.session import Session
-from compile_explorer.torch_private.trials import compiler_configs
+from compile_explorer.torch_private.measuring.trials import compiler_configs
 
 
 class DeviceActor:

@@ -21,7 +21,7 @@ from compile_explorer.sessions.dispatch import Dispatcher
 from compile_explorer.sessions.run import Request, Run
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.compilers import make_tracing_safe_for_threads
-from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
+from compile_explorer.torch_private.measuring.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.worker.execution import UnloadJob
 from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
 from compile_explorer.workloads.subject import device_of

@@ -13,7 +13,11 @@ from compile_explorer.errors import BackendError, did_you_mean
 
 TESTED_TORCH = "2.11 to 2.16"
 DISABLE_VARIABLE = "COMPILE_EXPLORER_DISABLE"
-OPTIMISATIONS = {"shortcut": "shortcuts", "kernel_batching": "kernel_batches", "cache_view": "cache_view"}
+OPTIMISATIONS = {
+    "shortcut": "optimisations.shortcuts",
+    "kernel_batching": "optimisations.kernel_batches",
+    "cache_view": "optimisations.cache_view",
+}
 """Each one's module, by the name that switches it off."""
 
 _COSTS = {

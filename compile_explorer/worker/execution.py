@@ -16,8 +16,8 @@ from compile_explorer.protocol.namespaces import forget_namespaces
 from compile_explorer.protocol.surroundings import forget_surroundings
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.protocol.transfer import NotTransferable, read_workload
-from compile_explorer.torch_private.toolchain_files import toolchain_files_from
-from compile_explorer.torch_private.trials import (
+from compile_explorer.torch_private.measuring.toolchain_files import toolchain_files_from
+from compile_explorer.torch_private.measuring.trials import (
     allow_cuda_graphs_in_this_thread,
     compiler_configs,
     reset_compiler,

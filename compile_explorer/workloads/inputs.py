@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from compile_explorer.errors import WorkloadError
 from compile_explorer.structure.wrappers import wrapped_model
+from compile_explorer.torch_private.measuring.trials import with_shape_marks_of
 from compile_explorer.torch_private.modules import without_compile_wrapper
-from compile_explorer.torch_private.trials import with_shape_marks_of
 
 _SHOWN = 4
 

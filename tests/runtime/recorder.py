@@ -7,7 +7,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._inductor import cudagraph_trees
 
-from compile_explorer.runtime import backends, compiled_graph
+from compile_explorer.runtime import backends
+from compile_explorer.runtime.compiling import compiled_graph
 
 Manager = cudagraph_trees.CUDAGraphTreeManager
 

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 import compile_explorer as ce
 from compile_explorer.cli import doctor
 from compile_explorer.errors import BackendError
-from compile_explorer.torch_private import kernel_batches, shortcuts, support
+from compile_explorer.torch_private import support
+from compile_explorer.torch_private.optimisations import kernel_batches, shortcuts
 from tests.models import CountingBackend, build, tokens
 from tests.runtime.blocks import rows, stack, states
 
@@ -73,7 +74,9 @@ def test_a_shortcut_that_fails_in_a_call_steps_aside(monkeypatch):
 
 
 def test_a_cache_view_that_fails_while_tracing_steps_aside(monkeypatch):
-    monkeypatch.setattr("compile_explorer.torch_private.cache_containers.Container.get", lambda *_: 1 / 0)
+    monkeypatch.setattr(
+        "compile_explorer.torch_private.optimisations.cache_containers.Container.get", lambda *_: 1 / 0
+    )
     notes, graphs = llama_under_a_plan()
     assert ("cache_view is off" in notes, graphs) == (True, 2)
 
@@ -90,7 +93,7 @@ def test_a_batch_that_fails_to_build_is_built_kernel_by_kernel(monkeypatch):
 
 
 def test_a_fault_of_ours_is_not_laid_on_the_model_or_the_compiler(monkeypatch):
-    monkeypatch.setattr("compile_explorer.runtime.entry.Version", None)
+    monkeypatch.setattr("compile_explorer.runtime.compiling.entry.Version", None)
     model = stack()
     applied = ce.apply(model, ce.Plan.regional(backend="eager"))
     assert_close(model(rows()), stack()(rows()))

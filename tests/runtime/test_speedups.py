@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import compile_explorer as ce
-from compile_explorer.torch_private.shortcuts import Shortcut
-from compile_explorer.torch_private.trials import empty_compile_caches
+from compile_explorer.torch_private.measuring.trials import empty_compile_caches
+from compile_explorer.torch_private.optimisations.shortcuts import Shortcut
 from tests.models import build, tokens
 from tests.runtime.blocks import Block, rows, stack, states
 

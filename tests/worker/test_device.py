@@ -12,7 +12,7 @@ from torch import nn
 import compile_explorer as ce
 from compile_explorer.errors import TrialError
 from compile_explorer.sessions.session import Session
-from compile_explorer.torch_private.trials import allow_cuda_graphs_in_this_thread
+from compile_explorer.torch_private.measuring.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.worker import execution
 from compile_explorer.worker.jobs.profile_job import ProfileJob, retire_after_profiling
 from compile_explorer.worker.stepping import steps

@@ -12,7 +12,7 @@ from torch._inductor.cpu_vec_isa import VecAVX2, VecISA
 
 import compile_explorer as ce
 from compile_explorer.sessions.session import Session
-from compile_explorer.torch_private.toolchain_files import toolchain_files_from
+from compile_explorer.torch_private.measuring.toolchain_files import toolchain_files_from
 from compile_explorer.worker.jobs.measure_job import MeasureJob
 from compile_explorer.worker.stepping import toolchain_cache
 from compile_explorer.worker.stepping.toolchain_cache import ToolchainCache

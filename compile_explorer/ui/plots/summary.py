@@ -62,8 +62,8 @@ def facts(activity: Activity) -> list[str]:
         found.append(f"CUDA graphs: {cuda_graphs}")
     if (result := activity.result) is None:
         if card := activity.card_memory:
-            memory = f": {card.used_bytes / 2**30:,.1f} of {card.total_bytes / 2**30:,.1f} GiB in use"
-            found.append(card.cards + memory * activity.running)
+            in_use = f": {card.used_bytes / 2**30:,.1f} of {card.total_bytes / 2**30:,.1f} GiB in use"
+            found.append(card.cards + in_use * activity.running)
         return found
     found.append(result.workload)
     if result.environment.device != "cpu":

@@ -8,7 +8,7 @@ from typing import NoReturn
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.context import Context
 from compile_explorer.results.events import PlanChange, Sample
-from compile_explorer.torch_private.trials import empty_compile_caches
+from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled, settings_in
 from compile_explorer.worker.stepping.steps import prepared_steps
 from compile_explorer.worker.stepping.toolchain import start_toolchains

@@ -17,7 +17,7 @@ from compile_explorer.results.statistics import (
     percentile,
 )
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.torch_private.trials import empty_compile_caches
+from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
 from compile_explorer.worker.stepping.cache_growth import RECORDS_EACH_LENGTH, cache_grows
 from compile_explorer.worker.stepping.memory import cuda_graph_bytes, peak_memory_bytes

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.plans.plan import Plan
-from compile_explorer.torch_private.trials import eager_random_numbers
+from compile_explorer.torch_private.measuring.trials import eager_random_numbers
 from compile_explorer.worker.stepping.distances import distance, size
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.worker.stepping.steps import GRADIENT, Steps

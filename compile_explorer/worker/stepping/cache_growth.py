@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from typing import Any
 
-from compile_explorer.runtime.inlined_methods import cache_parts
+from compile_explorer.runtime.compiling.inlined_methods import cache_parts
 from compile_explorer.worker.stepping.steps import Steps
 
 RECORDS_EACH_LENGTH = (
@@ -13,7 +13,7 @@ RECORDS_EACH_LENGTH = (
 
 
 def cache_grows(steps: Steps) -> bool:
-    found = []
+    found: list[Any] = []
 
     def look(module: Any, args: Any, kwargs: Any) -> None:
         caches = (part for part in cache_parts((args, kwargs)) if hasattr(part, "layers"))

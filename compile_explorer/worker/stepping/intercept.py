@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from compile_explorer.runtime.attachment import Attachment
+from compile_explorer.runtime.attaching.attachment import Attachment
 from compile_explorer.workloads.inputs import Call
 
 Around = Callable[[str, Call], AbstractContextManager[Any]]

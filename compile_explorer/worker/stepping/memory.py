@@ -5,7 +5,7 @@ from itertools import accumulate, chain
 
 import torch
 
-from compile_explorer.torch_private.trials import cpu_allocations
+from compile_explorer.torch_private.measuring.trials import cpu_allocations
 from compile_explorer.worker.stepping.steps import Steps
 from compile_explorer.workloads.clocks import synchronize
 from compile_explorer.workloads.inputs import tensors_in

@@ -20,7 +20,7 @@ from compile_explorer.runtime.apply import apply_with_tree, forget_graphs, keep_
 from compile_explorer.runtime.backends import choose_backend, uses_cuda_graphs
 from compile_explorer.runtime.functions import compile_function
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.torch_private import trials as private
+from compile_explorer.torch_private.measuring import trials as private
 from compile_explorer.worker.stepping.steps import Steps, Timing
 
 MOST_RECOMPILES = 100

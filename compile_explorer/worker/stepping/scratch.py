@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import TrialError
-from compile_explorer.torch_private.trials import WriteGuard
+from compile_explorer.torch_private.measuring.trials import WriteGuard
 from compile_explorer.workloads.room import SMALL_BYTES, free_bytes
 
 _PROBES = 4

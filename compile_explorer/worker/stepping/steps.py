@@ -16,7 +16,7 @@ from compile_explorer.errors import ExplorerError, WorkloadError
 from compile_explorer.protocol.context import Context
 from compile_explorer.protocol.failures import is_full_disk, ran_out_of_memory, summary
 from compile_explorer.runtime.apply import plans_set_aside
-from compile_explorer.runtime.user_compiles import without_user_compiles
+from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.trees import owns_its_memory
 from compile_explorer.worker.stepping.scratch import Scratch, scratch

@@ -12,7 +12,7 @@ from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context
 from compile_explorer.runtime.apply import apply
 from compile_explorer.runtime.backends import choose_backend
-from compile_explorer.torch_private.trials import empty_compile_caches
+from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from compile_explorer.workloads.randomness import own_randomness
 
 _WIDTH = 32

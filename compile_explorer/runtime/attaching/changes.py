@@ -5,7 +5,7 @@ from functools import cached_property
 
 from torch import nn
 
-from compile_explorer.runtime.attachment import Attachment
+from compile_explorer.runtime.attaching.attachment import Attachment
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private import modules as private
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compile_explorer.runtime import explain
 from compile_explorer.runtime.calls import CallRecord
+from compile_explorer.runtime.compiling import explain
+from compile_explorer.runtime.compiling.inlined_methods import Method, arguments
 from compile_explorer.runtime.graph import Graph
-from compile_explorer.runtime.inlined_methods import Method, arguments
 from compile_explorer.runtime.status import Recompile
 from compile_explorer.torch_private import frames, modes
 from compile_explorer.torch_private.compiled_code import CompiledCode, Locals

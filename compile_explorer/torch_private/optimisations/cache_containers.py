@@ -9,8 +9,8 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import ConstantVariable, LazyVariableTracker, ListVariable
 
 from compile_explorer.torch_private import current as current_module
-from compile_explorer.torch_private.cache_bindings import Bindings, Write
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.optimisations.cache_bindings import Bindings, Write
 from compile_explorer.torch_private.variables import is_unread, origin, peek
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from compile_explorer.runtime.inlined_methods import arguments, cache_parts
+from compile_explorer.runtime.compiling.inlined_methods import arguments, cache_parts
 from compile_explorer.torch_private.compilers import mark_static_address
 
 

@@ -1,8 +1,8 @@
 """Whether a frame that no graph fits may be compiled: the recompile limit, and what the user has told torch."""
 
 from compile_explorer.runtime.calls import CallRecord
+from compile_explorer.runtime.compiling.versions import Versions
 from compile_explorer.runtime.status import Recompile
-from compile_explorer.runtime.versions import Versions
 from compile_explorer.torch_private import frames, modes
 
 

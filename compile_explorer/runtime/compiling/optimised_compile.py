@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from compile_explorer.runtime.calls import History
-from compile_explorer.runtime.versions import Bind
+from compile_explorer.runtime.compiling.versions import Bind
 from compile_explorer.torch_private import frames, support
 from compile_explorer.torch_private.compiled_code import CompiledCode
 

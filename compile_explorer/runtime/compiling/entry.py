@@ -11,17 +11,17 @@ from typing import Any
 from torch import fx
 
 from compile_explorer.plans.settings import Settings
-from compile_explorer.runtime import explain
-from compile_explorer.runtime.admission import may_compile
 from compile_explorer.runtime.backends import GUARD_FILTER, STOCK_BACKENDS
 from compile_explorer.runtime.calls import CallRecord, Failure, History
-from compile_explorer.runtime.compiled_graph import CompiledGraph
+from compile_explorer.runtime.compiling import explain
+from compile_explorer.runtime.compiling.admission import may_compile
+from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
+from compile_explorer.runtime.compiling.inlined_methods import inlined_methods
+from compile_explorer.runtime.compiling.optimised_compile import compile_frame
+from compile_explorer.runtime.compiling.recomputation import Replay, unrepeatable
+from compile_explorer.runtime.compiling.versions import Version, Versions
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
-from compile_explorer.runtime.inlined_methods import inlined_methods
-from compile_explorer.runtime.optimised_compile import compile_frame
-from compile_explorer.runtime.recomputation import Replay, unrepeatable
 from compile_explorer.runtime.status import GraphBreak
-from compile_explorer.runtime.versions import Version, Versions
 from compile_explorer.torch_private import current as current_module
 from compile_explorer.torch_private import frames, support
 from compile_explorer.torch_private.compiled_code import CompiledCode

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from compile_explorer.runtime.stand_in import Handler, StandIn, leads_to
+from compile_explorer.runtime.attaching.stand_in import Handler, StandIn, leads_to
 from compile_explorer.torch_private.modules import REPLICATE
 
 _UNDER_HOOK = "_old_forward"

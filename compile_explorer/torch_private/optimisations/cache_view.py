@@ -26,10 +26,15 @@ from torch._dynamo.variables import ConstantVariable, LambdaVariable, builder
 from torch._dynamo.variables.builder import VariableBuilder
 
 from compile_explorer.torch_private import support
-from compile_explorer.torch_private.cache_bindings import Bindings
-from compile_explorer.torch_private.cache_containers import Container, Names, NotProven, is_within_item
 from compile_explorer.torch_private.compiled_code import CompiledCode, Locals
 from compile_explorer.torch_private.frames import Frame
+from compile_explorer.torch_private.optimisations.cache_bindings import Bindings
+from compile_explorer.torch_private.optimisations.cache_containers import (
+    Container,
+    Names,
+    NotProven,
+    is_within_item,
+)
 from compile_explorer.torch_private.variables import is_unread, origin, peek
 
 

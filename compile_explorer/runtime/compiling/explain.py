@@ -14,7 +14,7 @@ from compile_explorer.errors import ExplorerError
 from compile_explorer.runtime.status import GraphBreak, Recompile
 from compile_explorer.torch_private import frames, support
 
-_OURS = f"{Path(__file__).parents[1]}{os.sep}"
+_OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", _OURS)
 _LONGEST_MESSAGE = 600
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from compile_explorer.errors import CompileError
-from compile_explorer.runtime.attachment import Attachment
+from compile_explorer.runtime.attaching.attachment import Attachment
 from compile_explorer.runtime.calls import CallRecord
-from compile_explorer.runtime.compiled_graph import CompiledGraph
-from compile_explorer.runtime.versions import Bind
+from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
+from compile_explorer.runtime.compiling.versions import Bind
 from compile_explorer.torch_private import checkpoints
 from compile_explorer.torch_private.compiled_code import CompiledCode, Locals
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, fx
 
 from compile_explorer.errors import BackendError
-from compile_explorer.runtime import explain, static_caches
 from compile_explorer.runtime.backends import compiler_for, uses_cuda_graphs
 from compile_explorer.runtime.calls import CallRecord, Failure, History
+from compile_explorer.runtime.compiling import explain, static_caches
 from compile_explorer.runtime.cuda_graphs import CudaGraphed
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
 from compile_explorer.runtime.thunder import ThunderGraph
