@@ -1,8 +1,11 @@
 """Changing the plan with real keys and clicks. Nothing compiles here."""
 
+import time
+
 import pytest
 from playwright.sync_api import expect
 
+from scripts.jupyter_browser import PATIENCE_S
 from tests.ui.browser.page import button, expect_scrolled_to, row, rules, selector_box, shown
 
 pytestmark = pytest.mark.browser
@@ -83,7 +86,9 @@ def test_found_rows_and_matches_come_into_view_and_unfold(jupyter):
     jupyter.page.keyboard.press("Enter")
     jupyter.page.keyboard.press("ArrowRight")
     expect(explorer.get_by_role("treeitem")).to_have_count(5)
-    assert jupyter.python("print(len(repr(ex).splitlines()))") == "5"
+    deadline = time.monotonic() + PATIENCE_S  # The page folds first, and tells the kernel afterwards.
+    while jupyter.python("print(len(repr(ex).splitlines()))") != "5":
+        assert time.monotonic() < deadline
     search.fill("")
     expect_scrolled_to(explorer, "317")
 
