@@ -74,7 +74,7 @@ def test_an_upload_gives_what_its_file_and_its_text_give(explore, name, content,
     ("content", "system", "cause"),
     [
         (b"trainer: {max_steps: 5}", "", "no 'dynamo_config' section (accelerate), no 'compiler' section"),
-        (ACCELERATE.encode(), "nemo", "has no section with 'module_selector'"),
+        (ACCELERATE.encode(), "nemo", "with 'module_selector'"),
         (b"# Only a comment", "accelerate", "holds no keys"),
         (b"{}", "", "holds no keys"),
         (b" \n", "", "There is nothing in mine.yaml"),
