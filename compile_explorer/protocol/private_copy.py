@@ -25,6 +25,7 @@ from compile_explorer.protocol.transfer import parameter_of_subclass
 from compile_explorer.protocol.user_code import cells_of, globals_used_by, is_users
 from compile_explorer.torch_private.measuring import hook_tables
 from compile_explorer.torch_private.measuring.trials import memory_of, storage_like
+from compile_explorer.torch_private.modules import method_compiled_in
 from compile_explorer.workloads.room import SMALL_BYTES, free_bytes
 from compile_explorer.workloads.workload import Workload
 
@@ -104,6 +105,8 @@ class _Writer(pickle.Pickler):
         kind = type(value)
         is_memory = memory_of(value) is not None
         if kind is FunctionType:
+            if method_compiled_in(value):
+                return None
             if value not in self.replaced:
                 self.replaced[value] = self._to_replace(value)
             if self.replaced[value]:
@@ -122,7 +125,8 @@ class _Writer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is FunctionType:
-            return self._function(value)
+            method = method_compiled_in(value)
+            return (_identity, (method,)) if method else self._function(value)
         if kind is CellType:
             return CellType, (), (value.cell_contents,), None, None, closures.fill_cell
         if kind is MethodType:

@@ -3,6 +3,7 @@
 import io
 import linecache
 import marshal
+import operator
 import pickle
 import sys
 from collections import Counter
@@ -25,6 +26,7 @@ from compile_explorer.protocol.failures import full_disk, is_full_disk, ran_out_
 from compile_explorer.protocol.namespaces import Namespace
 from compile_explorer.protocol.surroundings import Surroundings
 from compile_explorer.torch_private.measuring import trials as private
+from compile_explorer.torch_private.modules import method_compiled_in
 from compile_explorer.workloads.room import free_bytes
 from compile_explorer.workloads.workload import Workload
 
@@ -174,6 +176,8 @@ class WorkloadPickler(cloudpickle.Pickler):
         self._global_names: dict[int, str] = {}
 
     def reducer_override(self, value: Any) -> Any:
+        if method := method_compiled_in(value):
+            return operator.getitem, ((method,), 0)
         if isinstance(value, FunctionType):
             self._global_names |= _context_variables_used_by(value)
         elif id(value) in self._global_names:

@@ -26,12 +26,15 @@ def findings(statuses: Sequence[RegionStatus]) -> list[tuple[str, str]]:
         *_lines("fell back", ((s, s.reason) for s in statuses if s.state == "fell_back")),
         *_lines("graph break", ((s, str(found)) for s in statuses for found in s.breaks)),
         *_lines("ran eager", ((s, s.reason) for s in unexplained)),
+        *_lines("not reached", ((s, s.reason) for s in statuses if s.state == "pending" and s.reason)),
         *_lines("recompile", ((s, found.cause) for s in statuses for found in s.recompiles)),
     ]
 
 
 def _state(status: RegionStatus) -> str:
-    return "never called" if status.state == "pending" else status.state.replace("_", " ")
+    if status.state == "pending":
+        return "not reached" if status.reason else "never called"
+    return status.state.replace("_", " ")
 
 
 def _lines(title: str, causes: Iterable[tuple[RegionStatus, str]]) -> list[tuple[str, str]]:

@@ -1,9 +1,11 @@
 """The private parts of `nn.Module` and of the wrappers that torch puts around one."""
 
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
+from types import FunctionType
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -45,6 +47,20 @@ def without_compile_wrapper(module: nn.Module) -> nn.Module:
 def is_compiled(module: nn.Module) -> bool:
     """Whether this is what `torch.compile(module)` returns, or had `Module.compile()` called."""
     return is_compile_wrapper(module) or module._compiled_call_impl is not None
+
+
+def method_compiled_in(value: object) -> Any:
+    """The module's method inside `model.forward = torch.compile(model.forward)`; None for anything else."""
+    marks = vars(value) if type(value) is FunctionType else {}
+    # `functools.wraps` copies these marks onto whatever wraps the compiled function.
+    if marks.get("_torchdynamo_disable") or marks.get("_torchdynamo_wrapper_id", id(value)) != id(value):
+        return None
+    method = marks.get("_torchdynamo_orig_callable")
+    if type(method) is FunctionType and method.__globals__.get("__name__") == "torch._dynamo.external_utils":
+        method = inspect.getclosurevars(method).nonlocals.get(
+            "fn"
+        )  # A stock layer's gets a frame of its own.
+    return method if isinstance(getattr(method, "__self__", None), nn.Module) else None
 
 
 def inside_torch_wrapper(module: nn.Module) -> nn.Module | None:

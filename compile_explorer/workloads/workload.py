@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from compile_explorer.errors import ModelError, WorkloadError, did_you_mean
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.structure.tree import require_module
-from compile_explorer.torch_private.modules import is_compiled
+from compile_explorer.torch_private.modules import is_compiled, method_compiled_in
 from compile_explorer.workloads.inputs import Call, as_call, fresh_copy, innermost, is_hugging_face
 from compile_explorer.workloads.pretrained import load_skeleton
 from compile_explorer.workloads.randomness import own_randomness
@@ -111,7 +111,9 @@ class Workload:
 
     def holds_user_compiles(self) -> bool:
         modules = () if isinstance(self.model, str) else self.model.modules()
-        return self._held_user_compiles or any(map(is_compiled, modules))
+        return self._held_user_compiles or any(
+            is_compiled(module) or method_compiled_in(vars(module).get("forward")) for module in modules
+        )
 
     def __repr__(self) -> str:
         return f"<Workload: {self.name}, {'custom step' if self.step else self.kind}>"

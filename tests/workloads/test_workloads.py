@@ -1,6 +1,7 @@
 import copy
 import json
 import random
+from functools import partial
 
 import numpy
 import pytest
@@ -364,6 +365,19 @@ def test_what_the_user_compiled_runs_eager_in_the_baseline(measured, wrapped):
     result = measured(ce.Workload(model, rows()), TRACED)
 
     assert (states(result), result.matches_eager) == (["compiled", "reused", "reused"], True)
+    assert "What you had compiled in this model runs eager here" in result.notes[0]
+
+
+@pytest.mark.parametrize("in_process", [False, True])
+def test_so_does_a_forward_that_the_user_replaced_by_its_compiled_form(measured, in_process):
+    model = stack()
+    model.forward = torch.compile(model.forward, backend=changing_outputs(lambda y: y * 2))
+    measure = partial(ce.measure, sampling_s=0, in_process=True) if in_process else measured
+
+    result = measure(ce.Workload(model, rows()), TRACED)
+
+    assert (states(result), result.matches_eager) == (["compiled", "reused", "reused"], True)
+    assert result.environment.in_process == in_process
     assert "What you had compiled in this model runs eager here" in result.notes[0]
 
 
