@@ -1,5 +1,7 @@
 """Which parts of a model should be compiled, with what, and is it worth it?"""
 
+import random
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -68,10 +70,21 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "recipes":
-        return import_module(f"{__name__}.recipes")
+        return _imported("recipes")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(_imported(_HOMES[name]), name)
+
+
+def _imported(module: str) -> Any:
+    """Some libraries, such as rich, draw from `random` as they are imported, in the middle of the user's run."""
+    if f"{__name__}.{module}" in sys.modules:
+        return import_module(f"{__name__}.{module}")
+    state = random.getstate()
+    try:
+        return import_module(f"{__name__}.{module}")
+    finally:
+        random.setstate(state)
 
 
 def __dir__() -> list[str]:

@@ -62,3 +62,9 @@ ce.measure, ce.recipes.load
 assert not {"ipywidgets", "anywidget", "matplotlib"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.slow
+def test_the_first_use_of_a_name_draws_no_random_number_of_the_users():
+    program = "import random, compile_explorer as ce; s = random.getstate(); ce.measure; assert s == random.getstate()"
+    subprocess.run([sys.executable, "-c", program], check=True)

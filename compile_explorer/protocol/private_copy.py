@@ -75,7 +75,13 @@ def _copy(workload: Workload) -> PrivateCopy:
     file.seek(0)
     twin, hooks = _Reader(file, writer.references, crowded).load()
     hook_tables.register_again(hooks)
-    return PrivateCopy(twin, _remarks(writer, workload), (*crowded.values(), *_open_variables(writer)))
+    risks = list(crowded.values())
+    if left_open := _open_variables(writer):
+        risks.append(
+            f"Your code reaches {_listed(left_open)} through a closure, a global or a class, where the trial "
+            "shares your own objects. They may change."
+        )
+    return PrivateCopy(twin, _remarks(writer, workload, left_open), tuple(risks))
 
 
 @dataclass(frozen=True)
@@ -234,7 +240,7 @@ def _crowded_devices(writer: _Writer, workload: Workload) -> dict[torch.device, 
     }
 
 
-def _remarks(writer: _Writer, workload: Workload) -> tuple[str, ...]:
+def _remarks(writer: _Writer, workload: Workload, left_open: list[str]) -> tuple[str, ...]:
     modules = () if isinstance(workload.model, str) else workload.model.named_modules()
     names = {id(held): f"{path}.{name}".lstrip(".") for path, m in modules for name, held in vars(m).items()}
     shared = [f"{names.get(id(held), 'one')} ({type(held).__name__})" for held in writer.uncopyable]
@@ -242,7 +248,7 @@ def _remarks(writer: _Writer, workload: Workload) -> tuple[str, ...]:
         name
         for function, variables in writer.replaced.items()
         for name, value in variables.items()
-        if is_users(function) and not isinstance(value, Tensor | FunctionType)
+        if is_users(function) and not isinstance(value, Tensor | FunctionType) and name not in left_open
     ]
     sentences = {
         "The trial runs on a copy, but shares what cannot be copied: {}.": shared,
@@ -263,12 +269,7 @@ def _open_variables(writer: _Writer) -> list[str]:
         names += closures.left_open(code)
     for function, replaced in writer.replaced.items():
         names += closures.left_open(function, replaced)
-    if not names:
-        return []
-    return [
-        f"Your code reaches {_listed(names)} through a closure, a global or a class, where the trial shares "
-        "your own objects. They may change."
-    ]
+    return names
 
 
 def _listed(names: list[str]) -> str:

@@ -6,6 +6,7 @@ import marshal
 import operator
 import pickle
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -186,6 +187,8 @@ class WorkloadPickler(cloudpickle.Pickler):
             return import_module, (
                 value.__name__,
             )  # Such as torch.backends.cudnn, which cloudpickle refuses.
+        elif type(value) is weakref.ref and isinstance(value(), nn.Module | torch.optim.Optimizer):
+            return weakref.ref, (value(),)  # As a scheduler leaves on its optimizer.
         elif type(value).__name__ == "ConvertOutputsToFp32":
             # Accelerate forbids pickling this, to keep mixed precision out of checkpoints. We want it kept.
             return type(value), (value.model_forward,)

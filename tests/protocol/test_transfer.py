@@ -3,6 +3,7 @@
 import linecache
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -203,3 +204,15 @@ def test_lora_with_checkpointing_trains_in_the_worker_under_a_plan_for_the_bare_
 
     assert list(result.regions) == ["base_model.model.model.layers.0", "base_model.model.model.layers.1"]
     assert (states(result), result.matches_eager, result.notes) == (["compiled", "reused"], True, ())
+
+
+def test_a_weak_reference_to_the_optimizer_follows_it_to_the_worker(measured):
+    model = stack()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    reference = weakref.ref(optimizer)
+
+    def step(model, batch):
+        assert reference() is optimizer
+        return model(batch)
+
+    assert not measured(ce.Workload(model, rows(), step=step), TRACED).environment.in_process

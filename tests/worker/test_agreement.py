@@ -109,3 +109,15 @@ def test_gradients_that_are_pure_rounding_noise_raise_no_false_alarm(measured):
 
     assert result.matches_eager is True
     assert result.largest_difference > 0
+
+
+def test_wrong_gradients_are_caught_in_a_step_that_drops_them(measured):
+    def step(model, batch):
+        loss = model(batch).square().mean()
+        loss.backward()
+        model.zero_grad()
+        return loss
+
+    negated = ce.Plan().compile("2", backend=changing_outputs(lambda y: 2 * y.detach() - y))
+    workload = ce.Workload(stack(), rows(), step=step)
+    assert [measured(workload, plan).matches_eager for plan in (TRACED, negated)] == [True, False]

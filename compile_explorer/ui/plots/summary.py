@@ -10,6 +10,7 @@ from compile_explorer.plans.settings import Settings
 from compile_explorer.results import wording
 from compile_explorer.results.findings import cuda_graphs_in_words
 from compile_explorer.results.result import WRONG_OUTPUTS, Result
+from compile_explorer.results.text import memory
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.marks import backend_name, other_settings
 from compile_explorer.ui.model.state import State
@@ -74,8 +75,9 @@ def facts(activity: Activity) -> list[str]:
         found.append(f"{plan.tokens_per_s:,.0f} tokens/s (eager {eager.tokens_per_s:,.0f})")
         found.append(f"first token in {wording.milliseconds(plan.first_token_ms)}")
     if result.peak_memory_bytes and result.eager_peak_memory_bytes:
-        memory, eager_memory = result.peak_memory_bytes / 2**20, result.eager_peak_memory_bytes / 2**20
-        found.append(f"peak memory {memory:,.0f} MiB (eager {eager_memory:,.0f})")
+        found.append(
+            f"peak memory {memory(result.peak_memory_bytes)} (eager {memory(result.eager_peak_memory_bytes)})"
+        )
     if result.toolchain_s:
         found.append(f"compiler start {wording.seconds(result.toolchain_s)}, counted apart")
     return found

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from statistics import fmean
@@ -87,13 +87,15 @@ class Steps:
         self.state.rewind()
         seed_step(seed, self.subject.device)
         forced = FixedTokens()
-        output = self._step(*self._arguments(index), on_token=forced, update=False)
+        with self._gradients_kept() as kept:
+            output = self._step(*self._arguments(index), on_token=forced, update=False)
         if isinstance(output, int | float):
             output = torch.tensor(output)
         seen = dict(tensors_in(forced.scores, "scores") if forced.scores else tensors_in(output, "output"))
         seen |= {GRADIENT + name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
+        seen |= kept
         seen = {name: tensor.detach() for name, tensor in seen.items()}
-        del output, forced
+        del output, forced, kept
         self.model.zero_grad()
         return {name: tensor if owns_its_memory(tensor) else tensor.clone() for name, tensor in seen.items()}
 
@@ -113,6 +115,21 @@ class Steps:
                 with _AutocastWatcher(self):
                     self.state.copy_what_is_written_by(partial(self.run, index))
                 synchronize(*self.subject.devices)
+
+    @contextmanager
+    def _gradients_kept(self) -> Iterator[dict[str, Tensor]]:
+        """A custom step may clip its gradients or drop them, so they are copied as they arrive."""
+        kept: dict[str, Tensor] = {}
+
+        def keep(name: str, parameter: Any) -> None:
+            if parameter.grad is not None:  # An optimizer that runs in the backward has used it up.
+                kept[GRADIENT + name] = parameter.grad.detach().clone()
+
+        with ExitStack() as hooks:
+            for name, parameter in self.model.named_parameters() if self.workload.step else ():
+                if parameter.requires_grad and parameter.is_leaf:
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(keep, name)))
+            yield kept
 
     def _arguments(self, index: int) -> tuple[Any, Any]:
         # A step may write to its inputs, as it does to a KV cache.

@@ -34,7 +34,8 @@ export default linked((link, el) => {
       for (const [action, text, label] of BUTTONS) {
         const [title, disabled] = [label(index + 1), rule[action] === false ? "" : null];
         const button = add(item, "button", `ce-${action}`, { text, title, "aria-label": title, disabled });
-        button.onclick = () => act(action, index);
+        // The second half of a double click would hit the rule that has moved up.
+        button.onclick = (event) => event.detail > 1 || act(action, index);
       }
     });
   }
