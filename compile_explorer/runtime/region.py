@@ -1,6 +1,7 @@
 """Running one region: each call goes to its graphs, or runs eager for a reason that the status gives."""
 
 import inspect
+import threading
 import weakref
 from collections.abc import Callable
 from types import CodeType, MethodType
@@ -27,6 +28,7 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _PRECOMPILE_NOTE = "Dynamo's precompile cache is not used for regions, so each process traces anew."
+_recording = threading.Lock()
 
 
 class RegionRunner:
@@ -201,14 +203,15 @@ class RegionRunner:
     def _record(self, call: CallRecord) -> None:
         history, tally = self._history, self._tally
         is_news = call.graphs != tally.last_graphs or call.has_compiled or call.failure
-        # Threads that share the pieces of one compile count once.
-        is_new_here = any(graph not in history.graphs for graph in call.graphs) or (
-            bool(call.built) and call.spent_before == history.spent
-        )
-        history.spent += is_new_here and not call.forward
         if not call.graphs and not call.why_eager:
             call.why_eager = frames.why_dynamo_is_off() or ""
-        tally.add(call)
+        # Threads that share the pieces of one compile count once.
+        with _recording:
+            is_new_here = any(graph not in history.graphs for graph in call.graphs) or (
+                bool(call.built) and call.spent_before == history.spent
+            )
+            history.spent += is_new_here and not call.forward
+            tally.add(call)
         if len(call.graphs) == 1 and not self._why_no_shortcut:
             self._shortcut = self.entry.shortcuts.get(call.graphs[0])
         # Only now is it known that eager accepts these inputs, and so that they were not at fault.
