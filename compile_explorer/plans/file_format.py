@@ -15,16 +15,17 @@ from compile_explorer.plans.literals import literal
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
-from compile_explorer.structure.selector_syntax import parse
+from compile_explorer.structure.selector_syntax import KEYWORDS, parse
 
 FORMAT = "compile_explorer.plan"
-VERSION = 1
+VERSION = 2
+"""The newest that can be read. A plan is written in the oldest that holds it."""
 MAX_BYTES = 4 * 2**20
 
 # An option that would load as something else, such as a tuple or the text "off", is kept as {"$python": "(1, 2)"}.
 _PYTHON = "$python"
 _MOST_PYTHON_CHARACTERS = 100_000
-_KEYWORD = re.compile(r"(?:^|,)\s*+!?\s*+@\w+")
+_KEYWORD = re.compile(rf"(?:^|,)\s*+!?\s*+@\w+|\.(?:{'|'.join(KEYWORDS)})\b", re.IGNORECASE)
 _QUOTABLE: dict[str, pydantic.TypeAdapter[Any]] = {
     **dict.fromkeys(("fullgraph", "dynamic", "nvtx", "eager"), pydantic.TypeAdapter(bool)),
     "recompile_limit": pydantic.TypeAdapter(int),
@@ -55,7 +56,7 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         | ({"eager": True} if rule.settings is None else {"compile": _settings_to_data(rule.settings)})
         for rule in plan.rules
     ]
-    data = {"format": FORMAT, "version": VERSION, "rules": rules}
+    data = {"format": FORMAT, "version": _version_for(plan), "rules": rules}
     if plan.function_settings is not None:
         data["functions"] = _settings_to_data(plan.function_settings)
     return data
@@ -77,6 +78,14 @@ def plan_from_data(data: Any) -> Plan:
             raise PlanError(f"Rule {number}: {error}") from None
     functions = data.get("functions")
     return Plan(tuple(rules), None if functions is None else _settings_from_data(functions))
+
+
+def _version_for(plan: Plan) -> int:
+    """So that an earlier release reads every plan that it can run, and asks for an upgrade for the others."""
+    needs_2 = [
+        any(term.has_inner_keyword for rule in plan.rules for term in parse(rule.selector)),
+    ]
+    return 2 if any(needs_2) else 1
 
 
 def _rule_from_data(data: Any) -> Rule:

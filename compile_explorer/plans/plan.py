@@ -74,6 +74,13 @@ class Plan:
 
         return load_plan(path, model)
 
+    @staticmethod
+    def from_model(model: nn.Module) -> "Plan":
+        """The plan that is on `model`, with rules for what you have compiled in it yourself."""
+        from compile_explorer.runtime.present_plan import present_plan
+
+        return present_plan(model)
+
     def to_code(self, model: nn.Module) -> str:
         """A snippet that compiles the same regions of `model` without this package."""
         from compile_explorer.plans.snippet import plain_pytorch

@@ -222,6 +222,12 @@ def applied_to(model: nn.Module) -> Applied | None:
     return apply(model, Plan()) if model in originals else None
 
 
+def regions_in_force(apart_from: Applied | None) -> list[tuple[nn.Module, Any]]:
+    """The modules that this process's plans compile, each with its settings."""
+    plans = [applied for applied in _in_force if applied is not apart_from]
+    return [region for applied in plans for region in applied._regions.values()]
+
+
 @contextmanager
 def plans_set_aside(model: nn.Module) -> Iterator[None]:
     """In its body the model is eager and may take other plans. Afterwards its own plans are back on."""

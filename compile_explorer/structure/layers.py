@@ -8,18 +8,12 @@ from torch import nn
 from compile_explorer.errors import SelectorError
 from compile_explorer.structure.tree import ModuleTree, Node
 
+_BLOCKS = "_repeated_blocks"
 
-def declared_layers(tree: ModuleTree) -> set[Node]:
-    """The answer of the first way of declaring layers that has one."""
-    root = tree.root.inner
-    layers = (
-        _from_method(tree)
-        or _from_container(root, "layers")
-        or _from_container(root, "model", "layers")
-        or _from_class_names(root, "_repeated_blocks")
-        or _from_class_names(root, "_no_split_modules")
-    )
-    if not layers:
+
+def declared_layers(tree: ModuleTree, top: Node | None = None) -> set[Node]:
+    root = (top or tree.root).inner
+    if not (layers := layers_if_declared(tree, root)):
         raise SelectorError(
             f"{root.class_name} declares no layers for '@layers'. Give it a get_compile_layers() method "
             "that returns them, keep them in `layers` or `model.layers`, or list their class names in "
@@ -28,8 +22,27 @@ def declared_layers(tree: ModuleTree) -> set[Node]:
     return layers
 
 
-def _from_method(tree: ModuleTree) -> set[Node]:
-    method = getattr(tree.root.inner.module, "get_compile_layers", None)
+def layers_if_declared(tree: ModuleTree, top: Node) -> set[Node]:
+    """The answer of the first way of declaring layers that has one."""
+    root = top.inner
+    return (
+        _from_method(tree, root)
+        or _from_container(root, "layers")
+        or _from_container(root, "model", "layers")
+        or declared_blocks(root)
+        or _from_class_names(root, "_no_split_modules")
+    )
+
+
+def declared_blocks(node: Node) -> set[Node]:
+    """Those that a diffusers model lists for regional compilation."""
+    # Asking a module for what it lacks is slow, and this is asked of each.
+    declares = _BLOCKS in vars(node.module) or hasattr(type(node.module), _BLOCKS)
+    return _from_class_names(node, _BLOCKS) if declares else set()
+
+
+def _from_method(tree: ModuleTree, root: Node) -> set[Node]:
+    method = getattr(root.module, "get_compile_layers", None)
     entries = method() if callable(method) else None
     if entries is None:
         return set()

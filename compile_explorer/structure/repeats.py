@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from compile_explorer.structure.layers import declared_blocks
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
 from compile_explorer.structure.wrappers import declared_class, holds_adapters
 
@@ -47,41 +49,49 @@ def find_repeats(model: nn.Module | ModuleTree) -> list[RepeatGroup]:
     return sorted(groups, key=lambda group: -group.parameters)
 
 
-def repeated_nodes(tree: ModuleTree) -> set[Node]:
-    """What `@repeated` selects: the members of the outermost groups."""
-    groups = _groups_by_parent(tree)
-    holds_groups = holders(tree, set(groups)) | set(groups)
+def repeated_nodes(tree: ModuleTree, top: Node | None = None) -> set[Node]:
+    """What `@repeated` selects below `top`: the blocks that a model declares, or else the outermost groups."""
+    groups, root = _groups_by_parent(tree), (top or tree.root).inner
+    holds_groups = holders(tree, groups, root)
     repeated: set[Node] = set()
-    reached = {tree.root.inner}
-    for node in tree.parents_first():
+    reached = {root}
+    for node in _parents_first(tree, root):
         if node not in reached or node in repeated:
+            continue
+        if node.children and (declared := declared_blocks(node)):
+            repeated |= declared
             continue
         for members in groups.get(node, []):
             unalike = len({member.inner.variant for member in members.values()}) == len(members)
-            if not unalike or holds_groups.isdisjoint(members.values()):
+            if not unalike or not any(m in groups or m in holds_groups for m in members.values()):
                 repeated.update(members.values())
         reached.update(node.children.values())
     return repeated
 
 
-def rest_nodes(tree: ModuleTree) -> set[Node]:
+def rest_nodes(tree: ModuleTree, top: Node | None = None) -> set[Node]:
     """What `@rest` selects: the largest subtrees outside `@repeated` that hold none of it."""
-    repeated = repeated_nodes(tree)
-    holds_repeated = holders(tree, repeated)
-    reached = {tree.root.inner}
-    for node in tree.parents_first():
+    repeated, root = repeated_nodes(tree, top), (top or tree.root).inner
+    holds_repeated = holders(tree, repeated, root)
+    reached = {root}
+    for node in _parents_first(tree, root):
         if node in reached and node in holds_repeated and node not in repeated:
             reached.update(node.children.values())
     return reached - repeated - holds_repeated
 
 
-def holders(tree: ModuleTree, nodes: set[Node]) -> set[Node]:
+def holders(tree: ModuleTree, nodes: Container[Node], root: Node | None = None) -> set[Node]:
     """The nodes that have any of `nodes` below them."""
     found: set[Node] = set()
-    for node in reversed(tree.parents_first()):
+    for node in reversed(_parents_first(tree, root or tree.root.inner)):
         if any(child in nodes or child in found for child in node.children.values()):
             found.add(node)
     return found
+
+
+def _parents_first(tree: ModuleTree, root: Node) -> list[Node]:
+    """Of `root` alone, or `**.@repeated` would walk the whole model for each module."""
+    return tree.parents_first() if root is tree.root.inner else sorted(root.walk(), key=tree.place_of)
 
 
 def _groups_by_parent(tree: ModuleTree) -> dict[Node, list[dict[str, Node]]]:

@@ -30,9 +30,14 @@ class Term:
     excludes: bool = False
     keyword: str | None = None
     steps: tuple[str | slice, ...] = ()
-    """Names, name patterns and positions to follow from the root or the keyword's modules."""
+    """Names, name patterns, positions and further keywords to follow from the root or the keyword's modules."""
     class_name: str | None = None
     is_plain_path: bool = False
+
+    @property
+    def has_inner_keyword(self) -> bool:
+        """As in `unet.@repeated`."""
+        return not self.is_plain_path and any(step in KEYWORDS for step in self.steps)
 
 
 def parse(selector: Selector) -> list[Term]:
@@ -54,6 +59,8 @@ def parse(selector: Selector) -> list[Term]:
 
 def is_plain(path: str) -> bool:
     """Whether `path`, written as selector text, stands for itself."""
+    if ".@" in path and any(name in KEYWORDS for name in path.split(".")):
+        return False
     return path == path.strip() and not path.startswith(("!", "@")) and not set(path) & set("*?[]:,")
 
 

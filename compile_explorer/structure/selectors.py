@@ -7,14 +7,14 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from compile_explorer.errors import SelectorError, did_you_mean
-from compile_explorer.structure.layers import declared_layers
+from compile_explorer.structure.layers import declared_layers, layers_if_declared
 from compile_explorer.structure.repeats import repeated_nodes, rest_nodes
-from compile_explorer.structure.selector_syntax import ANY_LEVELS, Selector, Term, parse
+from compile_explorer.structure.selector_syntax import ANY_LEVELS, KEYWORDS, Selector, Term, is_plain, parse
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
 
 _MOST_CANDIDATES = 200
-_KEYWORDS: dict[str, Callable[[ModuleTree], set[Node]]] = {
-    "@root": lambda tree: {tree.root.inner},
+_KEYWORDS: dict[str, Callable[[ModuleTree, Node], set[Node]]] = {
+    "@root": lambda tree, top: {top.inner},
     "@repeated": repeated_nodes,
     "@layers": declared_layers,
     "@rest": rest_nodes,
@@ -50,30 +50,34 @@ def idle_exclusions(tree: ModuleTree, selector: str) -> dict[str, set[Node]]:
 
 def _match(tree: ModuleTree, term: Term) -> set[Node]:
     if term.keyword:
-        return _follow(_KEYWORDS[term.keyword](tree), term)
+        return _follow(tree, _KEYWORDS[term.keyword](tree, tree.root), term)
     if not term.steps:
-        return _follow({tree.root.inner}, term)
+        return _follow(tree, {tree.root.inner}, term)
     if term.is_plain_path and term.text in tree.nodes:
         return {tree.nodes[term.text]}
     start: Node | None = tree.root
     while start:
-        if matches := _follow({start}, term):
+        if matches := _follow(tree, {start}, term):
             return matches
         start = start.wraps
     if term.is_plain_path:
         raise SelectorError(f"The model has no module {term.text!r}. {_nearest(tree, term)}")
+    if term.has_inner_keyword and is_plain(path := term.text.partition(".@")[0]):
+        select_nodes(tree, [path])  # A misspelt path is an error here too.
     return set()
 
 
-def _follow(nodes: set[Node], term: Term) -> set[Node]:
+def _follow(tree: ModuleTree, nodes: set[Node], term: Term) -> set[Node]:
     for index, step in enumerate(term.steps):
         if step == ANY_LEVELS and not term.is_plain_path:
             nodes = _with_descendants(nodes)
             continue
         found: set[Node] = set()
         for node in nodes:
+            if step in KEYWORDS and not term.is_plain_path:
+                found.update(_named(node, step) or _from_keyword(tree, node, str(step), len(nodes) == 1))
             # A wrapped block answers for the block inside. The root's wrappers are tried one by one.
-            if node.wraps and (index or term.keyword):
+            elif node.wraps and (index or term.keyword):
                 found.update(_children(node.inner, step, term.is_plain_path) or _named(node, step))
             else:
                 found.update(_children(node, step, term.is_plain_path))
@@ -82,6 +86,13 @@ def _follow(nodes: set[Node], term: Term) -> set[Node]:
         return nodes
     pattern = term.class_name
     return {n for node in nodes for n in (node, node.inner) if fnmatchcase(n.class_name, pattern)}
+
+
+def _from_keyword(tree: ModuleTree, node: Node, keyword: str, is_only_one: bool) -> set[Node]:
+    """In `*.@layers`, a match that declares no layers adds none."""
+    if keyword == "@layers" and not is_only_one:
+        return layers_if_declared(tree, node)
+    return _KEYWORDS[keyword](tree, node)
 
 
 def _children(node: Node, step: str | slice, literal: bool) -> list[Node]:
@@ -115,5 +126,7 @@ def _nearest(tree: ModuleTree, term: Term) -> str:
             break
         node = nearest[0]
     candidates = [join(node.path, name) for name in node.children][:_MOST_CANDIDATES]
+    if ".@" in term.text:
+        candidates = [join(node.path, keyword) for keyword in KEYWORDS]
     ending = [path for path in tree.nodes if path.endswith(f".{term.text}")][:3]
     return did_you_mean(term.text, ending or candidates) or "It has no submodules; write '@root'."

@@ -82,6 +82,14 @@ class ModuleTree:
         """Every node, after all of its parents. `nodes` puts a shared module after its first one only."""
         return list(reversed(self._by_id.values()))
 
+    def place_of(self, node: Node) -> int:
+        """In `parents_first()`."""
+        return self._places[node]
+
+    @cached_property
+    def _places(self) -> dict[Node, int]:
+        return {node: place for place, node in enumerate(self.parents_first())}
+
     def node_of(self, module: nn.Module) -> Node | None:
         return self._by_id.get(id(private.without_compile_wrapper(module)))
 

@@ -13,7 +13,6 @@ from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.ranking import require_steps
 from compile_explorer.results.result import Result
 from compile_explorer.results.tuning import Tuning
-from compile_explorer.runtime.apply import applied_to
 from compile_explorer.sessions.lanes import Executor, open_lanes
 from compile_explorer.sessions.pool import Listener, start_on, wait_or_interrupt
 from compile_explorer.sessions.progress import shown_progress
@@ -41,7 +40,7 @@ def tune(
 ) -> Tuning:
     """Find the plan that finishes `steps` steps first, compiling included. An interrupt gives the best so far.
 
-    A plan that is on the model is tried first, and is what comes back if nothing could be confirmed.
+    What is compiled in the model already is tried first, and is what comes back if nothing could be confirmed.
 
     Args:
         budget_s: The longest that the search may take.
@@ -53,8 +52,9 @@ def tune(
         in_process: As for `measure`. The budget then has to wait for a running compile.
         time_limit_s: As for `measure`.
     """
-    applied = None if isinstance(require_workload(workload).model, str) else applied_to(workload.skeleton)
-    goal = _goal(workload, steps, budget_s, max_memory, candidates, applied.plan if applied else Plan(), {})
+    model = require_workload(workload).model
+    own_plan = Plan() if isinstance(model, str) else Plan.from_model(model)
+    goal = _goal(workload, steps, budget_s, max_memory, candidates, own_plan, {})
     with shown_progress(progress) as show, open_lanes(workload, executor, in_process, time_limit_s) as lanes:
         tuning = wait_or_interrupt(start_on(lanes, lambda pool: Search(goal, pool).run(), show))
     if not (tuning.within_memory and tuning.confirmed):

@@ -28,7 +28,7 @@ def explore(
         model: A module, a `ce.Workload`, or the name of a Hugging Face model. Left out, a small Llama
             that needs no download.
         inputs: As for `ce.Workload`, which also takes the other keywords: `kind`, `dtype`, `device` and so on.
-        plan: The plan to start from; by default, eager.
+        plan: The plan to start from; by default, what is compiled in the model already.
         in_process: Measure in this process, not in a worker.
     """
     if (model is None or isinstance(model, str)) and not in_process:

@@ -96,10 +96,11 @@ def test_repr_reads_as_one_would_write_it():
 
 
 def test_each_format_version_has_a_sample_that_loads(path):
+    plans = {1: PLAN, 2: ce.Plan().compile("unet.@repeated")}
     for version in range(1, VERSION + 1):
-        assert ce.Plan.load(SAMPLES / f"version_{version}.json") == PLAN
-    PLAN.save(path)
-    assert path.read_text() == (SAMPLES / f"version_{VERSION}.json").read_text()
+        assert ce.Plan.load(SAMPLES / f"version_{version}.json") == plans[version]
+        plans[version].save(path)
+        assert path.read_text() == (SAMPLES / f"version_{version}.json").read_text()
 
 
 @pytest.mark.parametrize(

@@ -24,3 +24,5 @@ class Controls:
         self.exporter = Exporter(store)
         if plan is not None:
             self.editor.adopt(plan)
+        elif not isinstance(workload.model, str):
+            self.editor.start_from_model()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from compile_explorer.errors import ExplorerError
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime.backends import check_settings
@@ -110,6 +111,17 @@ class Editor:
         state = self.store.state
         if future := state.redoable:
             self.adopt(future[-1], undoable=(*state.undoable, state.plan), redoable=future[:-1])
+
+    def start_from_model(self) -> None:
+        """What is compiled in the model already. An explorer still opens where that cannot be a plan."""
+        try:
+            if (plan := Plan.from_model(self.store.workload.model)) != Plan():
+                self.adopt(plan)
+                self._say(
+                    "The plan starts as what is compiled in your model. Changing it here leaves the model as it is."
+                )
+        except ExplorerError as error:
+            self._say(f"The plan starts as eager, not as what is compiled in your model. {error}")
 
     def edit(self, plan: Plan) -> None:
         """Adopt `plan` as a change that Undo takes back. The same plan again is no change, and keeps Redo."""
