@@ -4,6 +4,7 @@ import os
 import sys
 from functools import reduce
 from importlib import import_module
+from inspect import isroutine
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from compile_explorer.errors import ExplorerError, ModelError, PlanError, WorkloadError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.presets import PRESETS
+from compile_explorer.structure.pipelines import Model, Pipeline, as_module
 from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.libraries import missing_library
 from compile_explorer.workloads.workload import Workload
@@ -24,7 +26,7 @@ def load_structure(model: str) -> nn.Module:
     built = _build(model)
     if isinstance(built, str):
         return Workload(built).skeleton
-    return built.skeleton if isinstance(built, Workload) else built[0]
+    return built.skeleton if isinstance(built, Workload) else as_module(built[0])
 
 
 def load_workload(model: str, **options: Any) -> Workload:
@@ -61,7 +63,7 @@ def load_plan(word: str, settings: dict[str, Any]) -> Plan:
     return Plan() if word == "eager" else Plan.load(word)
 
 
-def _build(model: str) -> str | Workload | tuple[nn.Module, Any]:
+def _build(model: str) -> str | Workload | tuple[Model, Any]:
     if model == DEMO and not Path(model).exists():
         return demo_workload().skeleton, None
     source, _, name = model.rpartition(":")
@@ -71,7 +73,7 @@ def _build(model: str) -> str | Workload | tuple[nn.Module, Any]:
         return model
     try:
         built = reduce(getattr, name.split("."), import_module(_importable(source)))
-        built = built if isinstance(built, nn.Module | Workload) else built()  # type: ignore[operator]
+        built = built() if _is_builder(built) else built
     except ExplorerError:
         raise
     except Exception as error:
@@ -86,11 +88,21 @@ def _build(model: str) -> str | Workload | tuple[nn.Module, Any]:
     if isinstance(built, Workload):
         return built
     pair = built if isinstance(built, tuple) else (built, None)
-    if len(pair) != 2 or not isinstance(pair[0], nn.Module):
-        raise ModelError(
-            f"{model} gave a {type(built).__name__}. Return a module, (module, inputs) or a ce.Workload."
-        )
+    advice = f"{model} gave a {type(built).__name__}. Return a module, (module, inputs) or a ce.Workload."
+    if len(pair) != 2:
+        raise ModelError(advice)
+    try:
+        as_module(pair[0])
+    except ModelError as error:
+        raise ModelError(f"{advice} {error}") from None
     return pair
+
+
+def _is_builder(named: Any) -> bool:
+    """A pipeline can be called too."""
+    if isinstance(named, nn.Module | Workload):
+        return False
+    return isroutine(named) or isinstance(named, type) or not Pipeline(named).present_children()
 
 
 def _importable(source: str) -> str:

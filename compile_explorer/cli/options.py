@@ -37,7 +37,8 @@ def output_file(description: str) -> typer.models.OptionInfo:
 Model = Annotated[
     str,
     typer.Argument(
-        help="A Hugging Face name or folder, module:function, file.py:function, or demo.", show_default=False
+        help="A Hugging Face model's or pipeline's name or folder, module:function, file.py:function, or demo.",
+        show_default=False,
     ),
 ]
 Kind = Annotated[StepKind | None, typer.Option(help="What one step does. The default is forward.")]

@@ -3,13 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
-
 from compile_explorer.errors import PlanError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.literals import keywords, literal
 from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.settings import Settings
+from compile_explorer.structure.pipelines import Model
 from compile_explorer.structure.selector_syntax import Selector, parse
 
 _LINE_WIDTH = 88
@@ -68,20 +67,20 @@ class Plan:
         save_plan(self, path)
 
     @staticmethod
-    def load(path: FilePath, model: nn.Module | None = None) -> "Plan":
+    def load(path: FilePath, model: Model | None = None) -> "Plan":
         """Read a saved plan. With `model`, check at once that it fits."""
         from compile_explorer.plans.file_format import load_plan
 
         return load_plan(path, model)
 
     @staticmethod
-    def from_model(model: nn.Module) -> "Plan":
+    def from_model(model: Model) -> "Plan":
         """The plan that is on `model`, with rules for what you have compiled in it yourself."""
         from compile_explorer.runtime.present_plan import present_plan
 
         return present_plan(model)
 
-    def to_code(self, model: nn.Module) -> str:
+    def to_code(self, model: Model) -> str:
         """A snippet that compiles the same regions of `model` without this package."""
         from compile_explorer.plans.snippet import plain_pytorch
 

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-from torch import nn
-
 from compile_explorer.errors import PlanError, SelectorError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
-from compile_explorer.structure.selectors import select_nodes
+from compile_explorer.structure.pipelines import Model
+from compile_explorer.structure.selectors import select_nodes, what_there_is
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree
 
 _NO_RULE = -1
@@ -22,7 +21,7 @@ class Region:
     settings: Settings
 
 
-def resolve(model: nn.Module | ModuleTree, plan: Plan) -> dict[str, Region]:
+def resolve(model: Model | ModuleTree, plan: Plan) -> dict[str, Region]:
     """The plan's regions by path, in `named_modules()` order."""
     tree = as_tree(model)
     selected_by = _last_rules(tree, require_plan(plan))
@@ -88,7 +87,8 @@ def _last_rules(tree: ModuleTree, plan: Plan) -> dict[Node, int]:
                 else "Try the selector with ce.select(model, selector)."
             )
             raise SelectorError(
-                f"The selector {rule.selector!r} matches nothing in {tree.root.inner.class_name}. {remedy}"
+                f"The selector {rule.selector!r} matches nothing in {tree.root.inner.class_name}. {remedy} "
+                f"{what_there_is(tree)}"
             )
         selected_by.update(dict.fromkeys(nodes, index))
     return selected_by

@@ -1,13 +1,12 @@
 """A plan as plain PyTorch. Names reach the code as string literals only, and never reach a comment."""
 
 import ast
+import keyword
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.resources import files
 from typing import Any
-
-from torch import nn
 
 from compile_explorer.errors import PlanError
 from compile_explorer.plans.literals import keywords, literal
@@ -15,6 +14,8 @@ from compile_explorer.plans.path_loops import path_loops
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.plans.settings import Settings
+from compile_explorer.structure.entrances import entered_parts
+from compile_explorer.structure.pipelines import Model, Pipeline, as_given
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree
 
 _TORCH_RECOMPILE_LIMIT = 8
@@ -30,7 +31,7 @@ from thunder.dev_utils.nvtx_profile_transform import NvtxProfileTransform
 transforms = [NvtxProfileTransform()] if torch.version.cuda else []"""
 
 
-def plain_pytorch(model: nn.Module | ModuleTree, plan: Plan) -> str:
+def plain_pytorch(model: Model | ModuleTree, plan: Plan) -> str:
     """Code that compiles the plan's regions of a variable `model`, in place."""
     tree = as_tree(model)
     regions = list(resolve(tree, plan).values())
@@ -42,15 +43,40 @@ def plain_pytorch(model: nn.Module | ModuleTree, plan: Plan) -> str:
     # get_submodule cannot reach a child whose own name holds a dot.
     has_dots = any("." in name for node in tree.nodes.values() for name in node.children)
     lookup = "dict(model.named_modules())[{}]" if has_dots else "model.get_submodule({})"
+    root = "parts" if tree.is_pipeline else "model"
+    if tree.is_pipeline:
+        blocks.append(_parts(tree.root))
+        lookup = lookup.replace("model", root)
     groups: dict[tuple[Settings, bool], list[str]] = defaultdict(list)
     for region in regions:
-        groups[region.settings, _needs_own_frame(region.node, tree)].append(region.path)
+        for node in (region.node, *entered_parts(tree, region.node)):
+            groups[region.settings, _needs_own_frame(node, tree)].append(node.path)
     for (settings, own_frame), paths in groups.items():
         blocks.append(_compile_block(paths, lookup, _arguments(settings), own_frame))
     if plan.function_settings:
         call = f"torch.compile({', '.join(['function', *_arguments(plan.function_settings)])})"
         blocks.append(f"\ndef compile_function(function):  # For the loss or the step.\n    return {call}")
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _parts(root: Node) -> str:
+    """The pipeline `model` as a module, so that paths lead through it."""
+
+    def container(node: Node, source: str) -> str:
+        holder, items = as_given(node.module), []
+        keys = {str(key): key for key in holder} if isinstance(holder, Mapping) else {}
+        for place, (name, child) in enumerate(node.children.items()):
+            if keys or isinstance(holder, list | tuple):
+                member = f"{source}[{literal(keys.get(name, place))}]"
+            else:
+                is_name = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+                member = f"{source}.{name}" if is_name else f"getattr({source}, {literal(name)})"
+            items.append(
+                f"{literal(name)}: {container(child, member) if isinstance(child.module, Pipeline) else member}"
+            )
+        return f"torch.nn.ModuleDict({{{', '.join(items)}}})"
+
+    return f"parts = {container(root, 'model')}"
 
 
 def _imports(used: list[Settings]) -> list[str]:
@@ -108,6 +134,10 @@ def _needs_own_frame(node: Node, tree: ModuleTree) -> bool:
         home.startswith("torch.")
         or hasattr(node.module, "reshard")
         or (node is tree.root.inner is not tree.root)
+        or (
+            tree.is_pipeline
+            and any(child.wraps and child.inner is node for child in tree.root.children.values())
+        )
     )
 
 

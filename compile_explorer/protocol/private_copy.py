@@ -241,7 +241,7 @@ def _crowded_devices(writer: _Writer, workload: Workload) -> dict[torch.device, 
 
 
 def _remarks(writer: _Writer, workload: Workload, left_open: list[str]) -> tuple[str, ...]:
-    modules = () if isinstance(workload.model, str) else workload.model.named_modules()
+    modules = () if isinstance(workload.model, str) else workload.skeleton.named_modules()
     names = {id(held): f"{path}.{name}".lstrip(".") for path, m in modules for name, held in vars(m).items()}
     shared = [f"{names.get(id(held), 'one')} ({type(held).__name__})" for held in writer.uncopyable]
     replaced = [

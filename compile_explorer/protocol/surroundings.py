@@ -22,6 +22,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.protocol.user_code import functions_in, globals_used_by, is_users
+from compile_explorer.structure.pipelines import as_given
 from compile_explorer.torch_private.measuring import hook_tables
 from compile_explorer.workloads.workload import Workload
 
@@ -77,14 +78,17 @@ def forget_surroundings() -> None:
 
 
 def gradient_hooks(workload: Workload) -> list[hook_tables.GradientHooks]:
-    modules = [part for part in (workload.model, workload.loss) if isinstance(part, nn.Module)]
+    model = None if isinstance(workload.model, str) else workload.skeleton
+    modules = [part for part in (model, workload.loss) if isinstance(part, nn.Module)]
     return hook_tables.gradient_hooks(dict.fromkeys(p for module in modules for p in module.parameters()))
 
 
 def _attributes(workload: Workload, model: nn.Module) -> Iterator[tuple[Place, Any, bool]]:
     """Each with its place, and whether that is in the user's own code. A class comes before its globals."""
     modules = [*model.modules(), *(workload.loss.modules() if isinstance(workload.loss, nn.Module) else ())]
-    classes = dict.fromkeys(base for cls in dict.fromkeys(map(type, modules)) for base in cls.__mro__[:-1])
+    classes = dict.fromkeys(
+        base for cls in dict.fromkeys(map(type, map(as_given, modules))) for base in cls.__mro__[:-1]
+    )
     functions = [*functions_in(workload.step), *functions_in(workload.loss)]
     for cls in filter(_is_importable, classes):
         for name, value in list(vars(cls).items()):

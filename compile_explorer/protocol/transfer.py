@@ -41,7 +41,7 @@ def lendable(workload: Workload) -> tuple[set[int], str]:
 
     Our own steps write to parameters only after copying them. A custom step may write to anything at any time.
     """
-    parameters = () if isinstance(workload.model, str) else workload.model.parameters()
+    parameters = () if isinstance(workload.model, str) else workload.skeleton.parameters()
     found = [parameter for parameter in parameters if _can_be_lent(parameter)]
     if not workload.step:
         return set(map(id, found)), ""
@@ -103,7 +103,7 @@ def read_workload(path: Path, device: torch.device | None = None) -> Workload:
     linecache.cache.update(cells)
     surroundings.install()
     if not isinstance(workload.model, str):
-        private.register_recordable_outputs(workload.model)
+        private.register_recordable_outputs(workload.skeleton)
     return cast(Workload, workload)
 
 

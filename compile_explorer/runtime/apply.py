@@ -17,12 +17,18 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime.attaching.attachment import Attachment, inner_forward
 from compile_explorer.runtime.attaching.changes import Changes
-from compile_explorer.runtime.attaching.side_entrances import side_entrances, with_side_calls
+from compile_explorer.runtime.attaching.side_entrances import (
+    side_entrances,
+    with_other_methods,
+    with_side_calls,
+)
 from compile_explorer.runtime.attaching.step_marks import StepHandler, StepMarks
 from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
 from compile_explorer.runtime.backends import check_settings, uses_cuda_graphs
 from compile_explorer.runtime.observers import Observers, Watcher
 from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.entrances import entered_parts
+from compile_explorer.structure.pipelines import Model, as_given, as_module
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.modules import without_lasting_marks
@@ -39,7 +45,8 @@ class Applied:
     """A plan that is on a model. As a context manager, it undoes itself, unless it was on before."""
 
     def __init__(self, model: nn.Module, plan: Plan, tree: ModuleTree, regions: Mapping[str, Region]) -> None:
-        self.model = model
+        self.model: Model = as_given(model)
+        self._module = model
         self.plan = plan
         self._root = tree.root.inner.module
         self._regions = _modules_and_settings(regions)
@@ -49,10 +56,15 @@ class Applied:
         self._modules: dict[RegionRunner, nn.Module] = {}
         variants = Counter(node.variant for node in tree.nodes.values())
         devices = _devices(model, regions)
+        owners = _owners(tree)
+        self._entered = list(dict.fromkeys(owners.get(r.node, self._root) for r in regions.values()))
+        """The models that have a region: a call of one is a step."""
         for path, region in regions.items():
-            nodes = (region.node, *side_entrances(region.node))
+            nodes = (region.node, *(side_entrances(region.node) or entered_parts(tree, region.node)))
+            owner = owners.get(region.node, self._root)
             self._runners[path], *self._sides[path] = (
-                self._new_runner(node, region, devices[path], variants[node.variant] > 1) for node in nodes
+                self._new_runner(node, region, owner, devices[path], variants[node.variant] > 1)
+                for node in nodes
             )
         used = {(region.settings, devices[path]) for path, region in regions.items()}
         self._marks = StepMarks(
@@ -67,9 +79,9 @@ class Applied:
         self._keep_on_exit: list[bool] = []
 
     @property
-    def original(self) -> nn.Module:
+    def original(self) -> Model:
         """The model that a `compiled_copy` was made from; else the model itself."""
-        return originals.get(self.model, self.model)
+        return originals.get(self._module, self.model)
 
     @property
     def compilations(self) -> int:
@@ -78,9 +90,10 @@ class Applied:
 
     def status(self) -> dict[str, RegionStatus]:
         """What each region has done so far, if it still can. It stays readable after `undo`."""
-        changes, statuses = Changes(self.model), {}
+        changes, statuses = Changes(self._module), {}
         for path, runner in self._runners.items():
             status = with_side_calls(runner.status(), [side.status() for side in self._sides[path]])
+            status = with_other_methods(status, self._modules[runner])
             statuses[path] = changes.applied_to(status, runner.attachment)
         return statuses
 
@@ -134,7 +147,7 @@ class Applied:
         return f"<Applied: {', '.join(f'{count} {state}' for state, count in counts.items()) or 'eager'}>"
 
     def _new_runner(
-        self, node: Node, region: Region, device: torch.device, has_twins: bool
+        self, node: Node, region: Region, owner: nn.Module, device: torch.device, has_twins: bool
     ) -> "RegionRunner":
         from compile_explorer.runtime.region import (
             RegionRunner,
@@ -145,7 +158,7 @@ class Applied:
             node.module,
             region.settings,
             self._observers,
-            owner=self._root,
+            owner=owner,
             variant=node.variant,
             device=device,
             has_twins=has_twins,
@@ -164,7 +177,7 @@ class Applied:
 
     def _start(self) -> None:
         modules = [module for module, _ in self._regions.values()]
-        if self._cleanup.enter_context(without_user_compiles(self.model, around=modules)):
+        if self._cleanup.enter_context(without_user_compiles(self._module, around=modules)):
             message = (
                 "The plan reaches modules that torch.compile already holds; it replaces that until undo()."
             )
@@ -172,12 +185,13 @@ class Applied:
         self._cleanup.enter_context(without_lasting_marks(modules))
         for runner, module in self._modules.items():
             handler: RegionRunner | StepHandler = runner
-            if self._marks.is_needed and module is self._root:
+            if self._marks.is_needed and module in self._entered:
                 handler = StepHandler(self._marks, inner_forward(module), runner)
             runner.attachment = self._attach(Attachment(module, handler, self, runner.follow))
-        if self._marks.is_needed and self._root not in modules:
-            handler = StepHandler(self._marks, inner_forward(self._root), None)
-            self._attach(Attachment(self._root, handler, self, handler.follow))
+        for root in self._entered if self._marks.is_needed else ():
+            if root not in modules:
+                handler = StepHandler(self._marks, inner_forward(root), None)
+                self._attach(Attachment(root, handler, self, handler.follow))
         _in_force.add(self)
 
     def _attach(self, attachment: Attachment) -> Attachment:
@@ -187,9 +201,9 @@ class Applied:
         return attachment
 
 
-def apply(model: nn.Module, plan: Plan) -> Applied:
+def apply(model: Model, plan: Plan) -> Applied:
     """Compiles the plan's regions in place, each at its first call. It replaces any earlier plan on them."""
-    return apply_with_tree(model, ModuleTree(model), plan)
+    return apply_with_tree(as_module(model), ModuleTree(model), plan)
 
 
 def apply_with_tree(model: nn.Module, tree: ModuleTree, plan: Plan) -> Applied:
@@ -198,7 +212,7 @@ def apply_with_tree(model: nn.Module, tree: ModuleTree, plan: Plan) -> Applied:
     _check(model, regions)
     modules = set(model.modules())
     for earlier in list(_in_force):
-        if earlier.model is model and earlier._already_runs(regions):
+        if earlier.model is as_given(model) and earlier._already_runs(regions):
             earlier.plan, earlier._was_on_already = plan, True
             return earlier
         if earlier._reaches(modules):
@@ -214,12 +228,12 @@ def keep_fallbacks(earlier: Applied, applied: Applied) -> None:
         applied._runners[path].keep_fallback_of(earlier._runners[path])
 
 
-def applied_to(model: nn.Module) -> Applied | None:
-    """The plan that is on this model or `compiled_copy`, if there is one."""
+def applied_to(model: Model) -> Applied | None:
+    """The plan that is on this model, pipeline or `compiled_copy`, if there is one."""
     for applied in _in_force:
-        if model is applied.model or model is applied._root:
+        if as_given(model) is applied.model or model is applied._root:
             return applied
-    return apply(model, Plan()) if model in originals else None
+    return apply(model, Plan()) if isinstance(model, nn.Module) and model in originals else None
 
 
 def regions_in_force(apart_from: Applied | None) -> list[tuple[nn.Module, Any]]:
@@ -245,7 +259,14 @@ def forget_graphs(model: nn.Module) -> None:
     support.require_frame_hook()
     from compile_explorer.runtime.compiling.entry import forget_entries
 
-    forget_entries(ModuleTree(model).root.inner.module)
+    for component in ModuleTree(model).components:
+        forget_entries(component.module)
+
+
+def _owners(tree: ModuleTree) -> dict[Node, nn.Module]:
+    """In a pipeline, each module's component. Its graphs live as long as that, whichever pipeline holds it."""
+    components = reversed(tree.components) if tree.is_pipeline else ()
+    return {node: component.module for component in components for node in component.walk()}
 
 
 def _check(model: nn.Module, regions: Mapping[str, Region]) -> None:

@@ -11,13 +11,18 @@ from torch import Tensor, nn
 from compile_explorer.errors import ModelError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime.apply import apply, originals
-from compile_explorer.structure.tree import require_module
+from compile_explorer.structure.pipelines import Pipeline, as_module
 from compile_explorer.torch_private import modules as private
 
 
 def compiled_copy(model: nn.Module, plan: Plan) -> nn.Module:
     """The original stays as it is. `ce.applied_to(copy)` has the copy's `status()` and its `original`."""
-    modules = dict(require_module(model).named_modules())
+    if isinstance(held := as_module(model), Pipeline):
+        raise ModelError(
+            f"compiled_copy takes one module. This {held.in_words()}: "
+            "copy one of them, or use ce.apply, which takes the whole of it."
+        )
+    modules = dict(held.named_modules())
     shared: dict[int, Any] = {}
     for path, module in modules.items():
         _refuse_closure_over(module, path)

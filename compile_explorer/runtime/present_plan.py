@@ -12,12 +12,13 @@ from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.apply import applied_to, regions_in_force
+from compile_explorer.structure.pipelines import Model, as_module
 from compile_explorer.structure.repeats import repeated_nodes
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.torch_private import compile_calls
 
 
-def present_plan(model: nn.Module) -> Plan:
+def present_plan(model: Model) -> Plan:
     tree = ModuleTree(model)
     applied = applied_to(model)
     plan = applied.plan if applied else Plan()
@@ -29,7 +30,7 @@ def present_plan(model: nn.Module) -> Plan:
     }
     planned = [region.node for region in resolve(tree, plan).values()] if applied else []
     taken = {below for node in (*planned, *compiled) for below in node.walk()}
-    compiled |= {node: settings for node, settings in _users_own(model, tree) if node not in taken}
+    compiled |= {node: settings for node, settings in _users_own(as_module(model), tree) if node not in taken}
     return replace(plan, rules=(*plan.rules, *_rules(tree, compiled)))
 
 

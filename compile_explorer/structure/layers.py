@@ -6,6 +6,7 @@ from typing import Any, cast
 from torch import nn
 
 from compile_explorer.errors import SelectorError
+from compile_explorer.structure.pipelines import Pipeline
 from compile_explorer.structure.tree import ModuleTree, Node
 
 _BLOCKS = "_repeated_blocks"
@@ -25,6 +26,8 @@ def declared_layers(tree: ModuleTree, top: Node | None = None) -> set[Node]:
 def layers_if_declared(tree: ModuleTree, top: Node) -> set[Node]:
     """The answer of the first way of declaring layers that has one."""
     root = top.inner
+    if isinstance(root.module, Pipeline):
+        return set().union(*(layers_if_declared(tree, child) for child in root.children.values()))
     return (
         _from_method(tree, root)
         or _from_container(root, "layers")

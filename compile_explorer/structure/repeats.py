@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from compile_explorer.structure.layers import declared_blocks
+from compile_explorer.structure.pipelines import Model, Pipeline
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
 from compile_explorer.structure.wrappers import declared_class, holds_adapters
 
@@ -29,7 +30,7 @@ class RepeatGroup:
     parameters: int
 
 
-def find_repeats(model: nn.Module | ModuleTree) -> list[RepeatGroup]:
+def find_repeats(model: Model | ModuleTree) -> list[RepeatGroup]:
     """Every repeat group of the model, inner ones included, most parameters first."""
     groups = []
     for parent, siblings in _groups_by_parent(as_tree(model)).items():
@@ -109,6 +110,8 @@ def _groups_by_parent(tree: ModuleTree) -> dict[Node, list[dict[str, Node]]]:
 
 
 def _sibling_groups(parent: Node) -> list[dict[str, Node]]:
+    if isinstance(parent.module, Pipeline):  # Two text encoders are two models, each with its own blocks.
+        return []
     is_container = isinstance(parent.module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
     candidates: dict[tuple[type, str], dict[str, Node]] = defaultdict(dict)
     for name, child in parent.children.items():

@@ -1,18 +1,19 @@
 """Matching selectors against a model."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
-from torch import nn
-
 from compile_explorer.errors import SelectorError, did_you_mean
 from compile_explorer.structure.layers import declared_layers, layers_if_declared
+from compile_explorer.structure.pipelines import Model
 from compile_explorer.structure.repeats import repeated_nodes, rest_nodes
 from compile_explorer.structure.selector_syntax import ANY_LEVELS, KEYWORDS, Selector, Term, is_plain, parse
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree, join
 
 _MOST_CANDIDATES = 200
+_LISTED = 8
 _KEYWORDS: dict[str, Callable[[ModuleTree, Node], set[Node]]] = {
     "@root": lambda tree, top: {top.inner},
     "@repeated": repeated_nodes,
@@ -21,7 +22,7 @@ _KEYWORDS: dict[str, Callable[[ModuleTree, Node], set[Node]]] = {
 }
 
 
-def select(model: nn.Module | ModuleTree, selector: Selector) -> list[str]:
+def select(model: Model | ModuleTree, selector: Selector) -> list[str]:
     """The paths that `selector` matches, in `named_modules()` order. The root is `""`."""
     tree = as_tree(model)
     matches = select_nodes(tree, selector)
@@ -48,6 +49,31 @@ def idle_exclusions(tree: ModuleTree, selector: str) -> dict[str, set[Node]]:
     return {text: nodes for text, nodes in named.items() if included.isdisjoint(n.inner for n in nodes)}
 
 
+def what_there_is(tree: ModuleTree) -> str:
+    """For an error about a plan that was made for another model."""
+
+    def listed(names: list[str]) -> str:
+        return ", ".join(names[:_LISTED]) + (
+            f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
+        )
+
+    root, repeated = tree.root.inner, repeated_nodes(tree)
+    if not root.children:
+        return f"{root.class_name} has no submodules."
+    parts = listed([f"{name} ({child.class_name})" for name, child in root.children.items()])
+    blocks = Counter(
+        f"{node.inner.class_name} in {node.path.rpartition('.')[0] or '@root'}"
+        for node in tree.nodes.values()
+        if node in repeated
+    )
+    repeats = (
+        f" Its repeated blocks: {listed([f'{n} × {place}' for place, n in blocks.items()])}."
+        if blocks
+        else ""
+    )
+    return f"{root.class_name} holds {parts}.{repeats}"
+
+
 def _match(tree: ModuleTree, term: Term) -> set[Node]:
     if term.keyword:
         return _follow(tree, _KEYWORDS[term.keyword](tree, tree.root), term)
@@ -61,7 +87,9 @@ def _match(tree: ModuleTree, term: Term) -> set[Node]:
             return matches
         start = start.wraps
     if term.is_plain_path:
-        raise SelectorError(f"The model has no module {term.text!r}. {_nearest(tree, term)}")
+        is_foreign = term.steps[0] not in {*tree.root.children, *tree.root.inner.children}
+        listed = f" {what_there_is(tree)}" if is_foreign and tree.root.children else ""
+        raise SelectorError(f"The model has no module {term.text!r}. {_nearest(tree, term)}{listed}")
     if term.has_inner_keyword and is_plain(path := term.text.partition(".@")[0]):
         select_nodes(tree, [path])  # A misspelt path is an error here too.
     return set()

@@ -9,6 +9,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from compile_explorer.errors import ModelError
+from compile_explorer.structure.pipelines import Model, Pipeline, as_module
 from compile_explorer.structure.wrappers import declared_class, wrapped_model
 from compile_explorer.torch_private import modules as private
 
@@ -69,14 +70,29 @@ class Node:
 class ModuleTree:
     """The modules of a model at one moment. Building it reads no weight and runs nothing."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Model) -> None:
         self._by_id: dict[int, Node] = {}
         self._sizes: dict[Node, dict[int, int]] = {}
         self._variants: dict[tuple[object, ...], str] = {}
-        self.root = self._read(require_module(model))
+        self.root = self._read(as_module(model))
         self._sizes.clear()
         self.nodes: Mapping[str, Node] = {node.path: node for node in self.root.walk()}
         """Every node by path, in `named_modules()` order."""
+
+    @property
+    def is_pipeline(self) -> bool:
+        return isinstance(self.root.module, Pipeline)
+
+    @cached_property
+    def components(self) -> list[Node]:
+        """The models that a pipeline holds, or else the model alone; each without its wrappers."""
+
+        def held(node: Node) -> list[Node]:
+            if not isinstance(node.module, Pipeline):
+                return [node.inner]
+            return [model for child in node.children.values() for model in held(child)]
+
+        return list(dict.fromkeys(held(self.root)))
 
     def parents_first(self) -> list[Node]:
         """Every node, after all of its parents. `nodes` puts a shared module after its first one only."""
@@ -174,27 +190,8 @@ def join(path: str, name: str) -> str:
     return f"{path}.{name}" if path else name
 
 
-def as_tree(model: nn.Module | ModuleTree) -> ModuleTree:
+def as_tree(model: Model | ModuleTree) -> ModuleTree:
     return model if isinstance(model, ModuleTree) else ModuleTree(model)
-
-
-def require_module(model: object) -> nn.Module:
-    """`model` itself, or an error that points to the modules it holds."""
-    if isinstance(model, nn.Module):
-        return model
-    if isinstance(model, type):
-        raise ModelError(f"Got the class {model.__name__}; pass an instance of torch.nn.Module.")
-    problem = f"Expected a torch.nn.Module, but got a {type(model).__name__}."
-    held = [name for name, value in getattr(model, "__dict__", {}).items() if isinstance(value, nn.Module)]
-    if held:
-        largest = max(held, key=lambda name: sum(p.numel() for p in getattr(model, name).parameters()))
-        raise ModelError(
-            f"{problem} It holds these modules: {', '.join(held)}. Pass one of them. To measure it with the "
-            f"inputs that it really gets: ce.Workload.capture(pipe.{largest}, lambda: pipe(...))."
-        )
-    if callable(model):
-        raise ModelError(f"{problem} To compile a plain function, use ce.compile_function.")
-    raise ModelError(f"{problem} Pass the model object itself.")
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...] | None:

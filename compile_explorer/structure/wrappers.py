@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from torch import nn
 
+from compile_explorer.structure.pipelines import as_given
 from compile_explorer.torch_private import modules as private
 
 _DATA_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -35,7 +36,7 @@ def sole_model(module: nn.Module) -> nn.Module | None:
 
 def declared_class(module: nn.Module) -> type:
     """The class that the module was built as; FSDP2, `replicate` and parametrizations swap in a subclass."""
-    cls = type(module)
+    cls: type = type(as_given(module))
     while cls.__name__.startswith(_SUBCLASS_PREFIXES):
         base = cls.__bases__[-1]
         if cls.__name__ not in [prefix + base.__name__ for prefix in _SUBCLASS_PREFIXES]:

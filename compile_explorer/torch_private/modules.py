@@ -15,6 +15,26 @@ REPLICATE = "_replicate_for_data_parallel"
 """The method that makes `DataParallel`'s shallow copies."""
 
 
+class ComputedChildren(nn.Module):
+    """A module that registers no children, and is asked for them each time."""
+
+    def present_children(self) -> dict[str, nn.Module]:
+        raise NotImplementedError
+
+    @property
+    def _modules(self) -> dict[str, nn.Module]:  # type: ignore[override]
+        return self.present_children()
+
+    @_modules.setter
+    def _modules(self, _: object) -> None:
+        vars(self)["_modules"] = {}  # Torch reads this one when an attribute is set.
+
+    def __getattr__(self, name: str) -> Any:
+        is_built = "_modules" in vars(self) and not name.startswith("__")
+        found = self.present_children().get(name) if is_built else None
+        return super().__getattr__(name) if found is None else found
+
+
 def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     """Like `named_children()`, but a child held under two names appears under both."""
     return [(name, child) for name, child in module._modules.items() if child is not None]

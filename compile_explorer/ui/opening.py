@@ -2,11 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
-
 from compile_explorer.errors import WorkloadError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.sessions.spare_worker import start_spare
+from compile_explorer.structure.pipelines import Model
 from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.workload import Workload
 
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def explore(
-    model: nn.Module | Workload | str | None = None,
+    model: Model | Workload | str | None = None,
     inputs: Any = None,
     *,
     plan: Plan | None = None,
@@ -25,8 +24,8 @@ def explore(
     """Open an explorer. The model is never changed.
 
     Args:
-        model: A module, a `ce.Workload`, or the name of a Hugging Face model. Left out, a small Llama
-            that needs no download.
+        model: A module, a pipeline, a `ce.Workload`, or the name or folder of a Hugging Face model or pipeline.
+            Left out, a small Llama that needs no download.
         inputs: As for `ce.Workload`, which also takes the other keywords: `kind`, `dtype`, `device` and so on.
         plan: The plan to start from; by default, what is compiled in the model already.
         in_process: Measure in this process, not in a worker.

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from compile_explorer.errors import WorkloadError
+from compile_explorer.structure.pipelines import as_given
 from compile_explorer.structure.wrappers import wrapped_model
 from compile_explorer.torch_private.measuring.trials import with_shape_marks_of
 from compile_explorer.torch_private.modules import without_compile_wrapper
@@ -53,6 +54,8 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
             if id(item) not in changed:
                 changed[id(item)] = with_shape_marks_of(item, change(item))
             return changed[id(item)]
+        if isinstance(item, Generator):  # Or each step would draw on from where the last one stopped.
+            return Generator(item.device).set_state(item.get_state())
         if isinstance(item, Mapping):
             duplicate: Any = copy.copy(item) if hasattr(item, "__setitem__") else dict(item)
             for key, held in item.items():
@@ -87,7 +90,7 @@ def fresh_copy(value: Any) -> Any:
 
 
 def describe_inputs(inputs: Any) -> str:
-    return _abridged(_shapes(inputs), ", ") or "no tensors"
+    return _abridged(_shapes(inputs), ", ") or _abridged(_plain_values(inputs), ", ") or "no tensors"
 
 
 def describe_batches(batches: Sequence[Any]) -> str:
@@ -103,7 +106,7 @@ def innermost(model: nn.Module) -> Any:
     """The model inside any compile, PEFT or data-parallel wrappers."""
     model = without_compile_wrapper(model)
     inside = wrapped_model(model)
-    return model if inside is None else innermost(inside)
+    return as_given(model) if inside is None else innermost(inside)
 
 
 def is_hugging_face(model: nn.Module) -> bool:
@@ -118,6 +121,22 @@ def _shapes(inputs: Any) -> list[str]:
         for part in shown
         for name, t in tensors_in(part)
     ]
+
+
+def _plain_values(inputs: Any) -> list[str]:
+    """A pipeline's prompt and sizes."""
+    if not isinstance(inputs, Call | Mapping):
+        return []
+    call = as_call(inputs)
+    named = [
+        *(("", value) for value in call.args),
+        *((f"{key}=", value) for key, value in call.kwargs.items()),
+    ]
+    return [f"{name}{value!r:.40}" for name, value in named if _is_plain(value)]
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list) else isinstance(value, str | int | float)
 
 
 def _abridged(parts: list[str], separator: str) -> str:

@@ -1,30 +1,48 @@
-"""Hugging Face models given by name."""
+"""Hugging Face models and pipelines given by name."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import nn
 
 from compile_explorer.errors import ModelError
+from compile_explorer.structure.pipelines import Model
 from compile_explorer.workloads.libraries import missing_library
+from compile_explorer.workloads.pipeline_folders import load_pipeline, pipeline_index, pipeline_skeleton
 
 
-def load_skeleton(name: str) -> nn.Module:
+def load_skeleton(name: str) -> Model:
     """The model's structure on the meta device. Only its config is downloaded."""
     with _explained(name), torch.device("meta"):
-        config, model_class = _config_and_class(name)
-        return cast(nn.Module, model_class(config).eval())
+        if isinstance(found := _model_or_pipeline(name), dict):
+            return pipeline_skeleton(name, found)
+        config, model_class = found
+        return model_class(config).eval()
 
 
-def load_pretrained(name: str, dtype: torch.dtype | None, device: torch.device) -> nn.Module:
+def load_pretrained(name: str, dtype: torch.dtype | None, device: torch.device) -> Model:
     # Most checkpoints are 16-bit, which most processors only emulate.
     default = torch.float32 if device.type == "cpu" else "auto"
     with _explained(name):
-        _, model_class = _config_and_class(name)
-        model = model_class.from_pretrained(name, dtype=dtype or default)
-    return cast(nn.Module, model.to(device).eval())
+        if isinstance(found := _model_or_pipeline(name), dict):
+            # diffusers does not tell a checkpoint's dtype, and loads float32 unless it is given another.
+            return load_pipeline(name, found, dtype or torch.float32, device)
+        model = found[1].from_pretrained(name, dtype=dtype or default)
+    return model.to(device).eval()
+
+
+def _model_or_pipeline(name: str) -> tuple[Any, Any] | dict[str, Any]:
+    """A model's config and class, or a pipeline's index."""
+    if Path(name).is_dir() and (index := pipeline_index(name)) is not None:
+        return index
+    try:
+        return _config_and_class(name)
+    except ValueError:  # The name exists, but has no model's config.
+        if (index := pipeline_index(name)) is None:
+            raise
+        return index
 
 
 def _config_and_class(name: str) -> tuple[Any, Any]:

@@ -10,12 +10,14 @@ from torch import nn
 
 from compile_explorer.errors import ModelError
 from compile_explorer.runtime.backends import default_device
+from compile_explorer.structure.pipelines import Pipeline, as_module
 from compile_explorer.torch_private.modules import own_tensors
 from compile_explorer.workloads.cards import devices_of
 from compile_explorer.workloads.inputs import describe_batches, is_hugging_face, map_tensors, tensors_in
 from compile_explorer.workloads.made_up import made_up_inputs
+from compile_explorer.workloads.pipeline_calls import is_diffusers, made_up_call
 from compile_explorer.workloads.pretrained import load_pretrained
-from compile_explorer.workloads.workload import Workload
+from compile_explorer.workloads.workload import Workload, check_pipeline_step
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,12 @@ def load_subject(workload: Workload) -> Subject:
     model, batches, targets = workload.model, workload.batches, workload.targets
     if isinstance(model, str):
         model = load_pretrained(model, workload.dtype, device)
-    if not batches:
+    given, model = model, as_module(model)
+    if isinstance(model, Pipeline):
+        check_pipeline_step(workload, given)
+    if not batches and is_diffusers(given) and not workload.step:
+        batches = (made_up_call(given, workload.batch_size, workload.sequence_length),)
+    elif not batches:
         batches = (made_up_inputs(model, workload) if is_hugging_face(model) else None,)
     if isinstance(workload.model, str) or not workload.batches:
         batches, targets = map_tensors(lambda tensor: tensor.to(device), (batches, targets))
@@ -54,7 +61,7 @@ def device_of(workload: Workload) -> torch.device:
     """The accelerator that holds the weights or the inputs, or else the CPU."""
     if isinstance(workload.model, str):
         return workload.device or default_device()
-    tensors = [tensor for module in workload.model.modules() for _, tensor in own_tensors(module)]
+    tensors = [tensor for module in workload.skeleton.modules() for _, tensor in own_tensors(module)]
     if any(map(nn.parameter.is_lazy, tensors)):
         raise ModelError(f"{workload.name} has lazy layers without weights yet. Call it once first.")
     weights = list(dict.fromkeys(tensor.device for tensor in tensors))

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from compile_explorer.errors import ModelError, WorkloadError, did_you_mean
 from compile_explorer.runtime.backends import default_device
-from compile_explorer.structure.tree import require_module
+from compile_explorer.structure.pipelines import Model, Pipeline, as_module
 from compile_explorer.torch_private.modules import is_compiled, method_compiled_in
 from compile_explorer.workloads.inputs import Call, as_call, fresh_copy, innermost, is_hugging_face
+from compile_explorer.workloads.pipeline_calls import is_diffusers
 from compile_explorer.workloads.pretrained import load_skeleton
 from compile_explorer.workloads.randomness import own_randomness
 
@@ -26,7 +27,8 @@ class Workload:
     """A model and one step of work on it.
 
     Args:
-        model: A module, or the name or folder of a Hugging Face model, which then loads in the worker.
+        model: A module; a pipeline or another object that holds modules; or the name or folder of a Hugging
+            Face model or pipeline, which then loads in the worker.
         inputs: A tensor, a tuple of positional arguments or a mapping of keywords. They are copied now.
             Left out for a Hugging Face model, they are made up from its config.
         kind: `"forward"` (without gradients), `"train"` or `"generate"`.
@@ -44,7 +46,7 @@ class Workload:
 
     def __init__(
         self,
-        model: nn.Module | str | os.PathLike[str],
+        model: Model | str | os.PathLike[str],
         inputs: Any = None,
         kind: Kind = "forward",
         *,
@@ -59,7 +61,9 @@ class Workload:
         batch_size: int | None = None,
         sequence_length: int | None = None,
     ) -> None:
-        self.model = os.fspath(model) if isinstance(model, str | os.PathLike) else require_module(model)
+        self.model: Model | str = os.fspath(model) if isinstance(model, os.PathLike) else model
+        if not isinstance(self.model, str):
+            as_module(model)
         self.kind, self.step, self.loss, self.optimizer = kind, step, loss, optimizer
         self.autocast, self.dtype = _as_dtype("autocast", autocast), _as_dtype("dtype", dtype)
         self.device = None if device is None else _as_device(device)
@@ -67,6 +71,8 @@ class Workload:
             raise WorkloadError("Give either inputs or batches, not both.")
         self.batches = _copies("batches", batches if inputs is None else [inputs])
         """Empty where the inputs are to be made up."""
+        if step is None and any(map(_is_text, self.batches)) and isinstance(self.skeleton, Pipeline):
+            self.batches = tuple(Call((batch,)) if _is_text(batch) else batch for batch in self.batches)
         self.targets = _copies("targets", targets)
         self.batch_size, self.sequence_length = batch_size, sequence_length
         self._held_user_compiles = False
@@ -87,7 +93,11 @@ class Workload:
                 keywords.setdefault("autocast", torch.get_autocast_dtype(device_type))
             raise _Captured
 
-        require_module(module)
+        if isinstance(held := as_module(module), Pipeline):
+            raise WorkloadError(
+                f"capture takes one module, and this {held.in_words()}. "
+                "Pass one of them, or measure the whole of it with ce.Workload(pipe, step=...)."
+            )
         if not callable(program):
             raise WorkloadError("Pass a function that runs the program, as in lambda: pipe('a cat').")
         try:
@@ -103,16 +113,16 @@ class Workload:
     @cached_property
     def skeleton(self) -> nn.Module:
         """The module to draw and to resolve plans against. For a name, it is on the meta device."""
-        return load_skeleton(self.model) if isinstance(self.model, str) else self.model
+        return as_module(load_skeleton(self.model) if isinstance(self.model, str) else self.model)
 
     @property
     def name(self) -> str:
-        return self.model if isinstance(self.model, str) else type(innermost(self.model)).__name__
+        return self.model if isinstance(self.model, str) else type(innermost(self.skeleton)).__name__
 
     def holds_user_compiles(self) -> bool:
-        modules = () if isinstance(self.model, str) else self.model.modules()
+        modules = () if isinstance(self.model, str) else self.skeleton.modules()
         return self._held_user_compiles or any(
-            is_compiled(module) or method_compiled_in(vars(module).get("forward")) for module in modules
+            is_compiled(module) or any(map(method_compiled_in, vars(module).values())) for module in modules
         )
 
     def __repr__(self) -> str:
@@ -146,15 +156,18 @@ class Workload:
                 continue
             if isinstance(size, bool) or not isinstance(size, Integral) or not 1 <= int(size) < 2**31:
                 raise WorkloadError(f"{name} is a whole number, 1 or more, not {size!r:.40}.")
-            if self.batches or not (isinstance(self.model, str) or is_hugging_face(self.model)):
+            if self.batches or not (isinstance(self.model, str) or self._can_make_up_inputs()):
                 raise WorkloadError(
                     f"{name} is for the inputs that are made up for a Hugging Face model. Leave it out, and "
                     "pass inputs of that size."
                 )
 
+    def _can_make_up_inputs(self) -> bool:
+        return is_hugging_face(self.skeleton) or is_diffusers(self.model)
+
     def _check_model(self) -> None:
         if isinstance(self.optimizer, torch.optim.Optimizer):
-            own = set() if isinstance(self.model, str) else set(self.model.parameters())
+            own = set() if isinstance(self.model, str) else set(self.skeleton.parameters())
             if own.isdisjoint(p for group in self.optimizer.param_groups for p in group["params"]):
                 raise WorkloadError(
                     "The optimizer holds none of this model's parameters. Pass the model's own optimizer, "
@@ -164,13 +177,34 @@ class Workload:
             return
         if self.dtype or self.device:
             raise WorkloadError("dtype= and device= are for a model given by name. Use model.to(...) first.")
-        if not self.batches and not self.step and not is_hugging_face(self.model):
+        if isinstance(self.skeleton, Pipeline):
+            check_pipeline_step(self, self.model)
+        elif not self.batches and not self.step and not self._can_make_up_inputs():
             raise WorkloadError(
                 f"{self.name} needs inputs, as in ce.Workload(model, torch.randn(8, 64)). "
                 "They can only be made up for Hugging Face models."
             )
         if self.kind == "generate" and not hasattr(self.model, "generate"):
             raise ModelError(f'{self.name} has no generate method. Use kind="forward", or pass step=.')
+
+
+def check_pipeline_step(workload: Workload, pipe: object) -> None:
+    name, example = type(pipe).__name__, "step=lambda pipe, inputs: ..."
+    if workload.kind != "forward":
+        raise WorkloadError(
+            f"kind={workload.kind!r} is for one model, and {Pipeline(pipe).in_words()}. "
+            f"Pass one of them, or say what a step does: {example}"
+        )
+    if not workload.step and not callable(pipe):
+        raise WorkloadError(f"{name} cannot be called, so say what a step does with it: {example}")
+    if not (workload.step or workload.batches or is_diffusers(pipe)):
+        raise WorkloadError(f"{name} needs the inputs to call it with, or {example}")
+
+
+def _is_text(batch: object) -> bool:
+    return isinstance(batch, str) or (
+        isinstance(batch, list) and all(isinstance(item, str) for item in batch)
+    )
 
 
 class _Captured(BaseException):

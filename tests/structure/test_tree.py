@@ -81,7 +81,7 @@ def test_only_modules_that_are_called_have_a_forward():
 @pytest.mark.parametrize(
     ("value", "advice"),
     [
-        (SimpleNamespace(vae=linear(1), unet=linear(8)), r"vae, unet.*Workload.capture\(pipe.unet"),
+        (SimpleNamespace(size=1, name="a"), r"It has size \(int\), name \(str\), and none is a module"),
         (nn.Linear, "pass an instance"),
         (torch.sin, "ce.compile_function"),
         (None, "got a NoneType"),

@@ -132,7 +132,7 @@ def test_a_selector_typo_is_raised_and_stays_in_the_box(explore):
     [
         ((42,), "Expected a torch.nn.Module"),
         ((nn.Linear,), "pass an instance"),
-        ((SimpleNamespace(unet=Block(), vae=nn.ReLU()),), r"unet, vae.*Workload\.capture\(pipe\.unet"),
+        ((SimpleNamespace(unet=Block(), vae=nn.ReLU()),), "cannot be called, so say what a step does"),
         ((Block(),), "needs inputs"),
         ((ce.Workload(*stack()), torch.ones(1)), "has its inputs and settings already"),
     ],

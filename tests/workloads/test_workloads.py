@@ -252,9 +252,9 @@ def pipeline():
     return diffusers.DDPMPipeline(unet.eval(), diffusers.DDPMScheduler())
 
 
-def test_a_pipeline_is_refused_with_its_modules(pipeline):
-    with pytest.raises(ModelError, match=r"modules: unet\..*Workload\.capture\(pipe\.unet"):
-        ce.Workload(pipeline)
+def test_capture_refuses_a_pipeline_with_its_modules(pipeline):
+    with pytest.raises(WorkloadError, match=r"DDPMPipeline holds unet\. Pass one of them"):
+        ce.Workload.capture(pipeline, pipeline)
 
 
 def test_capture_records_what_a_pipeline_gives_its_unet(measured, pipeline):

@@ -1,13 +1,14 @@
-"""The parts of a model that `generate` calls by themselves, past the model's own `forward`."""
+"""The parts of a model that `generate`, `decode` and their like call by themselves, past the model's own `forward`."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from compile_explorer.runtime.status import INLINED_NOTE, RegionStatus
+from compile_explorer.runtime.status import INLINED_NOTE, RegionStatus, State
+from compile_explorer.structure.entrances import other_methods
 from compile_explorer.structure.tree import Node
 
 _MODALITIES = ("image", "audio")
@@ -33,8 +34,10 @@ def side_entrances(region: Node) -> list[Node]:
     return list(found)
 
 
-def with_side_calls(status: RegionStatus, sides: Iterable[RegionStatus]) -> RegionStatus:
+def with_side_calls(status: RegionStatus, sides: Sequence[RegionStatus]) -> RegionStatus:
     """A region's status, with what ran through its side entrances."""
+    if not status.calls and not status.reason and (called := [side for side in sides if side.calls]):
+        return _from_sides_alone(status, called)
     for side in sides:
         if side.calls:
             how = "compiled" if side.state in ("compiled", "reused") else f"as {side.state}. {side.reason}"
@@ -56,3 +59,41 @@ def with_side_calls(status: RegionStatus, sides: Iterable[RegionStatus]) -> Regi
                     status, state="partial", reason=f"In {side.path!r}: {side.reason}", breaks=side.breaks
                 )
     return status
+
+
+def with_other_methods(status: RegionStatus, module: nn.Module) -> RegionStatus:
+    """Says why a region may read as never called although the program uses it."""
+    if status.state != "pending" or status.reason or not (methods := other_methods(type(module))):
+        return status
+    note = (
+        f"The forward of {type(module).__name__} has not been called. If the program enters by "
+        f"{' or '.join(methods[:3])}, that code stays eager: select the submodules that it calls, or wrap it "
+        "with ce.compile_function."
+    )
+    return replace(status, notes=(*status.notes, note))
+
+
+def _from_sides_alone(status: RegionStatus, sides: Sequence[RegionStatus]) -> RegionStatus:
+    """For a region whose own `forward` has never run, as in a VAE that only decodes."""
+    lagging = [side for side in sides if side.state not in ("compiled", "reused")]
+    state: State = "compiled" if any(side.state == "compiled" for side in sides) else "reused"
+    if lagging:
+        state = "partial" if any(side.ran_compiled for side in sides) else lagging[0].state
+    busiest = max(sides, key=lambda side: side.calls)
+    first, *others = (repr(side.path) for side in sides)
+    note = (
+        f"{status.path or 'The model'} is entered past its forward. That method's own code runs eager, and "
+        f"{', '.join([first, *others[:3]])}{' and others' * (len(others) > 3)} in it each run as a region."
+    )
+    return replace(
+        busiest,
+        path=status.path,
+        state=state,
+        reason=" ".join(f"In {side.path!r}: {side.reason}" for side in lagging or sides if side.reason),
+        notes=tuple(dict.fromkeys([note, *(text for side in sides for text in side.notes)])),
+        compile_s=sum(side.compile_s for side in sides),
+        graphs=tuple(dict.fromkeys(graph for side in sides for graph in side.graphs)),
+        graphs_built=sum(side.graphs_built for side in sides),
+        breaks=tuple(dict.fromkeys(found for side in sides for found in side.breaks)),
+        recompiles=tuple(found for side in sides for found in side.recompiles),
+    )

@@ -15,6 +15,7 @@ from compile_explorer.worker.stepping.distances import distance, size
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.worker.stepping.steps import GRADIENT, Steps
 from compile_explorer.workloads.environment import main_dtype, uses_tf32
+from compile_explorer.workloads.pipeline_calls import PIXELS
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 """Of a difference's norm, relative to the norm of eager's tensor."""
@@ -126,6 +127,8 @@ def _error(name: str, expected: Seen, actual: Seen) -> float:
     Gradients go by the norm alone: a ReLU that rounds to the other side of zero moves a few of them far.
     """
     a, b = expected.get(name), actual.get(name)
+    if name.endswith(PIXELS) and a is not None and b is not None and a.shape == b.shape:
+        b = a + nn.functional.softshrink(b - a, 1)  # The least difference can tip a pixel to the next level.
     apart = distance(a, b)
     if a is None or not _is_output(name) or not 0 < apart.norm < math.inf:
         return apart.norm

@@ -17,6 +17,7 @@ from compile_explorer.protocol.context import Context
 from compile_explorer.protocol.failures import is_full_disk, ran_out_of_memory, summary
 from compile_explorer.runtime.apply import plans_set_aside
 from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
+from compile_explorer.structure.pipelines import Pipeline, as_given
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.trees import owns_its_memory
 from compile_explorer.worker.stepping.scratch import Scratch, scratch
@@ -25,6 +26,7 @@ from compile_explorer.workloads.environment import lacks_bf16, main_dtype
 from compile_explorer.workloads.generation import FixedTokens, TokenTimer, generate, keep_generate_eager
 from compile_explorer.workloads.inputs import as_call, describe_inputs, fresh_copy, innermost, tensors_in
 from compile_explorer.workloads.libraries import missing_library
+from compile_explorer.workloads.pipeline_calls import arrays_in, without_progress_bar
 from compile_explorer.workloads.randomness import own_randomness, seed_step, users_random_state
 from compile_explorer.workloads.training import default_loss, make_optimizer, takes_target, with_labels
 
@@ -92,6 +94,8 @@ class Steps:
         if isinstance(output, int | float):
             output = torch.tensor(output)
         seen = dict(tensors_in(forced.scores, "scores") if forced.scores else tensors_in(output, "output"))
+        if isinstance(self.model, Pipeline):
+            seen |= dict(arrays_in(output, "output"))
         seen |= {GRADIENT + name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
         seen |= kept
         seen = {name: tensor.detach() for name, tensor in seen.items()}
@@ -140,13 +144,13 @@ class Steps:
         with self.around_step():
             if self.workload.step:
                 with self._autocast():
-                    return self.workload.step(self.model, batch)
+                    return self.workload.step(as_given(self.model), batch)
             call = as_call(batch)
             if self.optimizer is None:
                 with torch.no_grad(), self._autocast():
                     if self.workload.kind == "generate":
                         return generate(self.model, call, on_token)
-                    return self.model(*call.args, **call.kwargs)
+                    return as_given(self.model)(*call.args, **call.kwargs)
             with self._autocast():
                 loss = self._loss_of(self.model(*call.args, **call.kwargs), target)
             loss.backward()
@@ -195,7 +199,13 @@ def prepared_steps(context: Context) -> Iterator[Steps]:
     context.progress("Running eager")
     model, loss = subject.model, subject.workload.loss
     stateful = nn.ModuleList([model, loss]) if isinstance(loss, nn.Module) else model
-    with own_randomness(), plans_set_aside(model), without_user_compiles(model), scratch(stateful) as state:
+    with (
+        own_randomness(),
+        plans_set_aside(model),
+        without_user_compiles(model),
+        without_progress_bar(as_given(model)),
+        scratch(stateful) as state,
+    ):
         keep_generate_eager(model)
         steps, drawn = Steps(context, state), users_random_state(subject.device)
         steps.prepare()
@@ -224,8 +234,11 @@ def _rejections_explained(steps: Steps, index: int) -> Iterator[None]:
         which = f"batch {index}" if len(steps.batches) > 1 else "its inputs"
         if not steps.workload.batches:
             which = "the inputs made up for it"
-        takes = ", ".join(list(inspect.signature(type(model).forward).parameters)[1:])
-        remedy = f"Pass inputs of the right shape, dtype and device. Its forward takes: {takes}."
+        remedy = "Pass inputs of the right shape, dtype and device."
+        entrance = "forward" if isinstance(model, nn.Module) else "__call__"
+        if isinstance(model, nn.Module) or callable(model):
+            takes = ", ".join(list(inspect.signature(getattr(type(model), entrance)).parameters)[1:])
+            remedy += f" Its {entrance} takes: {takes}."
         if steps.workload.step or steps.workload.loss is not None:
             remedy += (
                 f" Check your {'step' if steps.workload.step else 'loss'} too: this error's notes show where."
