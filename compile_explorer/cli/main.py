@@ -1,7 +1,7 @@
 """The commands. Each one turns its arguments into a call of the library, and gives an `Answer`."""
 
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,8 +12,16 @@ from compile_explorer.cli import options as o
 from compile_explorer.cli import tree_listing
 from compile_explorer.cli.answers import Answer, Exit, answering
 from compile_explorer.cli.doctor import run_checks
-from compile_explorer.cli.models import is_plan_file, load_plan, load_structure, load_workload
-from compile_explorer.errors import SelectorError, TrialError
+from compile_explorer.cli.models import (
+    OWN,
+    is_plan_file,
+    load_plan,
+    load_structure,
+    load_workload,
+    own_plan,
+    read_dimension_options,
+)
+from compile_explorer.errors import PlanError, SelectorError, TrialError
 from compile_explorer.plans.file_format import plan_to_data
 from compile_explorer.results.comparison_file import comparison_to_data
 from compile_explorer.results.ranking import MOST_STEPS
@@ -70,6 +78,7 @@ def measure(
     backend: o.Backend = None,
     mode: o.Mode = None,
     dynamic: o.Dynamic = None,
+    dimensions: o.Dimensions = None,
     fullgraph: o.Fullgraph = False,
     kind: o.Kind = None,
     dtype: o.Dtype = None,
@@ -85,8 +94,11 @@ def measure(
     as_json: o.Json = False,
 ) -> Answer:
     """Time one plan against eager."""
-    job = MeasureJob(load_plan(plan, _settings(backend, mode, dynamic, fullgraph)), sampling_s, warm_compile)
+    job = MeasureJob(
+        load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph)), sampling_s, warm_compile
+    )
     workload = _workload(model, kind, dtype, device, autocast, batch_size, sequence_length, not in_process)
+    job = replace(job, plan=own_plan(workload)) if plan == OWN else job
     with (
         shown_progress(True) as show,
         Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session,
@@ -105,6 +117,7 @@ def compare(
     backend: Annotated[list[str] | None, typer.Option(help="Repeat it to try each plan with each.")] = None,
     mode: o.Mode = None,
     dynamic: o.Dynamic = None,
+    dimensions: o.Dimensions = None,
     fullgraph: o.Fullgraph = False,
     kind: o.Kind = None,
     dtype: o.Dtype = None,
@@ -123,10 +136,15 @@ def compare(
     as_json: o.Json = False,
 ) -> Answer:
     """Time several plans, and tell which is best for how many steps."""
-    plans = _plans(plan or ["regional", "full"], backend or [], _settings(None, mode, dynamic, fullgraph))
+    plans = _plans(
+        plan or ["regional", "full"], backend or [], _settings(None, mode, dynamic, dimensions, fullgraph)
+    )
+    workload = _workload(
+        model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or ray)
+    )
     found = ce.compare(
-        _workload(model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or ray)),
-        plans,
+        workload,
+        plans | ({OWN: own_plan(workload)} if OWN in plans else {}),
         sampling_s=sampling_s,
         warm_compile=warm_compile,
         executor=_executor(ray),
@@ -160,6 +178,7 @@ def tune(
     backend: Annotated[list[str] | None, typer.Option(help="Try these backends only. Repeat it.")] = None,
     mode: Annotated[list[str] | None, typer.Option(help="Try these modes only. Repeat it.")] = None,
     dynamic: o.Dynamic = None,
+    dimensions: o.Dimensions = None,
     fullgraph: o.Fullgraph = False,
     kind: o.Kind = None,
     dtype: o.Dtype = None,
@@ -174,9 +193,9 @@ def tune(
     as_json: o.Json = False,
 ) -> Answer:
     """Find the best plan for a job of a given length. Ctrl-C gives the best so far."""
-    is_narrowed = backend or mode or dynamic is not None or fullgraph
+    is_narrowed = backend or mode or dynamic is not None or dimensions or fullgraph
     modes: list[str | None] = [*(mode or [])] or [None]
-    candidates = [_settings(b, m, dynamic, fullgraph) for b in backend or ["auto"] for m in modes]
+    candidates = [_settings(b, m, dynamic, dimensions, fullgraph) for b in backend or ["auto"] for m in modes]
     found = ce.tune(
         _workload(model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or ray)),
         steps,
@@ -207,6 +226,7 @@ def profile(
     backend: o.Backend = None,
     mode: o.Mode = None,
     dynamic: o.Dynamic = None,
+    dimensions: o.Dimensions = None,
     fullgraph: o.Fullgraph = False,
     kind: o.Kind = None,
     dtype: o.Dtype = None,
@@ -227,10 +247,11 @@ def profile(
     """Show the time of each module, eager beside compiled."""
     if nsys and trace:
         raise typer.BadParameter("--nsys runs nothing, so there is no --trace to write.")
-    chosen = load_plan(plan, _settings(backend, mode, dynamic, fullgraph))
+    chosen = load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph))
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or nsys)
     )
+    chosen = own_plan(workload) if plan == OWN else chosen
     if nsys:
         command = ce.nsys_command(workload, chosen, nsys)
         return Answer(command, {"command": command})
@@ -288,15 +309,20 @@ def _workload(
     )
 
 
-def _settings(backend: str | None, mode: str | None, dynamic: bool | None, fullgraph: bool) -> dict[str, Any]:
+def _settings(
+    backend: str | None, mode: str | None, dynamic: bool | None, dimensions: list[str] | None, fullgraph: bool
+) -> dict[str, Any]:
     """The keywords of `Plan.compile` that were given."""
-    settings = {"backend": backend, "mode": mode, "dynamic": dynamic, "fullgraph": fullgraph or None}
+    if dimensions and dynamic is not None:
+        raise PlanError("Give either --dynamic-dims, or --dynamic or --no-dynamic.")
+    chosen = read_dimension_options(dimensions) if dimensions else dynamic
+    settings = {"backend": backend, "mode": mode, "dynamic": chosen, "fullgraph": fullgraph or None}
     return {name: value for name, value in settings.items() if value is not None}
 
 
 def _plans(words: list[str], backends: list[str], settings: dict[str, Any]) -> dict[str, ce.Plan]:
     """--backend and the other settings are for the plans that have none of their own."""
-    fixed = [word for word in words if word == "eager" or is_plan_file(word)]
+    fixed = [word for word in words if word in ("eager", OWN) or is_plan_file(word)]
     plans = {}
     for word in words:
         if word in fixed and fixed != words:

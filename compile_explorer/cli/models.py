@@ -19,6 +19,8 @@ from compile_explorer.workloads.libraries import missing_library
 from compile_explorer.workloads.workload import Workload
 
 DEMO = "demo"
+OWN = "@own"
+"""In place of a plan: what the model has compiled already."""
 
 
 def load_structure(model: str) -> nn.Module:
@@ -53,14 +55,35 @@ def is_plan_file(word: str) -> bool:
 
 
 def load_plan(word: str, settings: dict[str, Any]) -> Plan:
-    """A preset's name, a plan file, or else a selector."""
-    if word != "eager" and not is_plan_file(word):
+    """A preset's name, a plan file, or else a selector. `OWN` is eager until `own_plan` has the model."""
+    if word not in ("eager", OWN) and not is_plan_file(word):
         return Plan().compile(PRESETS[word].selector if word in PRESETS else word, **settings)
     if settings:
         raise PlanError(
             f"--plan {word} has its own settings, so leave out --backend and --mode, --dynamic and --fullgraph."
         )
-    return Plan() if word == "eager" else Plan.load(word)
+    return Plan() if word in ("eager", OWN) else Plan.load(word)
+
+
+def own_plan(workload: Workload) -> Plan:
+    if (plan := Plan.from_model(workload.skeleton)) == Plan():
+        raise PlanError(
+            f"--plan {OWN} finds nothing compiled in {workload.name}. Compile it in the function that builds it."
+        )
+    return plan
+
+
+def read_dimension_options(options: list[str]) -> dict[str, list[int]]:
+    dimensions: dict[str, list[int]] = {}
+    for option in options:
+        name, _, numbers = option.partition("=")
+        try:
+            dimensions.setdefault(name.strip(), []).extend(map(int, numbers.split(",")))
+        except ValueError:
+            raise PlanError(
+                f"--dynamic-dims takes an argument and its dimensions, as in x=0,1, not {option!r:.80}."
+            ) from None
+    return dimensions
 
 
 def _build(model: str) -> str | Workload | tuple[Model, Any]:

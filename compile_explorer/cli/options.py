@@ -10,7 +10,7 @@ from compile_explorer.errors import FileError
 from compile_explorer.files import require_folder_of
 from compile_explorer.plans.presets import PRESETS
 
-PLAN_HELP = f"{', '.join(PRESETS)}, a plan file (.json), or a selector."
+PLAN_HELP = f"{', '.join(PRESETS)}, a plan file (.json), @own for what the model has compiled, or a selector."
 
 
 class StepKind(StrEnum):
@@ -57,6 +57,14 @@ Dynamic = Annotated[
     typer.Option(
         "--dynamic/--no-dynamic",
         help="As in torch.compile. By default a size is dynamic once it has changed.",
+    ),
+]
+Dimensions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--dynamic-dims",
+        metavar="ARGUMENT=0,1",
+        help="Make these dimensions of an argument dynamic from the first compile. Repeat it.",
     ),
 ]
 Fullgraph = Annotated[bool, typer.Option("--fullgraph", help="Treat a graph break as a failure.")]

@@ -84,6 +84,7 @@ def _version_for(plan: Plan) -> int:
     """So that an earlier release reads every plan that it can run, and asks for an upgrade for the others."""
     needs_2 = [
         any(term.has_inner_keyword for rule in plan.rules for term in parse(rule.selector)),
+        any(s and s.dimensions for s in (*(rule.settings for rule in plan.rules), plan.function_settings)),
     ]
     return 2 if any(needs_2) else 1
 
@@ -124,7 +125,15 @@ def _settings_from_data(data: Any) -> Settings:
     keywords = {name: _unquoted(name, value) for name, value in data.items()}
     if isinstance(options := keywords.get("options"), dict):
         keywords["options"] = {name: _option_from_data(name, value) for name, value in options.items()}
+    if isinstance(dimensions := keywords.get("dynamic"), dict):
+        keywords["dynamic"] = {name: _unquoted_numbers(value) for name, value in dimensions.items()}
     return Settings.of(**keywords)
+
+
+def _unquoted_numbers(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_unquoted_numbers(item) for item in value]
+    return int(value) if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,9}\s*", value) else value
 
 
 def _option_to_data(name: str, value: Any) -> Any:

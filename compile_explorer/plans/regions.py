@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from compile_explorer.errors import PlanError, SelectorError
+from compile_explorer.plans.dimensions import check_names
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
+from compile_explorer.structure.entrances import entered_parts
 from compile_explorer.structure.pipelines import Model
 from compile_explorer.structure.selectors import select_nodes, what_there_is
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree
@@ -24,7 +26,14 @@ class Region:
 def resolve(model: Model | ModuleTree, plan: Plan) -> dict[str, Region]:
     """The plan's regions by path, in `named_modules()` order."""
     tree = as_tree(model)
-    selected_by = _last_rules(tree, require_plan(plan))
+    regions = regions_of(tree, require_plan(plan))
+    _check_dimensions(tree, plan, regions)
+    return regions
+
+
+def regions_of(tree: ModuleTree, plan: Plan) -> dict[str, Region]:
+    """Without a look at `dynamic=`, for asking what some of a plan's rules would do alone."""
+    selected_by = _last_rules(tree, plan)
     settings = {_NO_RULE: None} | {index: rule.settings for index, rule in enumerate(plan.rules)}
 
     def rule_at(node: Node, inherited: int) -> int:
@@ -68,6 +77,19 @@ def require_plan(plan: object) -> Plan:
             "Build one with ce.Plan.regional() or ce.Plan().compile(selector), or read one with ce.Plan.load."
         )
     return plan
+
+
+def _check_dimensions(tree: ModuleTree, plan: Plan, regions: dict[str, Region]) -> None:
+    """A selected module's names stay valid where a later rule splits it into its children."""
+    for settings in {region.settings for region in regions.values() if region.settings.dimensions}:
+        nodes = [region.node for region in regions.values() if region.settings == settings]
+        nodes += [part for node in nodes for part in entered_parts(tree, node)]
+        selected = set().union(
+            *(select_nodes(tree, r.selector) for r in plan.rules if r.settings == settings)
+        )
+        nodes += [node.inner for node in tree.nodes.values() if node in selected and node.has_forward]
+        one_of_each = {node.variant: node for node in nodes}.values()
+        check_names(settings.dimensions, ((node.class_name, node.module.forward) for node in one_of_each))
 
 
 def _wrappers(tree: ModuleTree) -> set[Node]:

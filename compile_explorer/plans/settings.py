@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 import pydantic
 
 from compile_explorer.errors import PlanError, did_you_mean
+from compile_explorer.plans.dimensions import Dimensions, read_dimensions
 
 # Read in any letter case. Other names are kept as given, since Dynamo's registry tells cases apart.
 _STOCK_NAMES = {
@@ -29,8 +30,8 @@ class Settings(pydantic.BaseModel):
     """As in `torch.compile`."""
     fullgraph: bool = False
     """Treat a graph break as a failure."""
-    dynamic: bool | None = None
-    """None makes a size dynamic once it has changed."""
+    dynamic: bool | Dimensions | None = None
+    """None makes a size dynamic once it has changed. So does a mapping, whose dimensions are from the start."""
     nvtx: bool = False
     """Put an NVTX range around the region."""
     recompile_limit: pydantic.PositiveInt = 8
@@ -57,6 +58,15 @@ class Settings(pydantic.BaseModel):
         backend = self.backend
         return backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
 
+    @property
+    def dimensions(self) -> Dimensions:
+        return self.dynamic if isinstance(self.dynamic, dict) else {}
+
+    @property
+    def torch_dynamic(self) -> bool | None:
+        """What `torch.compile` would be given."""
+        return None if isinstance(self.dynamic, dict) else self.dynamic
+
     def changed(self) -> dict[str, Any]:
         """The keywords that rebuild these settings: those that differ from the defaults."""
         fields = type(self).model_fields
@@ -64,13 +74,22 @@ class Settings(pydantic.BaseModel):
 
     def __hash__(self) -> int:
         # Options and callable backends need not be hashable; equality still tells them apart.
-        return hash((self.mode, self.fullgraph, self.dynamic, self.nvtx, self.recompile_limit))
+        return hash((self.mode, self.fullgraph, self.torch_dynamic, self.nvtx, self.recompile_limit))
 
     @pydantic.field_validator("backend", "mode", "on_error", mode="before")
     @classmethod
     def _stock_spelling(cls, name: object) -> object:
         folded = name.strip().lower() if isinstance(name, str) else None
         return folded if folded in _STOCK_NAMES else name
+
+    @pydantic.field_validator("dynamic", mode="before")
+    @classmethod
+    def _switch_or_dimensions(cls, dynamic: object) -> object:
+        if isinstance(dynamic, Mapping):
+            return read_dimensions(dynamic)
+        if not isinstance(dynamic, bool | None):
+            raise ValueError('it takes a valid boolean, None, or dimensions by argument, as in {"x": [0, 1]}')
+        return dynamic
 
     @pydantic.field_validator("options", mode="before")
     @classmethod

@@ -96,6 +96,8 @@ def _differences(regions: list[Region], used: list[Settings]) -> Iterator[str]:
         yield 'The default backend, Inductor, needs a C++ compiler or Triton; without, add backend="aot_eager".'
     if sum(any(hasattr(n.module, "layer_idx") for n in region.node.walk()) for region in regions) > 1:
         yield "With a KV cache, each layer builds a graph of its own here; under ce.apply they share one."
+    if any(settings.dimensions for settings in used):
+        yield "torch.compile takes no dimensions by argument, so every size is dynamic here."
     if any(settings.nvtx and settings.backend != "thunder" for settings in used):
         yield "Regions get no NVTX range here; torch.autograd.profiler.emit_nvtx() marks each operation."
     if len(regions) > 1 and any(map(_uses_cuda_graphs, used)):
@@ -168,6 +170,8 @@ def _arguments(settings: Settings) -> list[str]:
     given: dict[str, Any] = {
         key: changed[key] for key in ("backend", "mode", "options", "fullgraph", "dynamic") if key in changed
     }
+    if settings.dimensions:
+        given["dynamic"] = True
     for name, value in (("backend", settings.backend), *(settings.options or {}).items()):
         _require_source(name, value)
     if settings.mode == "default" or settings.backend in ("thunder", "eager", "aot_eager", "cudagraphs"):

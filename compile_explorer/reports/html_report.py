@@ -8,6 +8,7 @@ from compile_explorer.reports.break_even import break_even_figure
 from compile_explorer.reports.markup import tag
 from compile_explorer.reports.theme import png
 from compile_explorer.results import comparison_table, wording
+from compile_explorer.results.batches import TITLES, advice, batch_rows, batches_in_words
 from compile_explorer.results.result import Result
 from compile_explorer.results.text import memory
 
@@ -18,6 +19,7 @@ th, td { padding: .3rem .9rem .3rem 0; border-bottom: 1px solid #dde1e6; vertica
 pre { background: #f4f6f8; padding: .7rem; white-space: pre-wrap }
 h2 { margin-top: 2.5rem } summary { cursor: pointer }
 """
+_MOST_BATCHES = 200
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _METHOD = (
     "Each plan was timed in pairs with eager; the range of a speed-up is its 99.7% interval. In the plot, each "
@@ -80,6 +82,7 @@ def _details(result: Result) -> str:
         (path or "@root", status.state, status.backend, wording.seconds(status.compile_s), status.reason)
         for path, status in result.regions.items()
     ]
+    batches = result.batches
     environment = [
         (name, str(value)) for name, value in vars(result.environment).items() if value is not None
     ]
@@ -90,6 +93,12 @@ def _details(result: Result) -> str:
             wording.count(len(regions), "region"),
             [("Region", "State", "Backend", "Compile", "Why"), *regions],
         )
+        + (
+            _folded(batches_in_words(batches), [TITLES, *batch_rows(batches, _MOST_BATCHES)])
+            if len(batches) > 1
+            else ""
+        )
+        + (tag("p", advice(result.plan, result.suggested_plan)) if result.suggested_plan else "")
         + _folded("Environment", [("Setting", "Value"), *environment])
     )
 

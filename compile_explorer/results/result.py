@@ -6,6 +6,7 @@ from typing import Literal
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results import wording
+from compile_explorer.results.batches import Batch, advice, batch_rows, batches_in_words
 from compile_explorer.results.events import Sample
 from compile_explorer.results.findings import cuda_graphs_in_words, findings, regions_in_words
 from compile_explorer.runtime.status import RegionStatus
@@ -13,6 +14,7 @@ from compile_explorer.workloads.environment import Environment
 
 Verdict = Literal["faster", "slower", "no clear difference"]
 WRONG_OUTPUTS = "wrong outputs"
+_SHOWN_BATCHES = 5
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Result:
     eager_mean_step_ms: float | None = None
     """With several batches: the mean over them, which is what a long job adds up."""
     samples: tuple[Sample, ...]
+    batches: tuple[Batch, ...] = ()
+    """In the workload's order."""
+    suggested_plan: Plan | None = None
+    """Where changing sizes caused recompiles: `plan`, with the dimensions that changed as its `dynamic=`."""
 
     compile_s: float
     """With empty caches and a started toolchain."""
@@ -103,6 +109,7 @@ class Result:
             ("break-even", "none" if self.break_even_steps is None else f"{self.break_even_steps:,} steps"),
             ("regions", regions_in_words(statuses)),
             *findings(statuses),
+            *self._batch_rows(),
             *_cuda_graph_rows(statuses),
             ("outputs", outputs[self.matches_eager]),
             *(("note", note) for note in self.notes),
@@ -118,6 +125,17 @@ class Result:
             ("verdict", self.verdict or f"none. {self.reason}"),
             ("speed-up", f"{self.speedup:.2f}× ({low:.2f} to {high:.2f})"),
         ]
+
+    def _batch_rows(self) -> list[tuple[str, str]]:
+        rows = []
+        if len(self.batches) > 1:
+            rows.append(("batches", batches_in_words(self.batches)))
+            for number, shapes, step, eager, _, caused in batch_rows(self.batches, _SHOWN_BATCHES):
+                details = f"{shapes}, {step} (eager: {eager}){caused and f'; {caused}'}"
+                rows.append(("", f"{number}: {details}" if shapes else f"and {number}; see .batches"))
+        if self.suggested_plan:
+            rows.append(("suggested", advice(self.plan, self.suggested_plan)))
+        return rows
 
     def _generation_rows(self) -> list[tuple[str, str]]:
         plan, eager = self.generation, self.eager_generation

@@ -21,13 +21,13 @@ VERSION = 1
 MAX_BYTES = 64 * 2**20
 
 _POSITIVE = ("speedup", "step_ms", "step_p95_ms", "eager_step_ms", "eager_step_p95_ms", "eager_mean_step_ms")
-_ADDED_LATER = {"eager_mean_step_ms": None}
+_ADDED_LATER = {"eager_mean_step_ms": None, "batches": [], "suggested_plan": None}
 """Fields that the first release did not write."""
 _NOT_NEGATIVE = ("compile_s", "warm_compile_s", "toolchain_s", "break_even_steps")
 _PLAIN_FIELDS: dict[str, pydantic.TypeAdapter[Any]] = {
     field.name: pydantic.TypeAdapter(cast(Any, field.type))
     for field in fields(Result)
-    if field.name not in ("plan", "artifacts")
+    if field.name not in ("plan", "suggested_plan", "artifacts")
 }
 
 
@@ -50,6 +50,8 @@ def result_to_data(result: Result) -> dict[str, Any]:
     data |= {
         name: kind.dump_python(getattr(result, name), mode="json") for name, kind in _PLAIN_FIELDS.items()
     }
+    suggested = result.suggested_plan
+    data["suggested_plan"] = suggested and plan_to_data(_with_callables_named(suggested))
     # JSON has no infinity, which is the difference of a NaN output from eager's.
     if result.largest_difference == float("inf"):
         data["largest_difference"] = "Infinity"
@@ -69,6 +71,8 @@ def result_from_data(data: Any) -> Result:
     for path, status in data["regions"].items():
         if "state" not in status:  # It would read as "pending".
             raise FileError(f"It lacks regions.{path}.state. Save the result again.")
+    if data["suggested_plan"] is not None:
+        values["suggested_plan"] = plan_from_data(data["suggested_plan"])
     result = Result(plan=plan_from_data(data["plan"]), **values)
     if problem := why_impossible(result):
         raise FileError(f"{problem}. Correct it, or save the result again.")
@@ -99,6 +103,8 @@ def _is_possible(name: str, value: float) -> bool:
     if name == "largest_difference":
         return value >= 0
     is_finite = abs(value) <= sys.float_info.max
+    if name.startswith("batches."):
+        return is_finite and value >= 0
     return is_finite and (value > 0 if name in _POSITIVE else value >= 0 or name not in _NOT_NEGATIVE)
 
 

@@ -126,7 +126,7 @@ def _inductor(settings: Settings) -> compilers.Compiler:
         if option.replace("-", "_") not in (known := compilers.inductor_options()):
             raise BackendError(f"Inductor has no option {option!r}. {did_you_mean(option, known)}")
     try:
-        return compilers.inductor(settings.mode, _options(settings), settings.dynamic)
+        return compilers.inductor(settings.mode, _options(settings), settings.torch_dynamic)
     except RuntimeError as error:
         raise BackendError(f"Inductor rejects these options: {error}.") from error
 

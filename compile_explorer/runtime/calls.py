@@ -70,6 +70,8 @@ class CallRecord:
     why_eager = ""
     forward: "CallRecord | None" = None
     """In a checkpoint's recomputation, the call that it has to repeat graph for graph."""
+    arguments: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None = None
+    """While it runs under `dynamic={...}`: the `forward`, and what it was called with."""
     lookups = 1
     skipped_marks = False
     """Whether a graph stood in for code that marks static addresses."""

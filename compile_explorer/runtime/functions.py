@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from compile_explorer.errors import ModelError, PlanError
+from compile_explorer.plans.dimensions import check_names
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import require_plan
 from compile_explorer.plans.settings import Settings
@@ -36,6 +37,7 @@ class CompiledFunction:
 
             device = default_device()
             check_settings(settings, device)
+            check_names(settings.dimensions, [(self._name, function)])
             owner = function if isinstance(function, FunctionType) else self
             self._runner = RegionRunner(
                 self._name, function, settings, self._observers, owner=owner, variant="", device=device

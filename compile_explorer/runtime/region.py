@@ -49,6 +49,7 @@ class RegionRunner:
         self.settings = settings
         self.attachment: Attachment | None = None
         self._observers = observers
+        self._has_dimensions = bool(settings.dimensions)
         is_module = isinstance(target, nn.Module)
         identity = weakref.ref(target if is_module else owner)
         self._history = History(
@@ -155,6 +156,8 @@ class RegionRunner:
 
     def _run_compiled(self, call: CallRecord, args: Args, kwargs: Kwargs) -> Any:
         outer, current.call = current.call, call
+        if self._has_dimensions:
+            call.arguments = self._eager, args, kwargs
         args = self._self + args
         try:
             while True:
@@ -173,7 +176,7 @@ class RegionRunner:
                 self._observers.log_once(support.one_line(call.watcher_error), "A watcher raised as well:")
             raise
         finally:
-            current.call = outer
+            current.call, call.arguments = outer, None
             for version in call.built:
                 version.is_new = False
         self._history.calls += 1

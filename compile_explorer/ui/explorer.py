@@ -126,7 +126,7 @@ class Explorer:
         self._controls.navigator.search(text)
 
     def show(self, tab: str) -> None:
-        """Open the tab "results", "module", "history", "export" or "import"."""
+        """Open the tab "results", "module", "shapes", "history", "export" or "import"."""
         self._controls.navigator.show(tab)
 
     def run(self, *, sampling_s: float = SAMPLING_S, warm_compile: bool = True) -> None:

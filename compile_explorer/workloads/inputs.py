@@ -3,13 +3,14 @@
 import copy
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Generator, Tensor, nn
 
 from compile_explorer.errors import WorkloadError
+from compile_explorer.structure.arguments import is_record, tensors_in
 from compile_explorer.structure.pipelines import as_given
 from compile_explorer.structure.wrappers import wrapped_model
 from compile_explorer.torch_private.measuring.trials import with_shape_marks_of
@@ -63,25 +64,13 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
             return duplicate
         if isinstance(item, list | tuple):
             return getattr(type(item), "_make", type(item))([visit(held) for held in item])
-        if _is_record(item):
+        if is_record(item):
             duplicate = copy.copy(item)
             vars(duplicate).update({name: visit(held) for name, held in vars(item).items()})
             return duplicate
         return item
 
     return visit(value)
-
-
-def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor that `map_tensors` reaches, named by the way to it."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, list | tuple):
-        for index, held in enumerate(value):
-            yield from tensors_in(held, f"{name}[{index}]")
-    elif isinstance(value, Mapping) or _is_record(value):
-        for key, held in (value if isinstance(value, Mapping) else vars(value)).items():
-            yield from tensors_in(held, f"{name}.{key}" if name else str(key))
 
 
 def fresh_copy(value: Any) -> Any:
@@ -145,10 +134,3 @@ def _abridged(parts: list[str], separator: str) -> str:
         return separator.join(parts)
     digest = hashlib.blake2s(repr(parts).encode(), digest_size=4).hexdigest()
     return f"{separator.join(parts[:_SHOWN])} and {len(parts) - _SHOWN} more (#{digest})"
-
-
-def _is_record(value: Any) -> bool:
-    if isinstance(value, type | nn.Module) or not hasattr(value, "__dict__"):
-        return False
-    classes = type(value).__mro__
-    return is_dataclass(value) or any(cls.__module__ == "transformers.cache_utils" for cls in classes)

@@ -1,7 +1,9 @@
 """What to measure: a model, its inputs, and what one step does with them."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from numbers import Integral
@@ -14,13 +16,21 @@ from compile_explorer.errors import ModelError, WorkloadError, did_you_mean
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.structure.pipelines import Model, Pipeline, as_module
 from compile_explorer.torch_private.modules import is_compiled, method_compiled_in
-from compile_explorer.workloads.inputs import Call, as_call, fresh_copy, innermost, is_hugging_face
+from compile_explorer.workloads.inputs import (
+    Call,
+    as_call,
+    fresh_copy,
+    innermost,
+    is_hugging_face,
+    tensors_in,
+)
 from compile_explorer.workloads.pipeline_calls import is_diffusers
 from compile_explorer.workloads.pretrained import load_skeleton
 from compile_explorer.workloads.randomness import own_randomness
+from compile_explorer.workloads.room import SMALL_BYTES, free_bytes
 
 Kind = Literal["forward", "train", "generate"]
-MAX_BATCHES = 64
+MAX_BATCHES = 1024
 
 
 class Workload:
@@ -82,16 +92,23 @@ class Workload:
         self._check_model()
 
     @classmethod
-    def capture(cls, module: nn.Module, program: Callable[[], object], **keywords: Any) -> "Workload":
-        """Run `program()` until it calls `module`, and measure that call. `keywords` go to `Workload`."""
-        calls: list[Call] = []
+    def capture(
+        cls, module: nn.Module, program: Callable[[], object], *, calls: int = 1, **keywords: Any
+    ) -> "Workload":
+        """Run `program()` until it ends or has made `calls` calls of `module`, which become the batches.
+
+        All but the last of those calls really run. `keywords` go to `Workload`.
+        """
+        kept: list[Call] = []
 
         def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            calls.append(fresh_copy(Call(args, kwargs)))
+            _require_room(Call(args, kwargs), len(kept))
+            kept.append(fresh_copy(Call(args, kwargs)))
             device_type = next(module.parameters(), torch.empty(0)).device.type
             if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
                 keywords.setdefault("autocast", torch.get_autocast_dtype(device_type))
-            raise _Captured
+            if len(kept) >= calls:
+                raise _Captured
 
         if isinstance(held := as_module(module), Pipeline):
             raise WorkloadError(
@@ -100,11 +117,13 @@ class Workload:
             )
         if not callable(program):
             raise WorkloadError("Pass a function that runs the program, as in lambda: pipe('a cat').")
-        try:
-            with module.register_forward_pre_hook(record, with_kwargs=True, prepend=True), own_randomness():
-                program()
-        except _Captured:
-            return cls(module, calls[0], **keywords)
+        if isinstance(calls, bool) or not isinstance(calls, Integral) or not 1 <= calls <= MAX_BATCHES:
+            raise WorkloadError(f"calls is a whole number from 1 to {MAX_BATCHES:,}, not {calls!r:.40}.")
+        hook = module.register_forward_pre_hook(record, with_kwargs=True, prepend=True)
+        with hook, own_randomness(), suppress(_Captured):
+            program()
+        if kept:
+            return cls(module, batches=kept, **keywords)
         raise WorkloadError(
             f"The program never called this {type(module).__name__}. Pass the very module that it calls. If it "
             "calls another method, such as vae.decode, capture the submodule that does the work (vae.decoder)."
@@ -211,6 +230,19 @@ class _Captured(BaseException):
     """Ends the program. It is no `Exception`, so that the program's own handlers let it through."""
 
 
+def _require_room(call: Call, kept: int) -> None:
+    """Calls that carry a KV cache add up quickly, and the workload copies each once more."""
+    sizes: Counter[torch.device] = Counter()
+    for _, tensor in tensors_in(call):
+        sizes[tensor.device] += tensor.numel() * tensor.element_size()
+    for device, size in sizes.items():
+        if kept and size > SMALL_BYTES and (kept + 2) * size > free_bytes(device):
+            raise WorkloadError(
+                f"After {kept:,} calls, of which the next takes {size / 2**20:,.0f} MiB, {device} has no room for "
+                f"more. Pass calls={kept}, or fewer."
+            )
+
+
 def _copies(name: str, values: Iterable[Any] | None) -> tuple[Any, ...]:
     if values is None:
         return ()
@@ -218,7 +250,7 @@ def _copies(name: str, values: Iterable[Any] | None) -> tuple[Any, ...]:
         raise WorkloadError(f"{name}= takes a list, not a {type(values).__name__}. Write {name}=[...].")
     taken = list(islice(values, MAX_BATCHES + 1))
     if not 0 < len(taken) <= MAX_BATCHES:
-        raise WorkloadError(f"{name}= takes 1 to {MAX_BATCHES} entries. One batch of each shape is enough.")
+        raise WorkloadError(f"{name}= takes 1 to {MAX_BATCHES:,} entries. One batch of each shape is enough.")
     return tuple(map(fresh_copy, taken))
 
 

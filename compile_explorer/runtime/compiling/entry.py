@@ -16,6 +16,7 @@ from compile_explorer.runtime.calls import CallRecord, Failure, History
 from compile_explorer.runtime.compiling import explain
 from compile_explorer.runtime.compiling.admission import may_compile
 from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
+from compile_explorer.runtime.compiling.dynamic_dimensions import with_dimensions_marked
 from compile_explorer.runtime.compiling.inlined_methods import inlined_methods
 from compile_explorer.runtime.compiling.optimised_compile import compile_frame
 from compile_explorer.runtime.compiling.recomputation import Replay, unrepeatable
@@ -75,7 +76,7 @@ class Entry:
             FunctionType(self._code, self._globals),
             lambda graph, inputs: entry._compile_graph(graph, inputs),
             fullgraph=settings.fullgraph,
-            dynamic=settings.dynamic,
+            dynamic=settings.torch_dynamic,
             guard_filter=guard_filter and partial(_keeping_cache_guards, guard_filter),
             on_frame=lambda frame: entry._on_frame(frame),
             # Another backend may record CUDA graphs that we know nothing of.
@@ -150,9 +151,10 @@ class Entry:
         if is_entry:
             call.start_compiling()
         guard = self.versions.why_none_fits(frame, call)
-        outcome = compile_frame(
-            frame, region, is_entry=is_entry, has_twins=self._has_twins, before_each_try=self._start_anew
-        )
+        with with_dimensions_marked(call, frame.locals):
+            outcome = compile_frame(
+                frame, region, is_entry=is_entry, has_twins=self._has_twins, before_each_try=self._start_anew
+            )
         if self._backend_error:
             raise self._backend_error
         breaks = {explain.describe_break(found, region.forward_code[-1]): found for found in frame.breaks}

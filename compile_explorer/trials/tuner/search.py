@@ -71,11 +71,13 @@ class Search:
                 waiting = iter(self._candidates.items())
                 self._screen(survey, waiting, until_a_leader=True)
                 self._confirm(self._leaders(self._first_leader(survey)))
+                self._confirm(self._with_dimensions())
                 self._screen(survey, waiting)
                 self._confirm(self._leaders(self._forecasts(survey)))
                 self._confirm(self._last_resort(survey))
             else:
                 self._confirm(self._everything(survey))
+            self._confirm(self._with_dimensions())
         return self._tuning()
 
     def _take_survey(self) -> None:
@@ -187,6 +189,18 @@ class Search:
             for name, settings in self._candidates.items():
                 if not self._has_tried(plan := plan_for(scope, settings)):
                     yield f"{scope} {name}", _trial(plan)
+
+    def _with_dimensions(self) -> Iterator[tuple[str, MeasureJob]]:
+        """Where batches differ: the quickest plan so far again, with the sizes that changed dynamic at once."""
+        totals = self._totals_s()
+        sound = [name for name, result in self._results.items() if ranking.is_sound(result)]
+        if not (name := min(sound, key=totals.__getitem__, default="")):
+            return
+        result, title = self._results[name], f"{name}, dynamic dimensions"
+        differ = any(batch.shapes != result.batches[0].shapes for batch in result.batches)
+        plan = result.suggested_plan
+        if plan and differ and not self._has_tried(plan) and title not in self._failures:
+            yield title, _trial(plan)
 
     def _has_tried(self, plan: Plan) -> bool:
         return any(result.plan == plan for result in self._results.values())

@@ -44,7 +44,8 @@ def next_step(status: RegionStatus, state: str) -> str:
             return _after_running_eager(status, state)
     if status.recompiles:
         return (
-            "It compiled more than once. If the guard names a size, set dynamic to True to compile just once."
+            "It compiled more than once. If the guard names a size, set dynamic to True, or take the narrower setting "
+            "that the Shapes tab offers."
         )
     if status.backend in ("eager", "aot_eager"):
         return f"{status.backend} checks that it traces, and generates no faster code. Choose inductor for speed."

@@ -10,7 +10,7 @@ from typing import Any
 from compile_explorer.errors import PlanError, did_you_mean
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.presets import PRESETS
-from compile_explorer.plans.regions import Region, resolve
+from compile_explorer.plans.regions import Region, regions_of, resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.repeats import repeated_nodes, rest_nodes
 from compile_explorer.structure.selector_syntax import is_plain
@@ -31,7 +31,13 @@ def preset_plan(outline: Outline, name: str, regions: Iterable[Region]) -> Plan:
     shared = shared_settings(region.settings for region in regions)
     if "backend" not in shared:
         shared |= BACKENDS_OWN
-    return Plan(tuple(Rule(selector, Settings.of(**shared)) for selector in selectors))
+    plan = Plan(tuple(Rule(selector, Settings.of(**shared)) for selector in selectors))
+    if isinstance(shared.get("dynamic"), dict):
+        try:
+            resolve(outline.tree, plan)
+        except PlanError:  # Its names are those of other modules' arguments.
+            return Plan(tuple(Rule(s, Settings.of(**shared | {"dynamic": None})) for s in selectors))
+    return plan
 
 
 def shared_settings(held: Iterable[Settings]) -> dict[str, Any]:
@@ -50,7 +56,7 @@ def regions_at(regions: Mapping[str, Region], nodes: Iterable[Node], outline: Ou
 
 
 def effect_of(outline: Outline, rules: _Rules) -> dict[Node, Settings]:
-    return {region.node: region.settings for region in resolve(outline.tree, Plan(rules)).values()}
+    return {region.node: region.settings for region in regions_of(outline.tree, Plan(rules)).values()}
 
 
 def idle_rules(outline: Outline, plan: Plan) -> list[bool]:

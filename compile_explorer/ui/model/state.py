@@ -11,7 +11,7 @@ from compile_explorer.structure.tree import Node
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.marks import Switch
 
-TABS = ("results", "module", "history", "export", "import")
+TABS = ("results", "module", "shapes", "history", "export", "import")
 
 
 @dataclass(frozen=True)

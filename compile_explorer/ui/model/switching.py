@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from compile_explorer.errors import PlanError
 from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import Node
@@ -19,6 +21,18 @@ def switched_on(
     outline: Outline, plan: Plan, selector: str | tuple[str, ...], named: Mapping[str, Any]
 ) -> Plan:
     """`plan`, with one rule for `selector` and then one for each exception in it."""
+    changed = _with_rules(outline, plan, selector, named)
+    if "dynamic" not in named and any(rule.settings and rule.settings.dimensions for rule in plan.rules):
+        try:
+            resolve(outline.tree, changed)
+        except PlanError:  # It has inherited the names of another module's arguments.
+            return _with_rules(outline, plan, selector, {**named, "dynamic": None})
+    return changed
+
+
+def _with_rules(
+    outline: Outline, plan: Plan, selector: str | tuple[str, ...], named: Mapping[str, Any]
+) -> Plan:
     levels = _wanted(outline, plan, select_nodes(outline.tree, selector), named)
     commonest = max(levels[0], key=lambda settings: len(levels[0][settings]))
     del levels[0][commonest]

@@ -16,6 +16,7 @@ from compile_explorer.ui.widgets.panels.module_tab import DetailPanel
 from compile_explorer.ui.widgets.panels.results_tab import ResultsPanel
 from compile_explorer.ui.widgets.panels.rule_list import RuleList
 from compile_explorer.ui.widgets.panels.selector_box import SelectorBox
+from compile_explorer.ui.widgets.panels.shapes_tab import ShapesPanel
 from compile_explorer.ui.widgets.panels.toolbar import Toolbar
 from compile_explorer.ui.widgets.panels.tree_panel import TreePanel
 from compile_explorer.ui.widgets.picture import QUIET_S, Picture
@@ -23,6 +24,7 @@ from compile_explorer.ui.widgets.picture import QUIET_S, Picture
 _TABS = {
     "results": ("Results", "The last job's figures"),
     "module": ("Module", "One module's settings, and what ran"),
+    "shapes": ("Shapes", "Each batch's shapes and times, and the recompile that it caused"),
     "history": ("History", "Every trial so far, and tuning"),
     "export": ("Export", "The plan as code or a file, the report and the trace"),
     "import": ("Import", "Start from a plan file, or another system's configuration"),
@@ -42,6 +44,7 @@ class View:
         self.panels: dict[str, Panel] = {
             "results": ResultsPanel(kit),
             "module": DetailPanel(kit),
+            "shapes": ShapesPanel(kit),
             "history": HistoryPanel(kit),
             "export": ExportPanel(kit),
             "import": ImportPanel(kit),

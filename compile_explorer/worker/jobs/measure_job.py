@@ -19,7 +19,9 @@ from compile_explorer.results.statistics import (
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
+from compile_explorer.worker.stepping.batch_log import BatchLog
 from compile_explorer.worker.stepping.cache_growth import RECORDS_EACH_LENGTH, cache_grows
+from compile_explorer.worker.stepping.changing_sizes import suggested_plan
 from compile_explorer.worker.stepping.memory import cuda_graph_bytes, peak_memory_bytes
 from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled, settings_in
 from compile_explorer.worker.stepping.steps import Steps, Timing, prepared_steps
@@ -90,11 +92,11 @@ class MeasureJob:
 
         context.progress("Compiling")
         pairing.use(self.plan)
-        first_steps_s = pairing.warm_up()
-
-        context.progress("Timing")
-        rule = StoppingRule(self.sampling_s, self.for_ranking, self.patience)
-        pairs = pairing.sample(rule)
+        rule, log = StoppingRule(self.sampling_s, self.for_ranking, self.patience), BatchLog(pairing)
+        with log.recording():
+            first_steps_s = pairing.warm_up()
+            context.progress("Timing")
+            pairs = pairing.sample(rule)
         samples = tuple(pair.sample for pair in pairs)
         steady = [pair for pair in pairs if not pair.sample.recompiled]
         eager_ms, plan_ms = [p.eager.step_ms for p in steady], [p.planned.step_ms for p in steady]
@@ -141,6 +143,8 @@ class MeasureJob:
             eager_step_p95_ms=percentile(each_eager_ms, 95),
             eager_mean_step_ms=median(eager_ms) if len(steps.batches) > 1 else None,
             samples=samples,
+            batches=log.batches(steady),
+            suggested_plan=suggested_plan(pairing, self.plan, regions),
             compile_s=compile_s,
             break_even_steps=None if reason else break_even_steps(compile_s, median(eager_ms), speedup),
             matches_eager=agreement.matches,

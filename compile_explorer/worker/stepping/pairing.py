@@ -20,6 +20,7 @@ from compile_explorer.runtime.apply import apply_with_tree, forget_graphs, keep_
 from compile_explorer.runtime.backends import choose_backend, uses_cuda_graphs
 from compile_explorer.runtime.functions import compile_function
 from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.arguments import signature_of
 from compile_explorer.torch_private.measuring import trials as private
 from compile_explorer.worker.stepping.steps import Steps, Timing
 
@@ -183,6 +184,7 @@ def _as_new_function(own: Callable[..., Any]) -> Callable[..., Any]:
         return own(*arguments)
 
     loss.__qualname__ = "loss"
+    vars(loss)["__signature__"] = signature_of(getattr(own, "forward", own))  # For dynamic={...}.
     return loss
 
 

@@ -54,6 +54,8 @@ class Steps:
         self.loss = self.workload.loss
         """The loss that steps call; a plan swaps in its compiled form."""
         self.around_step: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self.after_batch: Callable[[int], None] = lambda index: None
+        """Told the number of each batch of a timed pass, off the clock."""
         self.autocast = self.workload.autocast
         """The dtype that steps really autocast to. The model or a custom step may ask for that itself."""
         self.optimizer: torch.optim.Optimizer | None = None
@@ -80,6 +82,7 @@ class Steps:
             output = self._step(*arguments, on_token=timer)
             timings.append((timer.stopwatch.read_ms(), timer.first_ms, timer.tokens_in(output)))
             del output
+            self.after_batch(index)
         each_ms, first_token_ms, tokens = zip(*timings, strict=True)
         return Timing(fmean(each_ms), fmean(first_token_ms), fmean(tokens), each_ms)
 

@@ -7,6 +7,7 @@ from typing import Any
 import traitlets
 
 from compile_explorer.errors import PlanError
+from compile_explorer.plans.literals import literal
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import BackendInfo
 from compile_explorer.ui.model import editing, marks, switching
@@ -21,6 +22,7 @@ _CHOICES = {
 }
 _TYPED = {
     "options": ("a dict, or nothing", 'Write a Python dict, such as {"cpp_wrapper": True}.'),
+    "dimensions": ('by argument: {"x": [0, 1]}', 'Write a Python dict, such as {"hidden_states": [0, 1]}.'),
     "recompile_limit": ("a whole number", "Write a whole number, such as 8."),
 }
 """The placeholder of each, and what to do about text that cannot be read."""
@@ -54,12 +56,12 @@ class SettingsForm:
             "A change applies at once." if regions else "A change switches it on.",
             f"{held[0].backend_name}: {info.reason}" if info and info.reason else "",
         ]
-        values = {name: value for name, value in _as_shown(held[0]).items() if name in shared}
+        values = {name: value for name, value in _as_shown(held[0]).items() if _setting(name) in shared}
         self.link.shown = {"row": state.inspected, "values": values, "note": " ".join(notes)}
 
     def _on_message(self, message: dict[str, Any]) -> None:
         name = message["name"]
-        self.kit.controls.editor.configure(message["row"], **{name: _read(name, message["value"])})
+        self.kit.controls.editor.configure(message["row"], **{_setting(name): _read(name, message["value"])})
 
 
 def _fields(backends: Mapping[str, BackendInfo]) -> list[dict[str, Any]]:
@@ -68,8 +70,14 @@ def _fields(backends: Mapping[str, BackendInfo]) -> list[dict[str, Any]]:
     choices["backend"] = [[name, "" if info.available else info.reason] for name, info in backends.items()]
     return [
         {"name": name, "choices": choices.get(name), "placeholder": _TYPED.get(name, (None,))[0]}
-        for name in Settings.model_fields
+        for setting in Settings.model_fields
+        for name in (("dynamic", "dimensions") if setting == "dynamic" else (setting,))
     ]
+
+
+def _setting(field: str) -> str:
+    """`dynamic` has two fields: a list, and a box for dimensions by argument."""
+    return "dynamic" if field == "dimensions" else field
 
 
 def _as_shown(settings: Settings) -> dict[str, Any]:
@@ -77,7 +85,8 @@ def _as_shown(settings: Settings) -> dict[str, Any]:
         "backend": marks.backend_name(settings),
         "mode": settings.mode or "default",
         "options": repr(settings.options) if settings.options else "",
-        "dynamic": str(settings.dynamic),
+        "dynamic": "by argument" if settings.dimensions else str(settings.dynamic),
+        "dimensions": literal(settings.dimensions) if settings.dimensions else "",
         "recompile_limit": str(settings.recompile_limit),
     }
 
@@ -90,6 +99,10 @@ def _read(name: str, value: Any) -> Any:
     if name not in _TYPED:
         return value
     try:
-        return ast.literal_eval(value.strip()) if value.strip() else Settings.model_fields[name].default
+        return (
+            ast.literal_eval(value.strip())
+            if value.strip()
+            else Settings.model_fields[_setting(name)].default
+        )
     except (ValueError, SyntaxError, TypeError):
         raise PlanError(f"Cannot read {value!r:.200} as {name}. {_TYPED[name][1]}") from None

@@ -1,0 +1,89 @@
+"""What each batch of a trial took and caused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from compile_explorer.plans.literals import literal
+from compile_explorer.plans.plan import Plan
+from compile_explorer.results import wording
+
+Shapes = dict[str, tuple[int, ...]]
+
+TITLES = ["Batch", "Shapes", "Step", "Eager", "Compile", "What it caused"]
+_SHOWN_TENSORS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    shapes: Shapes
+    """Of each tensor, by the argument that it is or lies in."""
+    step_ms: float
+    """The median over the timed steps on it."""
+    eager_step_ms: float
+    compile_s: float
+    """What regions spent on compiling in steps on it."""
+    recompiled: bool
+    """Whether a region that had a graph needed another for it."""
+    recompiles: tuple[str, ...]
+    """Why, each with the first region that it happened in."""
+    ran_eager: bool
+    """Whether a region ran it eager, because it was at its `recompile_limit`."""
+
+
+def batch_rows(batches: Sequence[Batch], most: int) -> list[list[str]]:
+    """Batches of the same shapes share a row, unless one caused something. Those that did are kept first."""
+    groups: dict[object, list[int]] = {}
+    for index, batch in enumerate(batches):
+        key = index if _is_eventful(batch) else (tuple(batch.shapes.items()), batch.ran_eager)
+        groups.setdefault(key, []).append(index)
+    kept = sorted(groups.values(), key=lambda group: not _is_eventful(batches[group[0]]))[:most]
+    names = _telling_names(batches)
+    rows = [_row(group, [batches[index] for index in group], names) for group in sorted(kept)]
+    if left_out := len(batches) - sum(map(len, kept)):
+        rows.append([f"{left_out:,} more", "", "", "", "", ""])
+    return rows
+
+
+def batches_in_words(batches: Sequence[Batch]) -> str:
+    kinds = len({tuple(batch.shapes.items()) for batch in batches})
+    recompiled, eager = sum(b.recompiled for b in batches), sum(b.ran_eager for b in batches)
+    words = f"{wording.count(len(batches), 'batch', 'batches')} of {wording.count(kinds, 'shape')}"
+    words += f"; {recompiled or 'none'} caused a recompile"
+    return words + (f", and {eager} ran eager at the recompile limit" if eager else "")
+
+
+def advice(plan: Plan, suggested: Plan) -> str:
+    changed = (new.settings for old, new in zip(plan.rules, suggested.rules, strict=False) if old != new)
+    typed = dict.fromkeys(f"dynamic={literal(settings.dynamic)}" for settings in changed if settings)
+    return (
+        f"With {' and '.join(typed)}, the first graph serves these sizes. A size of 1, and a change other than "
+        "in size, still need graphs of their own."
+    )
+
+
+def _row(numbers: list[int], alike: list[Batch], names: list[str]) -> list[str]:
+    first = alike[0]
+    shown = [f"{name} {list(first.shapes[name])}".strip() for name in names if name in first.shapes]
+    more = f" and {len(shown) - _SHOWN_TENSORS} more" if len(shown) > _SHOWN_TENSORS else ""
+    caused = [f"recompile in {cause}" for cause in first.recompiles[:1]]
+    caused += [f"and {wording.count(len(first.recompiles) - 1, 'other cause')}"] * (len(first.recompiles) > 1)
+    caused += ["ran eager at the recompile limit"] * first.ran_eager
+    return [
+        str(numbers[0]) if len(numbers) == 1 else f"{numbers[0]} and {len(numbers) - 1:,} alike",
+        ", ".join(shown[:_SHOWN_TENSORS]) + more or "no tensors",
+        wording.milliseconds(median(batch.step_ms for batch in alike)),
+        wording.milliseconds(median(batch.eager_step_ms for batch in alike)),
+        wording.seconds(first.compile_s) if first.compile_s else "",
+        ", ".join(caused) or ("first compile" if first.compile_s else ""),
+    ]
+
+
+def _is_eventful(batch: Batch) -> bool:
+    return batch.recompiled or batch.compile_s > 0
+
+
+def _telling_names(batches: Sequence[Batch]) -> list[str]:
+    """The tensors whose shapes differ between batches, or else all."""
+    names = list(dict.fromkeys(name for batch in batches for name in batch.shapes))
+    return [name for name in names if len({batch.shapes.get(name) for batch in batches}) > 1] or names

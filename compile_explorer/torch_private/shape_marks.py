@@ -1,0 +1,41 @@
+"""Marking dimensions as dynamic for one compile."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+_WEAK = "_dynamo_weak_dynamic_indices"
+_MARKS = (_WEAK, "_has_dynamo_dim_marking")
+
+
+@contextmanager
+def marked_dynamic(dimensions: Iterable[tuple[Tensor, set[int]]]) -> Iterator[None]:
+    """A graph that was traced with these marks also serves tensors without them, so later calls pay nothing.
+
+    They are the weak kind: a size that the code fixes is specialised, and is no error.
+    """
+    before = {}
+    try:
+        for tensor, indices in dimensions:
+            for part in _with_inner_tensors(tensor):
+                attributes = vars(part)
+                before.setdefault(id(part), (part, {n: attributes[n] for n in _MARKS if n in attributes}))
+                attributes[_WEAK] = set(attributes.get(_WEAK, ()))  # The guard keeps this set.
+            torch._dynamo.maybe_mark_dynamic(tensor, sorted(indices))
+        yield
+    finally:
+        for part, marks in before.values():
+            for name in _MARKS:
+                vars(part).pop(name, None)
+            vars(part).update(marks)
+
+
+def _with_inner_tensors(tensor: Tensor) -> Iterator[Tensor]:
+    yield tensor
+    if is_traceable_wrapper_subclass(tensor):
+        for name in tensor.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(tensor, name), Tensor) and inner.ndim == tensor.ndim:
+                yield from _with_inner_tensors(inner)

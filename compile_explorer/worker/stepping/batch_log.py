@@ -1,0 +1,80 @@
+"""Which batch made the regions compile."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import median
+from typing import Any
+
+from torch import nn
+
+from compile_explorer.results.batches import Batch, Shapes
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.arguments import by_name, signature_of, tensors_in
+from compile_explorer.worker.stepping.pairing import Pair, Pairing
+from compile_explorer.worker.stepping.steps import Steps
+from compile_explorer.workloads.inputs import Call, as_call, innermost
+
+
+class BatchLog:
+    def __init__(self, pairing: Pairing) -> None:
+        self._pairing = pairing
+        self._statuses = pairing.statuses()
+        self._compilations = pairing.compilations()
+        self._seen: set[int] = set()
+        self._compile_s: dict[int, float] = defaultdict(float)
+        self._causes: dict[int, dict[str, str]] = defaultdict(dict)
+        self._ran_eager: set[int] = set()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        steps = self._pairing.steps
+        earlier, steps.after_batch = steps.after_batch, self._after
+        try:
+            yield
+        finally:
+            steps.after_batch = earlier
+
+    def batches(self, steady: Sequence[Pair]) -> tuple[Batch, ...]:
+        steps = self._pairing.steps
+        return tuple(
+            Batch(
+                shapes=_shapes(steps, batch),
+                step_ms=median(pair.planned.each_ms[index] for pair in steady),
+                eager_step_ms=median(pair.eager.each_ms[index] for pair in steady),
+                compile_s=self._compile_s[index],
+                recompiled=bool(self._causes[index]),
+                recompiles=tuple(f"{path}: {cause}" for cause, path in self._causes[index].items()),
+                ran_eager=index in self._ran_eager,
+            )
+            for index, batch in enumerate(steps.subject.batches)
+        )
+
+    def _after(self, index: int) -> None:
+        """Between timed steps it reads nothing, unless something has compiled."""
+        is_first = index not in self._seen
+        if not is_first and self._pairing.compilations() == self._compilations:
+            return
+        self._seen.add(index)
+        before, self._statuses = self._statuses, self._pairing.statuses()
+        self._compilations = self._pairing.compilations()
+        for old, new in zip(before, self._statuses, strict=True):
+            self._compile_s[index] += max(0.0, new.compile_s - old.compile_s)
+            for recompile in Counter(new.recompiles) - Counter(old.recompiles):
+                self._causes[index].setdefault(recompile.cause, new.path or "@root")
+            if is_first and new.eager_calls > old.eager_calls and is_at_limit(new):
+                self._ran_eager.add(index)
+
+
+def is_at_limit(status: RegionStatus) -> bool:
+    return "reached its recompile_limit" in status.reason
+
+
+def _shapes(steps: Steps, batch: Any) -> Shapes:
+    if steps.workload.step and not isinstance(batch, Call):
+        named = batch if hasattr(batch, "keys") else {"inputs": batch}
+    else:
+        call, model = as_call(batch), innermost(steps.model)
+        entrance = model.forward if isinstance(model, nn.Module) else model
+        named = by_name(signature_of(entrance), call.args, call.kwargs)
+    return {name: tuple(tensor.shape) for name, tensor in tensors_in(named) if not tensor.is_nested}
