@@ -95,7 +95,7 @@ def _build(model: str) -> str | Workload | tuple[Model, Any]:
             raise ModelError(f"Name the function that builds the model too, as in {model}:build.")
         return model
     try:
-        built = reduce(getattr, name.split("."), import_module(_importable(source)))
+        built: Any = reduce(getattr, name.split("."), import_module(_importable(source)))
         built = built() if _is_builder(built) else built
     except ExplorerError:
         raise

@@ -21,7 +21,7 @@ VERSION = 1
 MAX_BYTES = 64 * 2**20
 
 _POSITIVE = ("speedup", "step_ms", "step_p95_ms", "eager_step_ms", "eager_step_p95_ms", "eager_mean_step_ms")
-_ADDED_LATER = {"eager_mean_step_ms": None, "batches": [], "suggested_plan": None}
+_ADDED_LATER: dict[str, Any] = {"eager_mean_step_ms": None, "batches": [], "suggested_plan": None}
 """Fields that the first release did not write."""
 _NOT_NEGATIVE = ("compile_s", "warm_compile_s", "toolchain_s", "break_even_steps")
 _PLAIN_FIELDS: dict[str, pydantic.TypeAdapter[Any]] = {

@@ -60,4 +60,4 @@ def _as_options(keywords: dict[str, Any]) -> dict[str, Any]:
 def _modes() -> dict[str, Any]:
     from torch._inductor import list_mode_options
 
-    return list_mode_options()
+    return dict(list_mode_options())

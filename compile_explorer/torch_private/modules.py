@@ -22,7 +22,7 @@ class ComputedChildren(nn.Module):
         raise NotImplementedError
 
     @property
-    def _modules(self) -> dict[str, nn.Module]:  # type: ignore[override]
+    def _modules(self) -> Any:
         return self.present_children()
 
     @_modules.setter

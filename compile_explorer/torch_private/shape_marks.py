@@ -17,7 +17,7 @@ def marked_dynamic(dimensions: Iterable[tuple[Tensor, set[int]]]) -> Iterator[No
 
     They are the weak kind: a size that the code fixes is specialised, and is no error.
     """
-    before = {}
+    before: dict[int, tuple[Tensor, dict[str, object]]] = {}
     try:
         for tensor, indices in dimensions:
             for part in _with_inner_tensors(tensor):

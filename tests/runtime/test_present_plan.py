@@ -74,6 +74,7 @@ def test_a_plan_and_the_users_compiles_beside_it_are_both_read(model):
         assert ce.Plan.from_model(model) == plan.compile(["model.norm"], backend="aot_eager")
 
 
+@pytest.mark.slow
 def test_a_trial_measures_the_users_own_compiles(model, measured):
     model.model.layers[1].compile(backend="aot_eager")
     result = measured(ce.Workload(model, tokens()), ce.Plan.from_model(model))

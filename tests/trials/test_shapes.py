@@ -38,6 +38,7 @@ def trial(workload, plan):
 
 
 def test_each_batch_has_its_shapes_its_times_and_its_recompile(tmp_path):
+    @torch.no_grad()
     def step(model, x):
         spend(0.1 * len(x))
         return model(x)
