@@ -54,7 +54,7 @@ def _backend(compiler: Any) -> dict[str, Any]:
 
 
 def _as_options(keywords: dict[str, Any]) -> dict[str, Any]:
-    return keywords.get("options") or _modes().get(keywords.get("mode", "default"), {})
+    return dict(keywords.get("options") or _modes().get(keywords.get("mode", "default"), {}))
 
 
 def _modes() -> dict[str, Any]:

@@ -54,7 +54,7 @@ def test_tied_weights_and_the_users_own_compiles_are_tagged(explore):
     model.transformer.ln_f = torch.compile(model.transformer.ln_f, backend="eager")
     lines = repr(explore(model)).splitlines()
     assert [line.split()[2] for line in lines if line.endswith("tied")] == ["wte", "lm_head"]
-    assert [line.split()[2] for line in lines if line.endswith("already compiled")] == ["ln_f"]
+    assert [line.split()[:2] for line in lines if line.endswith("already compiled")] == [["[x]", "ln_f"]]
 
 
 def test_undo_and_redo_walk_through_the_plans(explore):

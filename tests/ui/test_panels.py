@@ -58,10 +58,11 @@ def test_the_form_has_every_setting(explore):
     on_row(ex, "inspect", "model.layers")
     values = {"backend": "inductor", "options": "{'cpp_wrapper': True}", "dynamic": "False", "nvtx": True}
     values |= {"fullgraph": True, "recompile_limit": "3", "on_error": "raise", "mode": "default"}
-    assert set(values) == {field["name"] for field in form(ex).fields} == set(Settings.model_fields)
+    assert set(values) == set(Settings.model_fields)
+    assert {field["name"] for field in form(ex).fields} == {*values, "dimensions"}
     for name, value in values.items():
         set_field(ex, name, value)
-    assert form(ex).shown["values"] == values
+    assert form(ex).shown["values"] == values | {"dimensions": ""}
     assert ex.plan == ce.Plan.regional(
         **values | {"options": {"cpp_wrapper": True}, "dynamic": False, "mode": None, "recompile_limit": 3}
     )
