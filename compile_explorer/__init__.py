@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from compile_explorer.runtime.backends import backends
     from compile_explorer.runtime.copies import compiled_copy
     from compile_explorer.runtime.functions import compile_function
+    from compile_explorer.trials.blame import blame
+    from compile_explorer.trials.check import check
     from compile_explorer.trials.compare import compare
     from compile_explorer.trials.measure import measure
     from compile_explorer.trials.nsys import nsys_command
@@ -34,6 +36,8 @@ _HOMES = {
     "applied_to": "runtime.apply",
     "apply": "runtime.apply",
     "backends": "runtime.backends",
+    "blame": "trials.blame",
+    "check": "trials.check",
     "compare": "trials.compare",
     "compile_function": "runtime.functions",
     "compiled_copy": "runtime.copies",
@@ -54,6 +58,8 @@ __all__ = [
     "applied_to",
     "apply",
     "backends",
+    "blame",
+    "check",
     "compare",
     "compile_function",
     "compiled_copy",

@@ -11,6 +11,7 @@ import compile_explorer as ce
 from compile_explorer.cli import options as o
 from compile_explorer.cli import tree_listing
 from compile_explorer.cli.answers import Answer, Exit, answering
+from compile_explorer.cli.diagnoses import blame_answer, check_answer
 from compile_explorer.cli.doctor import run_checks
 from compile_explorer.cli.models import (
     OWN,
@@ -86,8 +87,10 @@ def measure(
     autocast: o.Autocast = None,
     batch_size: o.BatchSize = None,
     sequence_length: o.SequenceLength = None,
+    layers: o.Layers = None,
     sampling_s: o.Sampling = SAMPLING_S,
     warm_compile: o.WarmCompile = True,
+    rtol: o.Rtol = None,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     save: Annotated[Path | None, o.output_file("Write the result as JSON.")] = None,
@@ -95,9 +98,14 @@ def measure(
 ) -> Answer:
     """Time one plan against eager."""
     job = MeasureJob(
-        load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph)), sampling_s, warm_compile
+        load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph)),
+        sampling_s,
+        warm_compile,
+        rtol=rtol,
     )
-    workload = _workload(model, kind, dtype, device, autocast, batch_size, sequence_length, not in_process)
+    workload = _workload(
+        model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process
+    )
     job = replace(job, plan=own_plan(workload)) if plan == OWN else job
     with (
         shown_progress(True) as show,
@@ -125,6 +133,7 @@ def compare(
     autocast: o.Autocast = None,
     batch_size: o.BatchSize = None,
     sequence_length: o.SequenceLength = None,
+    layers: o.Layers = None,
     sampling_s: o.Sampling = SAMPLING_S,
     warm_compile: o.WarmCompile = True,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
@@ -140,7 +149,7 @@ def compare(
         plan or ["regional", "full"], backend or [], _settings(None, mode, dynamic, dimensions, fullgraph)
     )
     workload = _workload(
-        model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or ray)
+        model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not (in_process or ray)
     )
     found = ce.compare(
         workload,
@@ -186,6 +195,7 @@ def tune(
     autocast: o.Autocast = None,
     batch_size: o.BatchSize = None,
     sequence_length: o.SequenceLength = None,
+    layers: o.Layers = None,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     ray: o.Ray = None,
@@ -197,7 +207,9 @@ def tune(
     modes: list[str | None] = [*(mode or [])] or [None]
     candidates = [_settings(b, m, dynamic, dimensions, fullgraph) for b in backend or ["auto"] for m in modes]
     found = ce.tune(
-        _workload(model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or ray)),
+        _workload(
+            model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not (in_process or ray)
+        ),
         steps,
         budget_s,
         max_memory,
@@ -234,6 +246,7 @@ def profile(
     autocast: o.Autocast = None,
     batch_size: o.BatchSize = None,
     sequence_length: o.SequenceLength = None,
+    layers: o.Layers = None,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     rows: Annotated[int, typer.Option(min=1, help="How many modules to list.")] = 20,
@@ -249,7 +262,7 @@ def profile(
         raise typer.BadParameter("--nsys runs nothing, so there is no --trace to write.")
     chosen = load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph))
     workload = _workload(
-        model, kind, dtype, device, autocast, batch_size, sequence_length, not (in_process or nsys)
+        model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not (in_process or nsys)
     )
     chosen = own_plan(workload) if plan == OWN else chosen
     if nsys:
@@ -264,6 +277,74 @@ def profile(
     is_eager = found.regions and not any(status.ran_compiled for status in found.regions.values())
     code = Exit.UNFIT if is_eager else Exit.OK
     return Answer(found.table(rows), data | {"plan": plan_to_data(chosen)}, code, {found.save_trace: trace})
+
+
+@app.command()
+@answering
+def check(
+    model: o.Model,
+    plan: o.OnePlan = "regional",
+    backend: o.Backend = None,
+    mode: o.Mode = None,
+    dynamic: o.Dynamic = None,
+    dimensions: o.Dimensions = None,
+    fullgraph: o.Fullgraph = False,
+    kind: o.Kind = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    autocast: o.Autocast = None,
+    batch_size: o.BatchSize = None,
+    sequence_length: o.SequenceLength = None,
+    layers: o.Layers = None,
+    time_limit_s: o.TimeLimit = TIME_LIMIT_S,
+    in_process: o.InProcess = False,
+    baseline: Annotated[
+        Path | None, typer.Option(help="Fail only for what is worse than in this file.")
+    ] = None,
+    save: Annotated[Path | None, o.output_file("Write a baseline.")] = None,
+    as_json: o.Json = False,
+) -> Answer:
+    """Trace a plan, and list breaks, recompiles and fallbacks. It needs no weights and no compiler."""
+    chosen = load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph))
+    workload = _workload(
+        model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process
+    )
+    chosen = own_plan(workload) if plan == OWN else chosen
+    found = ce.check(workload, chosen, baseline=baseline, in_process=in_process, time_limit_s=time_limit_s)
+    return check_answer(found, save)
+
+
+@app.command()
+@answering
+def blame(
+    model: o.Model,
+    plan: o.OnePlan = "regional",
+    backend: o.Backend = None,
+    mode: o.Mode = None,
+    dynamic: o.Dynamic = None,
+    dimensions: o.Dimensions = None,
+    fullgraph: o.Fullgraph = False,
+    kind: o.Kind = None,
+    dtype: o.Dtype = None,
+    device: o.Device = None,
+    autocast: o.Autocast = None,
+    batch_size: o.BatchSize = None,
+    sequence_length: o.SequenceLength = None,
+    layers: o.Layers = None,
+    time_limit_s: o.TimeLimit = TIME_LIMIT_S,
+    in_process: o.InProcess = False,
+    rtol: o.Rtol = None,
+    save_plan: Annotated[Path | None, o.output_file("Write the plan with the culprits eager.")] = None,
+    as_json: o.Json = False,
+) -> Answer:
+    """Name the regions whose own outputs or gradients are wrong."""
+    chosen = load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph))
+    workload = _workload(
+        model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process
+    )
+    chosen = own_plan(workload) if plan == OWN else chosen
+    found = ce.blame(workload, chosen, rtol=rtol, in_process=in_process, time_limit_s=time_limit_s)
+    return blame_answer(found, save_plan)
 
 
 @app.command()
@@ -299,11 +380,12 @@ def _workload(
     autocast: str | None,
     batch_size: int | None,
     sequence_length: int | None,
+    layers: int | None,
     needs_worker: bool,
 ) -> ce.Workload:
     if needs_worker and ":" not in model:
         start_spare()
-    sizes = {"batch_size": batch_size, "sequence_length": sequence_length}
+    sizes = {"batch_size": batch_size, "sequence_length": sequence_length, "layers": layers}
     return load_workload(
         model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast, **sizes
     )

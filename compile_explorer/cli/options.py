@@ -49,6 +49,13 @@ BatchSize = Annotated[int | None, typer.Option(min=1, help="For made-up inputs. 
 SequenceLength = Annotated[
     int | None, typer.Option(min=1, help="Tokens of made-up inputs. The default is 32.")
 ]
+Layers = Annotated[
+    int | None,
+    typer.Option(min=1, help="For a model given by name: only this many layers, with random weights."),
+]
+Rtol = Annotated[
+    float | None, typer.Option(min=0, help="The relative difference from eager that always passes.")
+]
 OnePlan = Annotated[str, typer.Option(help=PLAN_HELP)]
 Backend = Annotated[str | None, typer.Option(help="As in Plan.compile. The default is auto.")]
 Mode = Annotated[str | None, typer.Option(help="As in torch.compile.")]

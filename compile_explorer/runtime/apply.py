@@ -15,6 +15,7 @@ from torch import nn
 from compile_explorer.errors import ExplorerWarning, ModelError, PlanError, SelectorError, did_you_mean
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
+from compile_explorer.runtime import freezing
 from compile_explorer.runtime.attaching.attachment import Attachment, inner_forward
 from compile_explorer.runtime.attaching.changes import Changes
 from compile_explorer.runtime.attaching.side_entrances import (
@@ -127,6 +128,12 @@ class Applied:
         finally:
             for attachment in attached if self in _in_force else ():
                 attachment.attach()
+
+    def frozen(self) -> AbstractContextManager[None]:
+        """In its body, in any thread, a region that would compile or run eager raises an error instead."""
+        if self not in _in_force:
+            raise PlanError("This plan has been undone, so there is nothing to freeze. Apply it again.")
+        return freezing.frozen(self._observers, self.status)
 
     def undo(self) -> None:
         """Makes the model eager again. Its graphs are kept for the next `apply`."""

@@ -67,8 +67,8 @@ def choose_backend(settings: Settings, device: Device) -> tuple[str, tuple[str, 
     return name, tuple(notes)
 
 
-def check_settings(settings: Settings, device: Device) -> None:
-    """Raises `BackendError` unless the backend, its mode and its options can be used on `device`."""
+def check_settings(settings: Settings, device: Device | None) -> None:
+    """Raises `BackendError` unless the backend, its mode and its options exist and, given a `device`, work on it."""
     guard_filter = (settings.options or {}).get(GUARD_FILTER)
     if guard_filter is not None and not callable(guard_filter):
         raise BackendError(f"The option {GUARD_FILTER} takes a function, but got {guard_filter!r:.80}.")
@@ -79,7 +79,7 @@ def check_settings(settings: Settings, device: Device) -> None:
         raise BackendError(
             f"There is no backend {name!r}. {did_you_mean(name, known)} ce.backends() lists all."
         )
-    if problem := _why_unavailable(name, device):
+    if device is not None and (problem := _why_unavailable(name, device)):
         raise BackendError(f"The backend {name!r} is unavailable. {problem}")
     if name in ("auto", "inductor"):
         _inductor(settings)

@@ -18,6 +18,8 @@ class Observers:
     def __init__(self) -> None:
         self.watchers: list[Watcher] = []
         self.compilations = 0
+        self.freezes: list[None] = []
+        """One for each open `frozen()`, in any thread."""
         self.choose_backend = cache(choose_backend)
         self.switched_off = support.switched_off()
         self._logged: set[str] = set()

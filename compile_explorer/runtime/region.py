@@ -17,6 +17,7 @@ from compile_explorer.runtime.attaching.attachment import Attachment, inner_forw
 from compile_explorer.runtime.calls import CallRecord, Failure, History
 from compile_explorer.runtime.compiling import recomputation, static_caches
 from compile_explorer.runtime.compiling.entry import GuardsChanged, LookAgain, entry_for
+from compile_explorer.runtime.freezing import not_compiled
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import RegionStatus
@@ -148,6 +149,8 @@ class RegionRunner:
             return self._eager(*args, **kwargs)
 
     def _run_eager(self, call: CallRecord, why: str, args: Args, kwargs: Kwargs) -> Any:
+        if self._observers.freezes:
+            raise not_compiled(self._history.name, "would run eager", why)
         call.why_eager = why
         result = self._eager(*args, **kwargs)
         self._history.calls += 1
@@ -229,6 +232,9 @@ class RegionRunner:
             raise call.watcher_error
         if call.failure or call.refusal:
             self._raise_if_asked(call.failure or Failure(call.refusal))
+        if self._observers.freezes and (call.has_compiled or call.failure or not call.graphs):
+            what = "has compiled" if call.has_compiled else "ran eager"
+            raise not_compiled(history.name, what, self.status().reason)
 
     def _fall_back(self, failure: Failure) -> None:
         self._tally.failure = failure.reason

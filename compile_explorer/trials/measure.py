@@ -15,6 +15,7 @@ def measure(
     *,
     sampling_s: float = SAMPLING_S,
     warm_compile: bool = True,
+    rtol: float | None = None,
     in_process: bool = False,
     time_limit_s: float = TIME_LIMIT_S,
 ) -> Result:
@@ -24,8 +25,10 @@ def measure(
         sampling_s: The time for timing steps. A clear verdict ends that sooner. Ten pairs are always taken,
             and a slow model without a verdict goes on for up to six times as long.
         warm_compile: Also compile a second time, to see what the disk cache saves.
+        rtol: The relative difference from eager that always passes; by default, that of the dtype. A larger one
+            passes only where the model's own rounding explains it.
         in_process: Use no worker, but a copy of the workload in this process.
         time_limit_s: How long one compile or one step may take before the worker counts as hung.
     """
     with shown_progress(False) as show, session_for_a_call(workload, in_process, time_limit_s) as session:
-        return session.start(MeasureJob(plan, sampling_s, warm_compile), show).wait()
+        return session.start(MeasureJob(plan, sampling_s, warm_compile, rtol=rtol), show).wait()

@@ -129,9 +129,19 @@ class Explorer:
         """Open the tab "results", "module", "shapes", "history", "export" or "import"."""
         self._controls.navigator.show(tab)
 
-    def run(self, *, sampling_s: float = SAMPLING_S, warm_compile: bool = True) -> None:
+    def run(
+        self, *, sampling_s: float = SAMPLING_S, warm_compile: bool = True, rtol: float | None = None
+    ) -> None:
         """Start measuring the plan against eager. The keywords are those of `ce.measure`."""
-        self._controls.jobs.run(sampling_s=sampling_s, warm_compile=warm_compile)
+        self._controls.jobs.run(sampling_s=sampling_s, warm_compile=warm_compile, rtol=rtol)
+
+    def check(self, baseline: FilePath | None = None) -> None:
+        """Start `ce.check` on the plan. It also works for a model that cannot run here."""
+        self._controls.jobs.check(baseline)
+
+    def blame(self, rtol: float | None = None) -> None:
+        """Start `ce.blame` on the plan. The tree then shows each region's own error."""
+        self._controls.jobs.blame(rtol)
 
     def live(self) -> None:
         """Step on until `cancel()`, and follow each change of the plan."""

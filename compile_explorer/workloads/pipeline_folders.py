@@ -47,6 +47,15 @@ def load_pipeline(name: str, index: dict[str, Any], dtype: torch.dtype | None, d
     return DiffusionPipeline.from_pretrained(name, torch_dtype=dtype).to(device)
 
 
+def weightless_pipeline(name: str, index: dict[str, Any], dtype: torch.dtype) -> Any:
+    """One that can be called: its tokenizers and scheduler are loaded, and its modules are on the meta device."""
+    from diffusers import DiffusionPipeline
+
+    with torch.device("meta"):
+        modules = {part: nn.Module.to(m, dtype) for part, m in vars(pipeline_skeleton(name, index)).items()}
+    return DiffusionPipeline.from_pretrained(name, **modules)
+
+
 def _component_classes(index: dict[str, Any]) -> dict[str, type]:
     """In the order in which the loaded pipeline holds them, as far as its signature tells."""
     import diffusers

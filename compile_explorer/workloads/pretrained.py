@@ -10,16 +10,37 @@ import torch
 from compile_explorer.errors import ModelError
 from compile_explorer.structure.pipelines import Model
 from compile_explorer.workloads.libraries import missing_library
-from compile_explorer.workloads.pipeline_folders import load_pipeline, pipeline_index, pipeline_skeleton
+from compile_explorer.workloads.pipeline_folders import (
+    load_pipeline,
+    pipeline_index,
+    pipeline_skeleton,
+    weightless_pipeline,
+)
+from compile_explorer.workloads.randomness import seed_step
+from compile_explorer.workloads.shallow import cut_to
 
 
-def load_skeleton(name: str) -> Model:
+def load_skeleton(name: str, layers: int | None = None) -> Model:
     """The model's structure on the meta device. Only its config is downloaded."""
     with _explained(name), torch.device("meta"):
-        if isinstance(found := _model_or_pipeline(name), dict):
+        if isinstance(found := _model_or_pipeline(name, layers), dict):
             return pipeline_skeleton(name, found)
         config, model_class = found
         return model_class(config).eval()
+
+
+def load_without_weights(
+    name: str, dtype: torch.dtype | None, device: torch.device, layers: int | None, *, random: bool
+) -> Model:
+    """In the dtype that `load_pretrained` gives: with seeded random weights, or else on the meta device."""
+    with _explained(name):
+        if isinstance(found := _model_or_pipeline(name, layers), dict):
+            return weightless_pipeline(name, found, dtype or torch.float32)
+        config, model_class = found
+        default = torch.float32 if device.type == "cpu" else config.dtype or torch.float32
+        seed_step(0, device)
+        with torch.device(device if random else "meta"):
+            return model_class._from_config(config, dtype=dtype or default).eval()
 
 
 def load_pretrained(name: str, dtype: torch.dtype | None, device: torch.device) -> Model:
@@ -33,22 +54,25 @@ def load_pretrained(name: str, dtype: torch.dtype | None, device: torch.device) 
     return model.to(device).eval()
 
 
-def _model_or_pipeline(name: str) -> tuple[Any, Any] | dict[str, Any]:
+def _model_or_pipeline(name: str, layers: int | None = None) -> tuple[Any, Any] | dict[str, Any]:
     """A model's config and class, or a pipeline's index."""
-    if Path(name).is_dir() and (index := pipeline_index(name)) is not None:
-        return index
-    try:
-        return _config_and_class(name)
-    except ValueError:  # The name exists, but has no model's config.
-        if (index := pipeline_index(name)) is None:
-            raise
-        return index
+    if not Path(name).is_dir() or (index := pipeline_index(name)) is None:
+        try:
+            return _config_and_class(name, layers)
+        except ValueError:  # The name exists, but has no model's config.
+            if (index := pipeline_index(name)) is None:
+                raise
+    if layers:
+        raise ModelError(f"layers= cuts a transformers model, and {name!r} is a pipeline. Leave it out.")
+    return index
 
 
-def _config_and_class(name: str) -> tuple[Any, Any]:
+def _config_and_class(name: str, layers: int | None = None) -> tuple[Any, Any]:
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if layers:
+        cut_to(layers, config)
     declared = getattr(transformers, (config.architectures or [""])[0], None)
     if isinstance(declared, type) and issubclass(declared, transformers.PreTrainedModel):
         return config, declared
@@ -60,6 +84,8 @@ def _config_and_class(name: str) -> tuple[Any, Any]:
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
+    except ModelError:
+        raise
     except Exception as error:
         if advice := missing_library(error):
             raise ModelError(f"Cannot load the model {name!r}: {advice}") from error

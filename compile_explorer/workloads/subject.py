@@ -16,7 +16,8 @@ from compile_explorer.workloads.cards import devices_of
 from compile_explorer.workloads.inputs import describe_batches, is_hugging_face, map_tensors, tensors_in
 from compile_explorer.workloads.made_up import made_up_inputs
 from compile_explorer.workloads.pipeline_calls import is_diffusers, made_up_call
-from compile_explorer.workloads.pretrained import load_pretrained
+from compile_explorer.workloads.pretrained import load_pretrained, load_without_weights
+from compile_explorer.workloads.weightless import Weightless
 from compile_explorer.workloads.workload import Workload, check_pipeline_step
 
 
@@ -41,17 +42,22 @@ class Subject:
 def load_subject(workload: Workload) -> Subject:
     device = device_of(workload)
     model, batches, targets = workload.model, workload.batches, workload.targets
-    if isinstance(model, str):
+    is_weightless = isinstance(workload, Weightless)
+    if isinstance(model, str) and (is_weightless or workload.layers):
+        model = load_without_weights(model, workload.dtype, device, workload.layers, random=not is_weightless)
+    elif isinstance(model, str):
         model = load_pretrained(model, workload.dtype, device)
     given, model = model, as_module(model)
     if isinstance(model, Pipeline):
         check_pipeline_step(workload, given)
     if not batches and is_diffusers(given) and not workload.step:
         batches = (made_up_call(given, workload.batch_size, workload.sequence_length),)
+        if is_weightless and "output_type" in batches[0]:
+            batches[0]["output_type"] = "pt"  # An array would need values.
     elif not batches:
         batches = (made_up_inputs(model, workload) if is_hugging_face(model) else None,)
     if isinstance(workload.model, str) or not workload.batches:
-        batches, targets = map_tensors(lambda tensor: tensor.to(device), (batches, targets))
+        batches, targets = map_tensors(lambda t: t if t.is_meta else t.to(device), (batches, targets))
     if workload.kind == "generate" and not hasattr(model, "generate"):
         raise ModelError(f'{type(model).__name__} has no generate method. Use kind="forward", or pass step=.')
     return Subject(workload, model, batches, targets, device)
@@ -65,7 +71,9 @@ def device_of(workload: Workload) -> torch.device:
     if any(map(nn.parameter.is_lazy, tensors)):
         raise ModelError(f"{workload.name} has lazy layers without weights yet. Call it once first.")
     weights = list(dict.fromkeys(tensor.device for tensor in tensors))
-    if weights and all(device.type == "meta" for device in weights):
-        raise ModelError(f"{workload.name} is on the meta device, so it cannot run. Load its weights first.")
+    if weights and all(device.type == "meta" for device in weights) and not isinstance(workload, Weightless):
+        raise ModelError(
+            f"{workload.name} is on the meta device, so it cannot run. Load its weights first; a check needs none."
+        )
     devices = chain(weights, (tensor.device for _, tensor in tensors_in(workload.batches)))
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))

@@ -52,7 +52,10 @@ class Workload:
         device: For a model given by name. The default is the accelerator, if there is one.
         batch_size: For made-up inputs. The default is 1.
         sequence_length: For made-up inputs, the number of tokens. The default is 32.
+        layers: For a model given by name: build only its first layers, with random weights, and download none.
     """
+
+    layers: int | None = None
 
     def __init__(
         self,
@@ -70,6 +73,7 @@ class Workload:
         device: torch.device | str | None = None,
         batch_size: int | None = None,
         sequence_length: int | None = None,
+        layers: int | None = None,
     ) -> None:
         self.model: Model | str = os.fspath(model) if isinstance(model, os.PathLike) else model
         if not isinstance(self.model, str):
@@ -85,6 +89,7 @@ class Workload:
             self.batches = tuple(Call((batch,)) if _is_text(batch) else batch for batch in self.batches)
         self.targets = _copies("targets", targets)
         self.batch_size, self.sequence_length = batch_size, sequence_length
+        self.layers = _as_depth(layers, self.model)
         self._held_user_compiles = False
         """Set in a pickle, where `Module.compile()` leaves no trace."""
         self._check_step()
@@ -132,10 +137,14 @@ class Workload:
     @cached_property
     def skeleton(self) -> nn.Module:
         """The module to draw and to resolve plans against. For a name, it is on the meta device."""
-        return as_module(load_skeleton(self.model) if isinstance(self.model, str) else self.model)
+        return as_module(
+            load_skeleton(self.model, self.layers) if isinstance(self.model, str) else self.model
+        )
 
     @property
     def name(self) -> str:
+        if self.layers:
+            return f"{self.model} (cut to {self.layers} layer{'s' * (self.layers > 1)}, random weights)"
         return self.model if isinstance(self.model, str) else type(innermost(self.skeleton)).__name__
 
     def holds_user_compiles(self) -> bool:
@@ -252,6 +261,18 @@ def _copies(name: str, values: Iterable[Any] | None) -> tuple[Any, ...]:
     if not 0 < len(taken) <= MAX_BATCHES:
         raise WorkloadError(f"{name}= takes 1 to {MAX_BATCHES:,} entries. One batch of each shape is enough.")
     return tuple(map(fresh_copy, taken))
+
+
+def _as_depth(layers: object, model: object) -> int | None:
+    if layers is None:
+        return None
+    if isinstance(layers, bool) or not isinstance(layers, Integral) or int(layers) < 1:
+        raise WorkloadError(f"layers is a whole number, 1 or more, not {layers!r:.40}.")
+    if not isinstance(model, str):
+        raise WorkloadError(
+            "layers= is for a model given by name. Build a model of your own with fewer layers."
+        )
+    return int(layers)
 
 
 def _as_dtype(name: str, value: object) -> torch.dtype | None:

@@ -2,6 +2,7 @@
 
 from compile_explorer.runtime.calls import CallRecord
 from compile_explorer.runtime.compiling.versions import Versions
+from compile_explorer.runtime.freezing import FROZEN
 from compile_explorer.runtime.status import Recompile
 from compile_explorer.torch_private import frames, modes
 
@@ -11,6 +12,8 @@ def may_compile(frame: frames.Frame, call: CallRecord, versions: Versions) -> bo
     region, known, stance = call.region, versions.of(frame.code), modes.stance()
     if not known and not frame.has_tensors:
         return True  # Dynamo skips it without tracing.
+    if region.observers.freezes:
+        raise _error(FROZEN, frame, call, versions)
     if stance in ("fail_on_recompile", "skip_guard_eval_unsafe"):
         raise _error(f"torch.compiler.set_stance has set {stance!r}", frame, call, versions)
     if known and frames.is_set("error_on_recompile"):

@@ -40,10 +40,13 @@ _GUARD_WORDS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
 ]
 
 
+def users_frames(stack: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    return [entry for entry in stack if not entry.filename.startswith(_NOT_THE_USERS)]
+
+
 def describe_break(found: frames.Break, otherwise_at: CodeType) -> GraphBreak:
     """Located at the innermost line outside torch."""
-    own = [entry for entry in found.stack if not entry.filename.startswith(_NOT_THE_USERS)]
-    if own:
+    if own := users_frames(found.stack):
         file, line = own[-1].filename, own[-1].lineno or 0
     else:
         file, line = otherwise_at.co_filename, otherwise_at.co_firstlineno

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -54,6 +55,13 @@ def reset_compiler() -> None:
         method = getattr(info.func, "func", info.func)
         if isinstance(getattr(method, "__self__", None), CheckFunctionManager):
             finalizer.detach()
+
+
+def own_shape_history() -> Any:
+    """A context in which Dynamo knows of no size that has changed before, and after which it forgets the new ones."""
+    from torch._dynamo import pgo
+
+    return patch.multiple(pgo, _CODE_STATE=None, _INIT_CODE_STATE=None)
 
 
 def changed_compiler_configs() -> dict[str, dict[str, Any]]:

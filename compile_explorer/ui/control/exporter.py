@@ -56,6 +56,13 @@ class Exporter:
         self.store.update(notices=(f"Saved the trace as {path}. It opens in Perfetto.",))
 
     @action
+    def save_baseline(self, path: FilePath) -> None:
+        if self.store.state.check is None:
+            raise TrialError("There is no check yet. Press Check first.")
+        self.store.state.check.save(path)
+        self.store.update(notices=(f"Saved the last check as {path}.",))
+
+    @action
     def nsys_command(self, folder: FilePath) -> str:
         command = nsys_command(self.store.workload, self.store.state.plan, folder)
         self.store.update(nsys=(self.store.state.plan, command))

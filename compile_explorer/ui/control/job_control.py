@@ -7,9 +7,13 @@ from functools import partial
 from typing import Any
 
 from compile_explorer.errors import Cancelled, ModelError, StillRunning, TrialError
+from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.protocol.private_copy import NeedsConsent
+from compile_explorer.results.diagnoses.baseline import load_baseline
+from compile_explorer.results.diagnoses.blame import Blame
+from compile_explorer.results.diagnoses.check import Check
 from compile_explorer.results.events import Event, Finished
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
@@ -23,9 +27,12 @@ from compile_explorer.ui.control.editor import Editor
 from compile_explorer.ui.control.store import Store, action
 from compile_explorer.ui.model.activity import Activity, Kind
 from compile_explorer.ui.model.state import Offer
+from compile_explorer.worker.jobs.blame_job import BlameJob
+from compile_explorer.worker.jobs.check_job import CheckJob
 from compile_explorer.worker.jobs.live_job import LiveJob
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 from compile_explorer.worker.jobs.profile_job import ProfileJob
+from compile_explorer.workloads.weightless import for_tracing, is_too_large
 
 _SETTLED_STEPS = 10
 _GLANCE_S = 0.02
@@ -47,6 +54,8 @@ class JobControl:
         self._unconfirmed: Callable[[], None] | None = None
         """The same for the running job, to start it again once the user has agreed."""
         self._has_agreed = False
+        self._rtol: float | None = None
+        """That of the last trial."""
         editor.before_change = self._follow_plan
 
     def click(self, start: Callable[[], None]) -> None:
@@ -58,9 +67,25 @@ class JobControl:
             self._clicked = None
 
     @action
-    def run(self, *, sampling_s: float = SAMPLING_S, warm_compile: bool = True) -> None:
-        job = MeasureJob(self.store.state.plan, sampling_s, warm_compile)
+    def run(
+        self, *, sampling_s: float = SAMPLING_S, warm_compile: bool = True, rtol: float | None = None
+    ) -> None:
+        job = MeasureJob(self.store.state.plan, sampling_s, warm_compile, rtol=rtol)
         self._start("trial", lambda session: session.start(job, self._on_event))
+        self._rtol = rtol
+
+    @action
+    def check(self, baseline: FilePath | None = None) -> None:
+        job = CheckJob(self.store.state.plan, None if baseline is None else load_baseline(baseline))
+        self._start("check", lambda session: session.start(job, self._on_event))
+
+    @action
+    def blame(self, rtol: float | None = None) -> None:
+        job = BlameJob(self.store.state.plan, rtol)
+        self._start("blame", lambda session: session.start(job, self._on_event))
+
+    def blame_like_the_trial(self) -> None:
+        self.blame(self._rtol)
 
     @action
     def live(self, ends_with_page: bool = False) -> None:
@@ -102,7 +127,7 @@ class JobControl:
         return self._outcome
 
     def warm_up(self) -> None:
-        if not (self.store.why_not_runnable or self.closed):
+        if not (self.store.why_not_runnable or self.closed or is_too_large(self.store.workload)):
             self._started_session()
 
     def page_removed(self) -> None:
@@ -133,14 +158,15 @@ class JobControl:
             raise TrialError("This explorer is closed. Open another with ce.explore.")
         if self.store.state.busy:
             raise TrialError("A job is still running. Wait for it, or cancel it first.")
-        if self.store.why_not_runnable:
+        if self.store.why_not_runnable and kind != "check":
             raise ModelError(self.store.why_not_runnable)
         if ModuleTree(self.store.workload.skeleton).root.variant != self.store.outline.tree.root.variant:
             raise ModelError(
                 "The model's modules have changed since this tree was drawn. Call ce.explore again."
             )
-        session = self._started_session()
-        session.workload, session.asks_first = self.store.workload, self._clicked is not None
+        workload = for_tracing(self.store.workload) if kind == "check" else self.store.workload
+        session = self._started_session(may_warm=kind != "check")
+        session.workload, session.asks_first = workload, self._clicked is not None
         self._unconfirmed = self._clicked
         # The lock is held, so no event is handled before the run and its activity are in place.
         self._run, self._outcome = start(session), None
@@ -152,12 +178,12 @@ class JobControl:
         )
         self.store.update(activity=activity, tab="results")
 
-    def _started_session(self) -> Session:
+    def _started_session(self, may_warm: bool = True) -> Session:
         with self.store.lock:
             if self.session is None:
                 # Warming Inductor takes many seconds, which a plan for other backends need not wait for.
                 backends = [region.settings.backend for region in self.store.state.regions.values()]
-                warm = not backends or "auto" in backends or "inductor" in backends
+                warm = may_warm and (not backends or "auto" in backends or "inductor" in backends)
                 self.session = Session(self.store.workload, self._in_process, warm=warm, in_background=True)
             return self.session
 
@@ -202,10 +228,13 @@ class JobControl:
         if self._unconfirmed:
             self._unconfirmed()
 
-    def _take(self, outcome: Result | Profile | Tuning, activity: Activity) -> None:
+    def _take(self, outcome: Result | Profile | Tuning | Check | Blame, activity: Activity) -> None:
         tree, results = self.store.outline.tree, self.store.state.results
         if isinstance(outcome, Result):
             self.store.update(activity=Activity.of_result(outcome, tree), results=(*results, outcome))
+        elif isinstance(outcome, Check | Blame):
+            ended = replace(activity.ended(""), statuses=outcome.regions, notices=(), diagnosis=outcome)
+            self.store.update(activity=ended, **{activity.kind: outcome})
         elif isinstance(outcome, Profile):
             notices = tuple(dict.fromkeys([*activity.notices, *outcome.notes]))
             ended = replace(activity.ended(""), statuses=outcome.regions, notices=notices, profile=outcome)

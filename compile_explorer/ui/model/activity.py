@@ -9,6 +9,8 @@ from typing import Literal
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
+from compile_explorer.results.diagnoses.blame import Blame
+from compile_explorer.results.diagnoses.check import Check
 from compile_explorer.results.events import (
     CardMemory,
     Event,
@@ -24,7 +26,7 @@ from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.sessions.pool import Advance
 from compile_explorer.structure.tree import ModuleTree
 
-Kind = Literal["trial", "live", "tune", "profile"]
+Kind = Literal["trial", "live", "tune", "profile", "check", "blame"]
 KEPT_SAMPLES = 3000
 
 
@@ -49,6 +51,7 @@ class Activity:
     expected_trials: int = 0
     result: Result | None = None
     profile: Profile | None = None
+    diagnosis: Check | Blame | None = None
     conclusion: str = ""
     """Why tuning chose its plan."""
     error: Exception | None = None
@@ -92,6 +95,8 @@ class Activity:
         if status.state != "pending" or status.reason:
             return status.state
         if self.samples or self.result or self.profile:
+            return "never_called"
+        if self.diagnosis and not (isinstance(self.diagnosis, Check) and self.diagnosis.needs_values):
             return "never_called"
         return "pending" if self.running else "stopped"
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region
+from compile_explorer.results.diagnoses.blame import Blame
+from compile_explorer.results.diagnoses.check import Check
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
 from compile_explorer.structure.tree import Node
@@ -55,6 +57,9 @@ class State:
     job_steps: int | None = None
     """The length of the job that was last tuned for."""
     profile: Profile | None = None
+    check: Check | None = None
+    blame: Blame | None = None
+    """The last of each."""
     nsys: tuple[Plan | None, str] = (None, "")
     """The last nsys line, and the plan that it runs."""
 

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from compile_explorer.results import wording
-from compile_explorer.ui.model import marks
+from compile_explorer.ui.model import blamed, marks
 from compile_explorer.ui.model.outline import Outline, class_hue
 from compile_explorer.ui.model.state import State
 
@@ -71,6 +71,7 @@ def _merged(run: list[Line]) -> Line:
 
 def _rows(outline: Outline, state: State) -> list[Line]:
     chips = marks.chips(outline, state.region_states())
+    wrong = {row for row, (is_wrong, _) in blamed.error_cells(outline, state).items() if is_wrong}
     matched = {outline.row_of[node] for node in state.selection.nodes}
     below = Counter(above for index in matched for above in outline.ancestors(index))
     is_search = bool(state.search.strip())
@@ -84,6 +85,9 @@ def _rows(outline: Outline, state: State) -> list[Line]:
         notes = [
             switch.settings if is_folded or switch.position == "on" else "",
             chips[index].text if index in chips and (is_folded or not chips[index].is_tally) else "",
+            "wrong"
+            if index in wrong and (is_folded or (index in chips and not chips[index].is_tally))
+            else "",
             *(text for text, _ in outline.tags(index)),
             "match" if index in matched else "",
             wording.count(hidden, "match", "matches") if hidden else "",

@@ -6,7 +6,7 @@ from statistics import median
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.context import Context
-from compile_explorer.protocol.limits import require_seconds
+from compile_explorer.protocol.limits import require_seconds, require_tolerance
 from compile_explorer.results.result import Generation, Result
 from compile_explorer.results.statistics import (
     PATIENCE,
@@ -41,9 +41,11 @@ class MeasureJob:
     for_ranking: bool = False
     patience: float = PATIENCE
     """This and `for_ranking` are those of `StoppingRule`."""
+    rtol: float | None = None
 
     def __post_init__(self) -> None:
         require_seconds("sampling_s", self.sampling_s)
+        require_tolerance(self.rtol)
 
     @property
     def plans(self) -> tuple[Plan, ...]:
@@ -73,7 +75,7 @@ class MeasureJob:
                 warm_compile_s = _compile_s(pairing, pairing.warm_up())
         if is_random:
             context.progress("Comparing outputs without dropout")
-            agreement = compare_without_dropout(steps, self.plan)
+            agreement = compare_without_dropout(steps, self.plan, self.rtol)
             result = replace(
                 result,
                 matches_eager=agreement.matches,
@@ -111,7 +113,7 @@ class MeasureJob:
         artifacts = {path: pairing.applied.artifacts(path) for path in regions}
 
         context.progress("Comparing outputs")
-        agreement = compare_with_eager(pairing)
+        agreement = compare_with_eager(pairing, self.rtol)
         memory = peak_memory_bytes(steps)
 
         nvtx = any(settings.nvtx for settings in settings_in(steps, self.plan))

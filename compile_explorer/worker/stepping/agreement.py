@@ -19,7 +19,7 @@ from compile_explorer.workloads.pipeline_calls import PIXELS
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 """Of a difference's norm, relative to the norm of eager's tensor."""
-_ROUNDING_MARGIN = 3
+ROUNDING_MARGIN = 3
 _ELEMENT_MARGIN = 10
 """One element of an output may be off by this many tolerances, relative to the largest."""
 
@@ -43,7 +43,7 @@ _RANDOM = Agreement(
 )
 
 
-def compare_with_eager(pairing: Pairing) -> Agreement:
+def compare_with_eager(pairing: Pairing, rtol: float | None = None) -> Agreement:
     steps, largest, compared = pairing.steps, 0.0, False
     for index in range(len(steps.batches)):
         actual = steps.observe(index, seed=0)
@@ -51,12 +51,12 @@ def compare_with_eager(pairing: Pairing) -> Agreement:
             expected = steps.observe(index, seed=0)
             compared |= bool(expected)
             largest = max(largest, _largest_difference(expected, actual))
-            wrong = _outside(steps, expected, actual)
+            wrong = outside(steps, expected, actual, rtol)
             # Randomness that no seed controls would pass for rounding below.
-            if wrong and any(map(_is_output, _outside(steps, expected, steps.observe(index, seed=0)))):
+            if wrong and any(map(_is_output, outside(steps, expected, steps.observe(index, seed=0), rtol))):
                 return _RANDOM
             wrong = wrong and _beyond_rounding(steps, index, wrong, expected, actual)
-            if wrong and _outside(steps, expected, steps.observe(index, seed=1)):
+            if wrong and outside(steps, expected, steps.observe(index, seed=1), rtol):
                 return _RANDOM
         if wrong:
             more = f" and {len(wrong) - 1} more" if len(wrong) > 1 else ""
@@ -71,23 +71,28 @@ def compare_with_eager(pairing: Pairing) -> Agreement:
     return Agreement(True, largest)
 
 
-def compare_without_dropout(steps: Steps, plan: Plan) -> Agreement:
+def compare_without_dropout(steps: Steps, plan: Plan, rtol: float | None = None) -> Agreement:
     """Inductor draws other random numbers than eager, so this compiles the plan again without them."""
-    # cuDNN's recurrent layers have no backward in eval mode, and are not compiled anyway.
-    training = [m for m in steps.model.modules() if m.training and not isinstance(m, nn.RNNBase)]
-    try:
-        for module in training:
-            module.training = False
-        with eager_random_numbers(), Pairing(steps, report=False) as pairing:
-            pairing.use(plan)
-            found = compare_with_eager(pairing)
-    finally:
-        for module in training:
-            module.training = True
+    with dropout_off(steps.model), eager_random_numbers(), Pairing(steps, report=False) as pairing:
+        pairing.use(plan)
+        found = compare_with_eager(pairing, rtol)
     note = (
         found.note or "The step is random, so outputs were compared in eval mode, with graphs built for that."
     )
     return Agreement(found.matches, found.largest_difference, note)
+
+
+@contextmanager
+def dropout_off(model: nn.Module) -> Iterator[None]:
+    # cuDNN's recurrent layers have no backward in eval mode, and are not compiled anyway.
+    training = [m for m in model.modules() if m.training and not isinstance(m, nn.RNNBase)]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 def _beyond_rounding(
@@ -96,16 +101,17 @@ def _beyond_rounding(
     """A deep or ill-conditioned model magnifies rounding, so ask the model itself by how much."""
     allowed = dict.fromkeys(suspects, 0.0)
     for seed in range(3):
-        with _rounded_differently(steps, seed):
+        with rounded_differently(steps.model, steps.subject.device, seed):
             jittered = steps.observe(index, seed=0)
         for name in suspects:
-            moved = _error(name, expected, jittered)
-            allowed[name] = max(allowed[name], _ROUNDING_MARGIN * moved if math.isfinite(moved) else 0.0)
+            moved = error(name, expected, jittered)
+            allowed[name] = max(allowed[name], ROUNDING_MARGIN * moved if math.isfinite(moved) else 0.0)
         del jittered
-    return [name for name in suspects if _error(name, expected, actual) > allowed[name]]
+    return [name for name in suspects if error(name, expected, actual) > allowed[name]]
 
 
-def _outside(steps: Steps, expected: Seen, actual: Seen) -> list[str]:
+def outside(steps: Steps, expected: Seen, actual: Seen, rtol: float | None) -> list[str]:
+    """The tensors that differ by more than `rtol`, or else than their dtype's tolerance."""
     dtypes = {steps.autocast, main_dtype(steps.model)}
     if steps.subject.device.type == "cuda" and uses_tf32():
         dtypes.add(torch.float16)  # TF32 has as many digits.
@@ -114,14 +120,12 @@ def _outside(steps: Steps, expected: Seen, actual: Seen) -> list[str]:
         if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
             return 0.0
         tolerance = max(TOLERANCES.get(dtype, 0.0) for dtype in (*dtypes, tensor.real.dtype) if dtype)
-        return tolerance * size(tensor).norm
+        return (tolerance if rtol is None else rtol) * size(tensor).norm
 
-    return [
-        name for name in expected | actual if _error(name, expected, actual) > allowed(expected.get(name))
-    ]
+    return [name for name in expected | actual if error(name, expected, actual) > allowed(expected.get(name))]
 
 
-def _error(name: str, expected: Seen, actual: Seen) -> float:
+def error(name: str, expected: Seen, actual: Seen) -> float:
     """The norm of the difference, or more if a few wrong elements would hide in a large output.
 
     Gradients go by the norm alone: a ReLU that rounds to the other side of zero moves a few of them far.
@@ -147,9 +151,8 @@ def _largest_difference(expected: Seen, actual: Seen) -> float:
 
 
 @contextmanager
-def _rounded_differently(steps: Steps, seed: int) -> Iterator[None]:
+def rounded_differently(model: nn.Module, device: torch.device, seed: int) -> Iterator[None]:
     """Moves the output of each innermost module by up to one unit in its last place."""
-    device = steps.subject.device
     generator = torch.Generator(device).manual_seed(seed)
 
     def jitter(module: nn.Module, _: Any, output: Any) -> Any:
@@ -162,7 +165,7 @@ def _rounded_differently(steps: Steps, seed: int) -> Iterator[None]:
         return (output + output.detach() * noise * unit).to(output.dtype)
 
     with ExitStack() as hooks:
-        for module in steps.model.modules():
+        for module in model.modules():
             if next(module.children(), None) is None:
                 hooks.enter_context(module.register_forward_hook(jitter))
         yield

@@ -40,7 +40,7 @@ class Pairing:
     """Puts plans on the model of `steps`, one after another. Use it as a context manager."""
 
     def __init__(self, steps: Steps, report: bool = True) -> None:
-        self.steps, self._report = steps, report
+        self.steps, self.report = steps, report
         self.applied = apply_with_tree(steps.model, steps.tree, Plan())
         self._losses: dict[Settings, Any] = {}
         self._loss: Any = None
@@ -61,7 +61,7 @@ class Pairing:
         earlier, self.applied = self.applied, apply_with_tree(steps.model, steps.tree, plan)
         if self.applied is not earlier:
             keep_fallbacks(earlier, self.applied)
-            if self._report:
+            if self.report:
                 self.applied.watch(self._tell)
         self._loss = None
         if plan.function_settings and steps.workload.loss is None:

@@ -115,7 +115,7 @@ class Steps:
         batches = list(self.batches)
         for index, batch in enumerate(batches):
             self.context.check_cancelled()
-            with _rejections_explained(self, index):
+            with rejections_explained(self, index):
                 if self.workload.kind == "train" and self.loss is None:
                     batches[index] = with_labels(self.model, batch, self._autocast())
                     self.batches = tuple(batches)
@@ -225,7 +225,7 @@ def prepared_steps(context: Context) -> Iterator[Steps]:
 
 
 @contextmanager
-def _rejections_explained(steps: Steps, index: int) -> Iterator[None]:
+def rejections_explained(steps: Steps, index: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:

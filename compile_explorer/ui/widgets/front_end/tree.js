@@ -172,7 +172,7 @@ export default linked((link, el) => {
     fillIfChanged(barTitles, titles, ([kind, text]) => add(barTitles, "span", `ce-bar ce-bar-${kind}`, { text }));
     const count = (wanted) => titles.filter(([kind]) => kind === wanted).length;
     const states = Math.sign(Object.keys(link.get("chips")).length);
-    const wanted = { signs: states, words: states, backend: 1, size: 1, heat: count("heat"), compile: count("compile") };
+    const wanted = { signs: states, words: states, backend: 1, size: 1, error: count("error"), heat: count("heat"), compile: count("compile") };
     setAttributes(frame, { "data-columns": fittingColumns(viewport.clientWidth, wanted).join(" ") });
   }
 

@@ -18,6 +18,7 @@ _FILES = [
     {"label": "Plan", "path": "plan.json", "verb": "Save plan", "hint": "for ce.Plan.load"},
     {"label": "Report", "path": "report.html", "verb": "Save report", "hint": "the trials ticked in History"},
     {"label": "Trace", "path": "trace.json", "verb": "Save trace", "hint": "the last profile, for Perfetto"},
+    {"label": "Baseline", "path": "ok.json", "verb": "Save baseline", "hint": "the last check, for ce.check"},
     {
         "label": "nsys folder",
         "path": "nsys-run",
@@ -47,7 +48,7 @@ class ExportPanel:
         self.widget = kit.stack(kit.part(self.link, self._on_message, "ce-files"), self.command, self.code)
 
     def draw(self, state: State) -> None:
-        needs = {"Report": state.results, "Trace": state.profile}
+        needs = {"Report": state.results, "Trace": state.profile, "Baseline": state.check}
         self.link.unready = [label for label, held in needs.items() if not held]
         self.command.value = copyable(state.nsys[1]) if state.nsys[0] == state.plan else ""
         if not self.kit.changed("export", state.plan):
@@ -65,6 +66,7 @@ class ExportPanel:
             "Plan": exporter.save_plan,
             "Report": exporter.save_report,
             "Trace": exporter.save_trace,
+            "Baseline": exporter.save_baseline,
             "nsys folder": exporter.nsys_command,
         }
         exporter.after_asking(savers[message["label"]], message["path"])

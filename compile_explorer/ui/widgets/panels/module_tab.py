@@ -4,12 +4,13 @@ from collections import defaultdict
 
 from compile_explorer.reports.markup import note, tag
 from compile_explorer.results import wording
-from compile_explorer.ui.model import advice, editing, marks
+from compile_explorer.ui.model import advice, blamed, editing, marks
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit, set_visible
+from compile_explorer.ui.widgets.panels.diagnosis import diagnosis_rows
 from compile_explorer.ui.widgets.panels.settings_form import SettingsForm
 from compile_explorer.ui.widgets.texts import by_cell, folded_code
 
@@ -53,6 +54,7 @@ def _detail(outline: Outline, state: State, index: int) -> str:
         parts.append(
             tag("p", f"Profile: {wording.milliseconds(sum(cost.ms for cost in costs))} of an eager step.")
         )
+    parts += [diagnosis_rows(rows) for rows in blamed.findings_at(state, row.nodes)]
     regions = editing.regions_at(state.regions, row.nodes, outline)
     if not regions:
         return "".join([*parts, tag("p", "It is not compiled. Flip its switch, or change a setting.")])
@@ -111,7 +113,12 @@ def _region(activity: Activity, path: str) -> str:
     parts += [note(by_cell(text), "warning") for text in status.notes]
     if status.cuda_graphs:
         parts.append(note(str(status.cuda_graphs), "warning" if status.cuda_graphs.why_not else "plain"))
-    if step := advice.next_step(status, state):
+    is_only_traced = activity.kind == "check" and state in ("compiled", "reused") and not status.recompiles
+    if (
+        step := "It traces. Press Run to see whether it pays."
+        if is_only_traced
+        else advice.next_step(status, state)
+    ):
         parts.append(f"<p><b>Next:</b> {tag('span', by_cell(step))}</p>")
     sections = {
         "Graph breaks": [by_cell(f"{b.file}:{b.line}\n    {b.source}\n{b.cause}") for b in status.breaks],

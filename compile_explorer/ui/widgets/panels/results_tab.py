@@ -10,6 +10,7 @@ from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import figures, summary
 from compile_explorer.ui.plots.live_plot import LivePlot
 from compile_explorer.ui.widgets.kit import Kit, set_visible
+from compile_explorer.ui.widgets.panels.diagnosis import DiagnosisPanel, diagnosis_text
 from compile_explorer.ui.widgets.texts import by_cell
 
 _LEAST_PAUSE_S = 0.4
@@ -24,13 +25,15 @@ class ResultsPanel:
         self.compile_plot, self.latency_plot = kit.image("compile"), kit.image("latency")
         self.plots = kit.line(self.compile_plot, self.latency_plot)
         self.live_plans = kit.html("", "ce-live-plans")
-        self.widget = kit.stack(self.text, self.plots, self.live_plans)
+        self.diagnosis = DiagnosisPanel(kit)
+        self.widget = kit.stack(self.diagnosis.offers, self.text, self.plots, self.live_plans)
         self._compile_times = LivePlot(figures.draw_compile_times, left=0.02, width=0.93)
         self._latencies = LivePlot(figures.draw_latencies, left=0.09, width=0.87)
         self._next_plot = 0.0
 
     def draw(self, state: State) -> None:
         activity = state.activity
+        self.diagnosis.draw(state)
         set_visible(self.plots, activity is not None and activity.has_plots)
         if activity is None:
             self.text.value = tag(
@@ -69,6 +72,8 @@ def _text(activity: Activity, outline: Outline, is_current: bool) -> str:
         parts.append(
             f'<ol class="ce-log">{finished}</ol>' if finished else tag("p", "No trial has ended.", "ce-soft")
         )
+    elif activity.diagnosis:
+        return "".join([*parts, diagnosis_text(activity.diagnosis)])
     elif activity.profile:
         parts.append(table(*hot_spots.table(outline, activity.profile)))
         parts.append(tag("p", "Each time includes the modules below it.", "ce-soft"))

@@ -21,6 +21,9 @@ class Toolbar:
         self.starters = (
             kit.button("Run", "Measure this plan against eager", partial(jobs.click, jobs.run), "ce-primary"),
             kit.button(
+                "Check", "Trace this plan, without weights or a compiler", partial(jobs.click, jobs.check)
+            ),
+            kit.button(
                 "Live",
                 "Keep stepping while you flip switches",
                 partial(jobs.click, partial(jobs.live, ends_with_page=True)),

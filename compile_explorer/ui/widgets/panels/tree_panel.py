@@ -9,7 +9,7 @@ import traitlets
 from compile_explorer.results import wording
 from compile_explorer.runtime.backends import BackendInfo
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui.model import hot_spots, marks
+from compile_explorer.ui.model import blamed, hot_spots, marks
 from compile_explorer.ui.model.outline import Outline, class_hue
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
@@ -56,7 +56,7 @@ class TreePanel:
                 activity.running,
                 bool(activity.samples),
             )
-            if kit.changed("chips", state.regions, seen, state.profile):
+            if kit.changed("chips", state.regions, seen, state.profile, state.blame):
                 chips = marks.chips(kit.outline, state.region_states())
                 tree.chips = {str(row): list(chip) for row, chip in chips.items()}
                 tree.bars = _bars(kit.outline, state)
@@ -134,10 +134,13 @@ def _bars(outline: Outline, state: State) -> list[dict[str, Any]]:
         }
 
     activity = state.activity
-    spent = (
-        {node: activity.status(path).compile_s for node, path in state.what_ran().items()} if activity else {}
-    )
+    ran = state.what_ran() if activity and activity.kind not in ("check", "blame") else {}
+    spent = {node: activity.status(path).compile_s for node, path in ran.items() if activity}
     columns = []
+    if errors := blamed.error_cells(outline, state):
+        columns.append(
+            {"title": "Own error", "kind": "error", "rows": {str(r): c for r, c in errors.items()}}
+        )
     if profile := state.profile:
         eager, planned = (hot_spots.by_node(outline, costs) for costs in (profile.eager, profile.planned))
         step_ms = max([*eager.values(), *planned.values()], default=0)

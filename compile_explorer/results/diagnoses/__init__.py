@@ -1,0 +1,1 @@
+"""What `ce.check` and `ce.blame` find."""

@@ -1,0 +1,138 @@
+"""What tracing a plan found."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from compile_explorer.files import FilePath
+from compile_explorer.plans.plan import Plan
+from compile_explorer.results import wording
+from compile_explorer.results.findings import regions_in_words
+from compile_explorer.runtime.status import GraphBreak, RegionStatus
+
+LOSS = "@loss"
+_SHOWN = 12
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: str | None
+    """None where it is no single region's."""
+    kind: str
+    detail: str
+
+    def __str__(self) -> str:
+        place = "" if self.path is None else f"{self.path or '@root'}: "
+        return f"{place}{self.kind}: {wording.one_line(self.detail)}"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Check:
+    plan: Plan
+    workload: str
+    """The model, the kind of step and the inputs' shapes, in words."""
+    regions: dict[str, RegionStatus]
+    loss: RegionStatus | None = None
+    on_fake_tensors: bool = False
+    needs_values: GraphBreak | None = None
+    """The line at which a step on fake tensors had to stop."""
+    regressions: tuple[Problem, ...] | None = None
+    """What is worse than in the baseline; None without one."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    @property
+    def problems(self) -> list[str]:
+        """One line for each, which starts with its region. With a baseline, only what has got worse."""
+        return list(map(str, self._problems()))
+
+    @property
+    def graphs(self) -> int:
+        """How many different graphs ran, and so how many a backend would have to compile."""
+        return len({number for status in self._statuses().values() for number in status.graphs})
+
+    def save(self, path: FilePath) -> None:
+        """Write a baseline for later checks, as versioned JSON."""
+        from compile_explorer.results.diagnoses.baseline import save_baseline
+
+        save_baseline(self, path)
+
+    def __repr__(self) -> str:
+        lines = [f"Check of {self.workload}", *(f"  {title:<13}{text}" for title, text in rows_of(self))]
+        return "\n".join(map(wording.printable, lines))
+
+    def _statuses(self) -> dict[str, RegionStatus]:
+        return self.regions | ({LOSS: self.loss} if self.loss else {})
+
+    def _problems(self) -> list[Problem]:
+        if line := self.needs_values:
+            remedy = "Check the model with its weights; for one given by name, layers=2 builds random ones."
+            stop = Problem(None, "needs values", f"{line.file}:{line.line}: `{line.source}`. {remedy}")
+            reached = (s for s in self._statuses().items() if s[1].state != "pending")
+            return [stop, *(found for path, status in reached for found in problems_of(path, status))]
+        if self.regressions is not None:
+            return list(self.regressions)
+        return [found for path, status in self._statuses().items() for found in problems_of(path, status)]
+
+
+def problems_of(path: str, status: RegionStatus) -> Iterator[Problem]:
+    for found in status.breaks:
+        yield break_problem(path, found)
+    if status.state == "fell_back":
+        yield Problem(path, "fell back", status.reason)
+    elif status.state == "pending":
+        yield Problem(path, "never called", status.reason or "The step does not call it.")
+    elif status.state == "no_graph":
+        yield Problem(
+            path, "no graph", "Its break leaves all of it eager." if status.breaks else status.reason
+        )
+    elif status.state == "partial" and not status.breaks:
+        yield Problem(path, "ran eager", status.reason)
+
+
+def break_problem(path: str, found: GraphBreak) -> Problem:
+    source = f"`{found.source}`: " if found.source else ""
+    return Problem(path, "graph break", f"{found.file}:{found.line}: {source}{found.cause}")
+
+
+def verdict_of(check: Check) -> str:
+    if check.needs_values:
+        return "incomplete: the step needs real values"
+    if check.ok:
+        return "ok" if check.regressions is None else "ok: nothing is worse than in the baseline"
+    number = wording.count(len(check.problems), "problem")
+    return number if check.regressions is None else f"worse than the baseline: {number}"
+
+
+def rows_of(check: Check) -> list[tuple[str, str]]:
+    """A title and a line each. Regions with the same finding share a line."""
+    statuses = check._statuses()
+    recompiles = [
+        Problem(path, "recompile", found.cause) for path, s in statuses.items() for found in s.recompiles
+    ]
+    notes = dict.fromkeys([*check.notes, *(note for status in statuses.values() for note in status.notes)])
+    states = regions_in_words(list(statuses.values())).partition(": ")[2] or "none"
+    return [
+        ("verdict", verdict_of(check)),
+        ("traced on", "fake tensors" if check.on_fake_tensors else "real tensors"),
+        ("regions", states.replace("never called", "not reached") if check.needs_values else states),
+        ("graphs", f"{check.graphs:,}"),
+        *_grouped(check._problems(), ".problems"),
+        *_grouped(recompiles, ".regions"),
+        *(("note", wording.one_line(note)) for note in notes),
+    ]
+
+
+def _grouped(problems: list[Problem], rest: str) -> list[tuple[str, str]]:
+    places: dict[tuple[str, str], dict[str | None, None]] = {}
+    for problem in problems:
+        places.setdefault((problem.kind, wording.one_line(problem.detail)), {})[problem.path] = None
+    rows = []
+    for (kind, detail), (first, *others) in list(places.items())[:_SHOWN]:
+        where = f"{first or '@root'} and {len(others)} more" if others else first or "@root"
+        rows.append((kind, detail if first is None else f"{where}: {detail}"))
+    if hidden := len(places) - len(rows):
+        rows.append(("", f"and {hidden:,} more; see {rest}"))
+    return rows

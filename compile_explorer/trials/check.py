@@ -1,0 +1,42 @@
+"""`ce.check`: will this plan compile, and does it still?"""
+
+from compile_explorer.files import FilePath
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import require_plan
+from compile_explorer.results.diagnoses.baseline import load_baseline
+from compile_explorer.results.diagnoses.check import Check
+from compile_explorer.runtime.backends import check_settings
+from compile_explorer.sessions.lanes import session_for_a_call
+from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.session import TIME_LIMIT_S, require_workload
+from compile_explorer.sessions.spare_worker import start_spare
+from compile_explorer.worker.jobs.check_job import CheckJob
+from compile_explorer.workloads.weightless import for_tracing
+from compile_explorer.workloads.workload import Workload
+
+
+def check(
+    workload: Workload,
+    plan: Plan,
+    *,
+    baseline: FilePath | None = None,
+    progress: bool = True,
+    in_process: bool = False,
+    time_limit_s: float = TIME_LIMIT_S,
+) -> Check:
+    """Trace `plan` without generating code or timing anything. A model without weights runs on fake tensors.
+
+    Args:
+        baseline: A file that an earlier check's `save` wrote. Only what has got worse is then a problem.
+    """
+    known = None if baseline is None else load_baseline(baseline)
+    for settings in (*(rule.settings for rule in require_plan(plan).rules), plan.function_settings):
+        if settings is not None:
+            check_settings(settings, None)
+    if isinstance(require_workload(workload).model, str) and not in_process:
+        start_spare()
+    with (
+        shown_progress(progress) as show,
+        session_for_a_call(for_tracing(workload), in_process, time_limit_s) as session,
+    ):
+        return session.start(CheckJob(plan, known), show).wait()

@@ -1,0 +1,54 @@
+"""In the Results tab: what a check or a blame found, and the click that follows from wrong outputs."""
+
+from functools import partial
+
+from compile_explorer.reports.markup import note, tag
+from compile_explorer.results.diagnoses import blame, check
+from compile_explorer.ui.model.state import State
+from compile_explorer.ui.widgets.kit import Kit, set_visible
+from compile_explorer.ui.widgets.texts import by_cell
+
+
+class DiagnosisPanel:
+    def __init__(self, kit: Kit) -> None:
+        self.kit, jobs = kit, kit.controls.jobs
+        self.find = kit.button(
+            "Find the wrong layer",
+            "Give each region eager's own inputs, and compare",
+            partial(jobs.click, jobs.blame_like_the_trial),
+            "ce-primary",
+        )
+        self.accept = kit.button(
+            "Leave the culprits eager", "Take the proposed plan", self._accept, "ce-primary"
+        )
+        self.offers = kit.line(self.find, self.accept)
+
+    def draw(self, state: State) -> None:
+        activity = state.activity if state.activity and state.activity.plan == state.plan else None
+        is_wrong = bool(activity and activity.result and activity.result.matches_eager is False)
+        has_proposal = bool(
+            activity and isinstance(activity.diagnosis, blame.Blame) and activity.diagnosis.plan != state.plan
+        )
+        set_visible(self.find, is_wrong)
+        set_visible(self.accept, has_proposal)
+        set_visible(self.offers, is_wrong or has_proposal)
+
+    def _accept(self) -> None:
+        if found := self.kit.store.state.blame:
+            self.kit.controls.editor.set_plan(found.plan)
+
+
+def diagnosis_text(found: check.Check | blame.Blame) -> str:
+    if isinstance(found, check.Check):
+        title, (_, verdict), *rows = "Check", *check.rows_of(found)
+        is_fine = found.ok
+    else:
+        title, (_, verdict), *rows = "Blame", *blame.rows_of(found)
+        is_fine = not found.faults and found.matches_eager is not False
+    headline = note(f"{'✓' if is_fine else '✕'} {title}: {verdict}", "plain" if is_fine else "error")
+    return headline + diagnosis_rows(rows) + tag("p", found.workload, "ce-soft ce-facts")
+
+
+def diagnosis_rows(rows: list[tuple[str, str]]) -> str:
+    cells = "".join(tag("dt", title, "ce-soft") + tag("dd", by_cell(text)) for title, text in rows)
+    return f'<dl class="ce-findings">{cells}</dl>'

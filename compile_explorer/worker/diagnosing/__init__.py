@@ -1,0 +1,1 @@
+"""What the jobs of `ce.check` and `ce.blame` are built from."""

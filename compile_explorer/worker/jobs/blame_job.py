@@ -1,0 +1,94 @@
+"""Finding the regions that are wrong by themselves, and the plan without them."""
+
+from dataclasses import dataclass, replace
+
+from compile_explorer.errors import ExplorerError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import resolve
+from compile_explorer.protocol.context import Context
+from compile_explorer.protocol.failures import ran_out_of_memory, summary
+from compile_explorer.protocol.limits import require_tolerance
+from compile_explorer.results.diagnoses.blame import Blame
+from compile_explorer.structure.selector_syntax import is_plain
+from compile_explorer.torch_private.measuring.trials import empty_compile_caches
+from compile_explorer.worker.diagnosing.examining import examine, narrowed, with_causes
+from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
+from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled
+from compile_explorer.worker.stepping.steps import Steps, prepared_steps
+
+_THE_LOSS = "The whole step matches eager once the loss runs eager, so the proposal compiles no functions."
+_BETWEEN_REGIONS = (
+    "The whole step differs although no region left is wrong by itself. Small errors may add up, or what one "
+    "region returns may be overwritten later. Try a smaller rtol, and look at the largest errors."
+)
+
+
+@dataclass(frozen=True)
+class BlameJob:
+    """See `ce.blame`."""
+
+    plan: Plan
+    rtol: float | None = None
+
+    def __post_init__(self) -> None:
+        require_tolerance(self.rtol)
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return (self.plan,)
+
+    def run(self, context: Context) -> Blame:
+        with context.exclusive(), prepared_steps(context) as steps, empty_compile_caches():
+            forget_compiled(context)
+            return self._blame(steps)
+
+    def _blame(self, steps: Steps) -> Blame:
+        context, regions = steps.context, resolve(steps.tree, self.plan)
+        context.progress("Giving each region eager's inputs")
+        with Pairing(steps) as pairing:
+            found = examine(pairing, self.plan, self.rtol)
+            statuses = pairing.applied.status()
+            pairing.report = False
+            context.progress("Comparing the whole step")
+            matches = mended = self._matches(pairing, self.plan)
+            proposal, notes = _with_eager(self.plan, list(found.faults)), []
+            if found.faults:
+                mended = self._matches(pairing, proposal)
+            if mended is False and proposal.function_settings:
+                without = replace(proposal, function_settings=None)
+                if self._matches(pairing, without):
+                    proposal, mended, notes = without, True, [_THE_LOSS]
+            faults = found.faults and narrowed(pairing, regions, found.faults, self.rtol)
+            faults = faults and with_causes(pairing, regions, faults, self.rtol)
+        notes += [_BETWEEN_REGIONS] * (mended is False)
+        notes += [note for status in statuses.values() for note in status.notes]
+        return Blame(
+            workload=steps.subject.describe(),
+            faults=faults,
+            errors=found.errors,
+            not_compared=found.not_compared,
+            regions=statuses,
+            matches_eager=matches,
+            plan=proposal,
+            plan_matches_eager=mended,
+            notes=tuple(dict.fromkeys((*context.notes, *notes))),
+        )
+
+    def _matches(self, pairing: Pairing, plan: Plan) -> bool | None:
+        pairing.use(plan)
+        try:
+            found = compare_with_eager(pairing, self.rtol)
+        except Exception as error:
+            if isinstance(error, ExplorerError) or ran_out_of_memory(error):
+                raise
+            pairing.steps.context.notice(
+                f"The whole step raises {summary(error)}, which it does not in eager."
+            )
+            return False
+        return (compare_without_dropout(pairing.steps, plan, self.rtol) if found.is_random else found).matches
+
+
+def _with_eager(plan: Plan, paths: list[str]) -> Plan:
+    if not paths:
+        return plan
+    return plan.eager(", ".join(path or "@root" for path in paths) if all(map(is_plain, paths)) else paths)

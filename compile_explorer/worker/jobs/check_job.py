@@ -1,0 +1,97 @@
+"""Tracing a plan: steps run until nothing compiles any more, and none is timed."""
+
+from dataclasses import dataclass, replace
+
+from compile_explorer.errors import WorkloadError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.protocol.context import Context
+from compile_explorer.results.diagnoses.baseline import Baseline, compared
+from compile_explorer.results.diagnoses.check import Check
+from compile_explorer.results.events import RegionUpdate
+from compile_explorer.runtime.status import GraphBreak, RegionStatus
+from compile_explorer.torch_private.measuring.fakes import needs_values
+from compile_explorer.torch_private.measuring.trials import own_shape_history
+from compile_explorer.worker.diagnosing.fake_steps import fake_steps, line_of
+from compile_explorer.worker.diagnosing.tracing_plans import only_tracing, unmarked
+from compile_explorer.worker.stepping.pairing import MOST_RECOMPILES, Pairing, forget_compiled
+from compile_explorer.worker.stepping.steps import Steps, prepared_steps, rejections_explained
+from compile_explorer.workloads.randomness import own_randomness, seed_step
+from compile_explorer.workloads.subject import load_subject
+from compile_explorer.workloads.weightless import Weightless, with_weights
+
+
+@dataclass(frozen=True)
+class CheckJob:
+    """See `ce.check`."""
+
+    plan: Plan
+    baseline: Baseline | None = None
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return (only_tracing(self.plan),)
+
+    def run(self, context: Context) -> Check:
+        workload = context.subject.workload
+        if not isinstance(workload, Weightless):
+            with context.exclusive(), prepared_steps(context) as steps:
+                return self._trace(steps, on_fakes=False)
+        with fake_steps(context) as steps:
+            found = self._trace(steps, on_fakes=True)
+        if not (found.needs_values and workload.layers):
+            return found
+        context.progress("Building random weights, since the step needs values")
+        with own_randomness():
+            host = replace(context.host, subject=load_subject(with_weights(workload)))
+        return self.run(replace(context, host=host))
+
+    def _trace(self, steps: Steps, on_fakes: bool) -> Check:
+        context, stopped_at = steps.context, None
+        context.progress("Tracing")
+        forget_compiled(context)
+
+        def tell(status: RegionStatus, compiling: bool) -> None:
+            context.emit(RegionUpdate(unmarked(status), compiling))
+
+        with own_shape_history(), Pairing(steps, report=False) as pairing:
+            try:
+                if on_fakes:
+                    steps.prepare()
+                pairing.use(self.plans[0])
+                pairing.applied.watch(tell)
+                _run_until_steady(pairing)
+            except WorkloadError as error:
+                if not (on_fakes and (stopped_at := _line_that_needs_values(error))):
+                    raise
+            regions, loss = pairing.applied.status(), pairing.loss_status()
+        found = Check(
+            plan=self.plan,
+            workload=context.subject.describe(),
+            regions={path: unmarked(status) for path, status in regions.items()},
+            loss=loss and unmarked(loss),
+            on_fake_tensors=on_fakes,
+            needs_values=stopped_at,
+            notes=tuple(context.notes),
+        )
+        return found if self.baseline is None else compared(found, self.baseline, steps.tree.nodes)
+
+
+def _run_until_steady(pairing: Pairing) -> None:
+    """A guard that fails in every step only shows as a fallback after several."""
+    steps = pairing.steps
+    for number in range(MOST_RECOMPILES):
+        before = pairing.compilations()
+        seed_step(
+            number, steps.subject.device
+        )  # Layers may be dropped at random, and a baseline has to be stable.
+        for index in range(len(steps.batches)):
+            steps.context.check_cancelled()
+            with rejections_explained(steps, index):
+                steps.run(index)
+        if pairing.compilations() == before:
+            return
+    steps.context.notice(f"It still compiled after {MOST_RECOMPILES} steps, where the check stopped.")
+
+
+def _line_that_needs_values(error: WorkloadError) -> GraphBreak | None:
+    return line_of(error.__cause__) if error.__cause__ and needs_values(error.__cause__) else None

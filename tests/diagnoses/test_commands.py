@@ -1,0 +1,66 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import compile_explorer as ce
+from compile_explorer.cli.main import app
+from tests.diagnoses.blocks import Plain, Printing, rows, stack
+
+
+class Undefined(Plain):
+    def forward(self, x):
+        return super().forward(x) * (torch.nan if torch.compiler.is_compiling() else 1)
+
+
+def with_a_break():
+    return stack(Plain, Printing), rows()
+
+
+def with_a_fault():
+    return stack(Plain, Undefined), rows()
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    monkeypatch.chdir(tmp_path)
+
+    def run(command, model, *arguments, code=0):
+        model = model if isinstance(model, str) else f"tests.diagnoses.test_commands:{model.__name__}"
+        finished = CliRunner().invoke(
+            app, [command, model, "--in-process", *arguments], catch_exceptions=False
+        )
+        assert finished.exit_code == code, finished.output
+        return finished.stdout
+
+    return run
+
+
+def test_check_exits_3_until_the_baseline_knows_the_problem(run):
+    assert 'print(end="")' in run("check", with_a_break, "--plan", "*", "--save", "ok.json", code=3)
+    data = json.loads(run("check", with_a_break, "--plan", "*", "--baseline", "ok.json", "--json"))
+    assert (data["ok"], data["problems"], data["graphs"], data["regions"]["1"]["state"]) == (
+        True,
+        [],
+        3,
+        "partial",
+    )
+    run("check", with_a_break, "--plan", "*", "--baseline", "absent.json", code=2)
+
+
+def test_check_takes_a_name_and_layers(run, config_only):
+    assert (
+        len(json.loads(run("check", config_only, "--layers", "2", "--backend", "eager", "--json"))["regions"])
+        == 2
+    )
+
+
+def test_blame_exits_3_for_a_culprit_and_saves_a_plan_without_one(run):
+    arguments = ["--plan", "*", "--backend", "eager", "--save-plan", "plan.json", "--json"]
+    data = json.loads(run("blame", with_a_fault, *arguments, code=3))
+    assert (data["culprits"], data["errors"]) == (["1"], {"0": 0, "1": "Infinity"})
+    assert ce.Plan.load("plan.json") == ce.Plan().compile("*", backend="eager").eager("1")
+    assert "no culprit among 1 region" in run("blame", with_a_fault, "--plan", "plan.json", "--rtol", "1e-3")
