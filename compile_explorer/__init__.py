@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from compile_explorer.trials.nsys import nsys_command
     from compile_explorer.trials.profile import profile
     from compile_explorer.trials.tune import tune
+    from compile_explorer.ui.monitoring.monitor import monitor
     from compile_explorer.ui.opening import explore
     from compile_explorer.workloads.workload import Workload
 
@@ -43,6 +44,7 @@ _HOMES = {
     "compiled_copy": "runtime.copies",
     "explore": "ui.opening",
     "measure": "trials.measure",
+    "monitor": "ui.monitoring.monitor",
     "nsys_command": "trials.nsys",
     "profile": "trials.profile",
     "tune": "trials.tune",
@@ -66,6 +68,7 @@ __all__ = [
     "explore",
     "find_repeats",
     "measure",
+    "monitor",
     "nsys_command",
     "profile",
     "recipes",

@@ -63,10 +63,10 @@ class Jupyter:
         )
         self.page.locator("#jupyterlab-splash").wait_for(state="detached")
 
-    def run_cell(self, source: str, index: int = 0) -> Locator:
-        """Put `source` in a cell, run it to its end, and give the cell."""
+    def run_cell(self, source: str, index: int = 0, wait: bool = True) -> Locator:
+        """Put `source` in a cell, run it, by default to its end, and give the cell."""
         self.page.evaluate(
-            """async ([source, index]) => {
+            """async ([source, index, wait]) => {
                 const notebook = jupyterapp.shell.currentWidget.content;
                 while (notebook.widgets.length <= index) {
                     notebook.model.sharedModel.addCell({cell_type: "code", metadata: {trusted: true}});
@@ -74,9 +74,10 @@ class Jupyter:
                 notebook.widgets[index].model.sharedModel.setSource(source);
                 notebook.deselectAll();
                 notebook.activeCellIndex = index;
-                await jupyterapp.commands.execute("notebook:run-cell");
+                const running = jupyterapp.commands.execute("notebook:run-cell");
+                if (wait) await running;
             }""",
-            [source, index],
+            [source, index, wait],
         )
         cell = self.page.locator(".jp-Notebook .jp-Cell").nth(index)
         if "Traceback (most recent call last)" in (text := cell.inner_text()):

@@ -9,7 +9,7 @@ import typer
 
 import compile_explorer as ce
 from compile_explorer.cli import options as o
-from compile_explorer.cli import tree_listing
+from compile_explorer.cli import running, tree_listing
 from compile_explorer.cli.answers import Answer, Exit, answering
 from compile_explorer.cli.diagnoses import blame_answer, check_answer
 from compile_explorer.cli.doctor import run_checks
@@ -20,9 +20,9 @@ from compile_explorer.cli.models import (
     load_structure,
     load_workload,
     own_plan,
-    read_dimension_options,
 )
-from compile_explorer.errors import PlanError, SelectorError, TrialError
+from compile_explorer.cli.models import plan_settings as _settings
+from compile_explorer.errors import SelectorError, TrialError
 from compile_explorer.plans.file_format import plan_to_data
 from compile_explorer.results.comparison_file import comparison_to_data
 from compile_explorer.results.ranking import MOST_STEPS
@@ -50,8 +50,13 @@ app = typer.Typer(
 
 def main() -> None:
     # On Windows a redirected stream has a code page that lacks the tree's lines.
-    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
-    app(prog_name="compile-explorer")
+    if sys.argv[1:2] != ["run"]:
+        sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    try:
+        app(prog_name="compile-explorer")
+    except running.Interrupted:
+        sys.excepthook = lambda *printed_already: None
+        raise KeyboardInterrupt from None
 
 
 @app.command()
@@ -279,6 +284,9 @@ def profile(
     return Answer(found.table(rows), data | {"plan": plan_to_data(chosen)}, code, {found.save_trace: trace})
 
 
+app.command(context_settings=running.SETTINGS)(running.run)
+
+
 @app.command()
 @answering
 def check(
@@ -389,17 +397,6 @@ def _workload(
     return load_workload(
         model, kind=kind and kind.value, dtype=dtype, device=device, autocast=autocast, **sizes
     )
-
-
-def _settings(
-    backend: str | None, mode: str | None, dynamic: bool | None, dimensions: list[str] | None, fullgraph: bool
-) -> dict[str, Any]:
-    """The keywords of `Plan.compile` that were given."""
-    if dimensions and dynamic is not None:
-        raise PlanError("Give either --dynamic-dims, or --dynamic or --no-dynamic.")
-    chosen = read_dimension_options(dimensions) if dimensions else dynamic
-    settings = {"backend": backend, "mode": mode, "dynamic": chosen, "fullgraph": fullgraph or None}
-    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _plans(words: list[str], backends: list[str], settings: dict[str, Any]) -> dict[str, ce.Plan]:

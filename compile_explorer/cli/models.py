@@ -54,6 +54,17 @@ def is_plan_file(word: str) -> bool:
     return word.lower().endswith(".json")
 
 
+def plan_settings(
+    backend: str | None, mode: str | None, dynamic: bool | None, dimensions: list[str] | None, fullgraph: bool
+) -> dict[str, Any]:
+    """The keywords of `Plan.compile` that were given."""
+    if dimensions and dynamic is not None:
+        raise PlanError("Give either --dynamic-dims, or --dynamic or --no-dynamic.")
+    chosen = read_dimension_options(dimensions) if dimensions else dynamic
+    settings = {"backend": backend, "mode": mode, "dynamic": chosen, "fullgraph": fullgraph or None}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
 def load_plan(word: str, settings: dict[str, Any]) -> Plan:
     """A preset's name, a plan file, or else a selector. `OWN` is eager until `own_plan` has the model."""
     if word not in ("eager", OWN) and not is_plan_file(word):

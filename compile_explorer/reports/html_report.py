@@ -34,7 +34,7 @@ def overview(results: Mapping[str, Result], failures: Mapping[str, str]) -> str:
         picture = b64encode(png(break_even_figure(results), transparent=False)).decode()
         alt = escape(f"Total time against number of steps. {conclusion}")
         parts += [
-            _table(comparison_table.rows(results)),
+            table(comparison_table.rows(results)),
             f'<img src="data:image/png;base64,{picture}" alt="{alt}" width="720" style="max-width: 100%">',
         ]
     parts += [tag("p", remark) for remark in comparison_table.remarks(results, failures)]
@@ -52,10 +52,14 @@ def page(results: Mapping[str, Result], failures: Mapping[str, str]) -> str:
     ]
     body += [tag("h2", name) + _details(result) for name, result in results.items()]
     body += [tag("h2", name) + tag("pre", failure) for name, failure in failures.items()]
+    return document(workload, body)
+
+
+def document(title: str, body: Sequence[str]) -> str:
     head = [
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        tag("title", f"compile-explorer: {workload}"),
+        tag("title", f"compile-explorer: {title}"),
         f"<style>{_STYLE}</style>",
     ]
     return "\n".join(
@@ -88,26 +92,26 @@ def _details(result: Result) -> str:
     ]
     return (
         tag("pre", f"plan = {result.plan!r}")
-        + _table(figures)
-        + _folded(
+        + table(figures)
+        + folded(
             wording.count(len(regions), "region"),
             [("Region", "State", "Backend", "Compile", "Why"), *regions],
         )
         + (
-            _folded(batches_in_words(batches), [TITLES, *batch_rows(batches, _MOST_BATCHES)])
+            folded(batches_in_words(batches), [TITLES, *batch_rows(batches, _MOST_BATCHES)])
             if len(batches) > 1
             else ""
         )
         + (tag("p", advice(result.plan, result.suggested_plan)) if result.suggested_plan else "")
-        + _folded("Environment", [("Setting", "Value"), *environment])
+        + folded("Environment", [("Setting", "Value"), *environment])
     )
 
 
-def _folded(title: str, rows: Sequence[Sequence[str]]) -> str:
-    return f"<details>{tag('summary', title)}{_table(rows)}</details>"
+def folded(title: str, rows: Sequence[Sequence[str]]) -> str:
+    return f"<details>{tag('summary', title)}{table(rows)}</details>"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def table(rows: Sequence[Sequence[str]]) -> str:
     def row(cells: Sequence[str], name: str) -> str:
         return (
             "<tr>"

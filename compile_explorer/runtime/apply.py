@@ -6,7 +6,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -15,7 +15,7 @@ from torch import nn
 from compile_explorer.errors import ExplorerWarning, ModelError, PlanError, SelectorError, did_you_mean
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
-from compile_explorer.runtime import freezing
+from compile_explorer.runtime import freezing, in_force
 from compile_explorer.runtime.attaching.attachment import Attachment, inner_forward
 from compile_explorer.runtime.attaching.changes import Changes
 from compile_explorer.runtime.attaching.side_entrances import (
@@ -37,7 +37,7 @@ from compile_explorer.torch_private.modules import without_lasting_marks
 if TYPE_CHECKING:
     from compile_explorer.runtime.region import RegionRunner
 
-_in_force: "weakref.WeakSet[Applied]" = weakref.WeakSet()
+_in_force: "weakref.WeakSet[Applied]" = in_force.plans
 originals: weakref.WeakKeyDictionary[nn.Module, nn.Module] = weakref.WeakKeyDictionary()
 """For each `compiled_copy`, the model that it was made from."""
 
@@ -76,7 +76,7 @@ class Applied:
         )
         self._attachments: list[Attachment] = []
         self._cleanup = ExitStack()
-        self._was_on_already = False
+        self._was_on_already = self._is_undone = False
         self._keep_on_exit: list[bool] = []
 
     @property
@@ -113,9 +113,14 @@ class Applied:
         """Calls `watcher(status, compiling)` when a region starts to compile, and when its state may change."""
         self._observers.watchers.append(watcher)
 
-    def step(self) -> AbstractContextManager[None]:
-        """Makes its body one step, for NVTX and CUDA graphs: several calls or models, or a backward."""
-        return self._marks.step()
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Makes its body one step, for NVTX, CUDA graphs and a monitor: several calls or models, or a backward."""
+        with ExitStack() as stack:
+            for follower in list(in_force.step_followers):
+                stack.enter_context(follower.drawn_step(self._module))
+            stack.enter_context(self._marks.step())
+            yield
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -137,6 +142,7 @@ class Applied:
 
     def undo(self) -> None:
         """Makes the model eager again. Its graphs are kept for the next `apply`."""
+        self._is_undone = True
         _in_force.discard(self)
         self._cleanup.close()
 
@@ -257,8 +263,13 @@ def plans_set_aside(model: nn.Module) -> Iterator[None]:
         for applied in [applied for applied in _in_force if applied._reaches(modules)]:
             stack.enter_context(applied.paused())
             _in_force.discard(applied)
-            stack.callback(_in_force.add, applied)
+            stack.callback(_put_back, applied)
         yield
+
+
+def _put_back(applied: Applied) -> None:
+    if not applied._is_undone:
+        _in_force.add(applied)
 
 
 def forget_graphs(model: nn.Module) -> None:

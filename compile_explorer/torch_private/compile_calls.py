@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compile_explorer.torch_private.modules import is_compile_wrapper, method_compiled_in
+from compile_explorer.torch_private.modules import is_compile_wrapper, method_compiled_in, without_gates
 
 
 def compiled_functions(module: nn.Module) -> Iterator[Any]:
@@ -16,7 +16,10 @@ def compiled_functions(module: nn.Module) -> Iterator[Any]:
     if is_compile_wrapper(module):
         found = [attributes.get("_forward", attributes.get("forward"))]  # A lazy module's has moved.
     else:
-        found = [attributes.get("_compiled_call_impl"), *filter(method_compiled_in, attributes.values())]
+        found = [
+            without_gates(attributes.get("_compiled_call_impl")),
+            *filter(method_compiled_in, attributes.values()),
+        ]
     for function in found:
         if hasattr(function, "_torchdynamo_orig_callable") and not hasattr(function, "_torchdynamo_disable"):
             yield function

@@ -13,13 +13,13 @@ except ImportError:
 CAN_TELL_IF_TRACED = comptime is not None
 
 
-def never_compile(function: Callable[..., Any]) -> None:
+def never_compile(function: Callable[..., Any], callees_too: bool = True) -> None:
     """Keeps an enclosing compiled call from treating `function`, or what it calls, as its own frames."""
     # Without the hook no plan is applied, and `ce.apply` says why.
     if support.why_no_frame_hook() is None:
         from compile_explorer.torch_private import frames
 
-        frames.never_compile(function)
+        frames.never_compile(function, callees_too)
 
 
 def tell_if_traced(listener: Any) -> None:

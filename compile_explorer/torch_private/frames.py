@@ -96,7 +96,7 @@ class Frame:
         with (
             _dynamo_settings(settings),
             backward.compiled_with_forward(),
-            _recording_breaks(self.breaks),
+            recording_breaks(self.breaks),
         ):
             self._converted = self._convert()
         return CompiledCode(self._converted) if self._converted.guarded_code else None
@@ -211,9 +211,9 @@ def is_set(setting: str) -> bool:
     return bool(getattr(torch._dynamo.config, setting, False))
 
 
-def never_compile(function: Callable[..., Any]) -> None:
+def never_compile(function: Callable[..., Any], callees_too: bool = True) -> None:
     """Keeps a compiled call from treating `function`, or what it calls, as its own frames."""
-    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    skip = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP if callees_too else FrameAction.DEFAULT)
     c_eval_frame.set_code_exec_strategy(function.__code__, skip)
 
 
@@ -255,7 +255,7 @@ def _eager_once(callees: Any) -> ConvertFrameReturn:
 
 
 @contextmanager
-def _recording_breaks(breaks: list[Break]) -> Iterator[None]:
+def recording_breaks(breaks: list[Break]) -> Iterator[None]:
     # A break before a frame's first operation gives no graph, so a backend never hears of it.
     translator = symbolic_convert.InstructionTranslatorBase
     log = translator.log_graph_break

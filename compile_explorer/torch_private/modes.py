@@ -45,6 +45,16 @@ def why_eager() -> str | None:
     return None
 
 
+def is_replay() -> bool:
+    """Whether a call is none of the program's steps: a tracer's, a transform's, or a checkpoint's recomputation."""
+    return (
+        torch._C._current_graph_task_id() != -1
+        or peek_interpreter_stack() is not None
+        or is_jit_tracing()
+        or torch.compiler.is_exporting()
+    )
+
+
 def stance() -> str:
     """What `torch.compiler.set_stance` has set."""
     in_force = eval_frame._stance

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, cast
 
 from torch import Tensor, nn
@@ -13,6 +13,10 @@ from torch import Tensor, nn
 _MARK = "_dynamo_static_input_type"
 REPLICATE = "_replicate_for_data_parallel"
 """The method that makes `DataParallel`'s shallow copies."""
+CALL_IMPLS = ("_call_impl", "_compiled_call_impl")
+"""Where a call of a module goes before its hooks run: to the second, if `Module.compile()` has set that."""
+BASE_CALL = "_wrapped_call_impl"
+"""The method that chooses between them, after a class's own `__call__`."""
 
 
 class ComputedChildren(nn.Module):
@@ -69,6 +73,18 @@ def is_compiled(module: nn.Module) -> bool:
     return is_compile_wrapper(module) or module._compiled_call_impl is not None
 
 
+def is_suspended(module: nn.Module) -> bool:
+    """Whether `compile_suspended` is making this wrapper of `torch.compile` run eager."""
+    return is_compile_wrapper(module) and vars(module).get("forward") == cast(Any, module)._orig_mod.__call__
+
+
+def without_gates(compiled: Any) -> Any:
+    """What `Module.compile()` has set is a function. A monitor puts methods around it."""
+    while type(compiled) is MethodType and hasattr(compiled, "__wrapped__"):
+        compiled = compiled.__wrapped__
+    return compiled
+
+
 def method_compiled_in(value: object) -> Any:
     """The module's method inside `model.forward = torch.compile(model.forward)`; None for anything else."""
     marks = vars(value) if type(value) is FunctionType else {}
@@ -101,6 +117,7 @@ def compile_suspended(module: nn.Module) -> Iterator[None]:
     else:
         name, eager = "_compiled_call_impl", None
     compiled, attributes[name] = attributes[name], eager
+    compiled = without_gates(compiled) if eager is None else compiled
     try:
         yield
     finally:

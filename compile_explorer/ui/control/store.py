@@ -33,6 +33,8 @@ class Store:
         # Clicks, cells and the session each arrive on a thread of their own.
         self.lock = threading.RLock()
         self.on_redraw: Callable[[Urgency], None] = lambda urgency: None
+        self.own_plot: Callable[[Any], None] | None = None
+        """Draws on the axes below the tree in the saved picture, for a monitor."""
         self.unraised: Exception | None = None
         """An error that had no caller to reach. The next `wait()` raises it."""
 

@@ -26,7 +26,7 @@ from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.sessions.pool import Advance
 from compile_explorer.structure.tree import ModuleTree
 
-Kind = Literal["trial", "live", "tune", "profile", "check", "blame"]
+Kind = Literal["trial", "live", "tune", "profile", "check", "blame", "monitor"]
 KEPT_SAMPLES = 3000
 
 
@@ -98,7 +98,7 @@ class Activity:
             return "never_called"
         if self.diagnosis and not (isinstance(self.diagnosis, Check) and self.diagnosis.needs_values):
             return "never_called"
-        return "pending" if self.running else "stopped"
+        return "pending" if self.running or self.kind == "monitor" else "stopped"
 
     def compile_s(self, path: str) -> float:
         """What a region has spent on compiling, the compile under way included."""

@@ -40,9 +40,9 @@ class Latencies:
 
 def draw_compile_times(axes: Axes, bars: Sequence[CompileBar], theme: Theme) -> None:
     """Each bar has its label above it, where a long path has room."""
-    _style(axes, theme, "Compile time by region", "seconds", grid="x")
+    style(axes, theme, "Compile time by region", "seconds", grid="x")
     if not bars:
-        _say(axes, theme, "the plan compiles nothing")
+        say(axes, theme, "the plan compiles nothing")
         return
     rows = _folded(bars)
     for place, bar in enumerate(rows):
@@ -55,7 +55,7 @@ def draw_compile_times(axes: Axes, bars: Sequence[CompileBar], theme: Theme) -> 
         label = "   ".join(part for part in parts if part)
         axes.text(0, place - 0.24, label, size=8, color=theme.text, parse_math=False)
     axes.set_ylim(max(len(rows), 3.5) - 0.6, -0.8)
-    _scale(axes.xaxis, axes.set_xlim, 0, max(bar.seconds for bar in rows) or 1)
+    scale(axes.xaxis, axes.set_xlim, 0, max(bar.seconds for bar in rows) or 1)
 
 
 def _folded(bars: Sequence[CompileBar]) -> list[CompileBar]:
@@ -73,9 +73,9 @@ def _folded(bars: Sequence[CompileBar]) -> list[CompileBar]:
 
 def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
     """Dots are single steps, and the lines are their running medians."""
-    _style(axes, theme, "Step latency (ms)", "step", grid="y")
+    style(axes, theme, "Step latency (ms)", "step", grid="y")
     if not latencies.plan_ms:
-        _say(axes, theme, "no step has been timed")
+        say(axes, theme, "no step has been timed")
         return
     steps = latencies.steps
     changes = [(step, label) for step, label in latencies.changes if steps[0] <= step <= steps[-1]]
@@ -101,12 +101,16 @@ def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
         axes.text(
             step - 0.5, 0.99, f" {label}", transform=place, size=7, color=theme.text, va="top", clip_on=True
         )
-    _scale(axes.xaxis, axes.set_xlim, steps[0] - 1, steps[-1] + 1, integer=True)
-    _scale(axes.yaxis, axes.set_ylim, 0, 1.25 * highest)
+    scale(axes.xaxis, axes.set_xlim, steps[0] - 1, steps[-1] + 1, integer=True)
+    scale(axes.yaxis, axes.set_ylim, 0, 1.25 * highest)
+    legend_below(axes, theme, columns=2)
+
+
+def legend_below(axes: Axes, theme: Theme, columns: int) -> None:
     axes.legend(
         loc="upper right",  # Below the axis, where no title is in its way.
         bbox_to_anchor=(1, -0.125),
-        ncols=2,
+        ncols=columns,
         frameon=False,
         fontsize=8,
         labelcolor=theme.text,
@@ -116,7 +120,7 @@ def draw_latencies(axes: Axes, latencies: Latencies, theme: Theme) -> None:
     )
 
 
-def _scale(
+def scale(
     axis: Axis, set_limits: Callable[[float, float], object], low: float, high: float, integer: bool = False
 ) -> None:
     """The limits are ticks, so that the scale holds still while a live plot fills."""
@@ -125,7 +129,7 @@ def _scale(
     set_limits(ticks[0], ticks[-1])
 
 
-def _style(axes: Axes, theme: Theme, title: str, unit: str, grid: str) -> None:
+def style(axes: Axes, theme: Theme, title: str, unit: str, grid: str) -> None:
     # A title with no height of its own makes matplotlib measure every label.
     axes.set_title(title, loc="left", y=1, size=9.5, weight="bold", color=theme.text)
     axes.set_xlabel(unit, size=8, color=theme.text, labelpad=2, loc="left")
@@ -140,7 +144,7 @@ def _style(axes: Axes, theme: Theme, title: str, unit: str, grid: str) -> None:
     (axes.xaxis if grid == "x" else axes.yaxis).grid(True, color=theme.lines, lw=0.6)
 
 
-def _say(axes: Axes, theme: Theme, text: str) -> None:
+def say(axes: Axes, theme: Theme, text: str) -> None:
     axes.xaxis.set_visible(False)
     axes.yaxis.set_visible(False)
     axes.text(0.5, 0.5, text, transform=axes.transAxes, ha="center", size=9, color=theme.text, alpha=0.7)

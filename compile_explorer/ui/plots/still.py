@@ -1,9 +1,11 @@
 """The explorer as one picture, for a notebook that is opened without a kernel."""
 
 import textwrap
+from collections.abc import Callable, Mapping
 from colorsys import hls_to_rgb
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from compile_explorer.reports.theme import LIGHT, png
@@ -19,11 +21,14 @@ _LETTER = 0.07  # One letter of the fixed-width font, which is drawn in whole pi
 _LETTERS_IN_A_LINE = 130
 
 
-def picture(title: str, outline: Outline, state: State) -> bytes:
-    return png(figure(title, outline, state), dpi=100, transparent=False)
+Plot = Callable[[Axes], None]
 
 
-def figure(title: str, outline: Outline, state: State) -> Figure:
+def picture(title: str, outline: Outline, state: State, own_plot: Plot | None = None) -> bytes:
+    return png(figure(title, outline, state, own_plot), dpi=100, transparent=False)
+
+
+def figure(title: str, outline: Outline, state: State, own_plot: Plot | None = None) -> Figure:
     sheet = _Sheet()
     sheet.write(_MARGIN, title, 11, weight="bold")
     sheet.down(0.35)
@@ -45,6 +50,8 @@ def figure(title: str, outline: Outline, state: State) -> Figure:
     if activity and activity.has_plots:
         sheet.paragraph(_heading("Measured" if activity.result else "No verdict", activity, state))
         _draw_trial(sheet, activity)
+    if own_plot:
+        sheet.plot({(0.06, 0.9): own_plot})
     return sheet.finished()
 
 
@@ -54,7 +61,7 @@ class _Sheet:
     def __init__(self) -> None:
         self._y = 0.25
         self._texts: list[tuple[float, float, str, dict[str, Any]]] = []
-        self._plotted: tuple[float, Activity] | None = None
+        self._plotted: tuple[float, Mapping[tuple[float, float], Plot]] | None = None
 
     def down(self, inches: float) -> None:
         self._y += inches
@@ -69,9 +76,10 @@ class _Sheet:
             self.write(_MARGIN, line)
             self.down(_LINE)
 
-    def plot(self, activity: Activity) -> None:
+    def plot(self, plots: Mapping[tuple[float, float], Plot]) -> None:
+        """Each by its left edge and width."""
         self.down(_PLOTS)
-        self._plotted = (self._y, activity)
+        self._plotted = (self._y, plots)
 
     def finished(self) -> Figure:
         height = self._y
@@ -81,14 +89,10 @@ class _Sheet:
                 x / _WIDTH, 1 - y / height, text, va="center", color=LIGHT.text, parse_math=False, **style
             )
         if self._plotted:
-            end, activity = self._plotted
+            end, plots = self._plotted
             bottom, tall = (height - end + 0.45) / height, (_PLOTS - 0.75) / height
-            left, right = (
-                sheet.add_axes((0.02, bottom, 0.44, tall)),
-                sheet.add_axes((0.56, bottom, 0.42, tall)),
-            )
-            figures.draw_compile_times(left, summary.compile_bars(activity), LIGHT)
-            figures.draw_latencies(right, summary.latencies(activity), LIGHT)
+            for (left, width), draw in plots.items():
+                draw(sheet.add_axes((left, bottom, width, tall)))
         return sheet
 
 
@@ -117,4 +121,11 @@ def _draw_trial(sheet: _Sheet, activity: Activity) -> None:
         for number, tile in enumerate(tiles):
             sheet.write(_MARGIN + number * 1.8, getattr(tile, field), size, weight=weight)
         sheet.down(_LINE)
-    sheet.plot(activity)
+    sheet.plot(
+        {
+            (0.02, 0.44): lambda axes: figures.draw_compile_times(
+                axes, summary.compile_bars(activity), LIGHT
+            ),
+            (0.56, 0.42): lambda axes: figures.draw_latencies(axes, summary.latencies(activity), LIGHT),
+        }
+    )

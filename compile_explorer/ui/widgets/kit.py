@@ -66,6 +66,9 @@ class Kit:
 
         return handle
 
+    def owns(self, model_id: str) -> bool:
+        return any(widget.comm and widget.model_id == model_id for widget in self._widgets)
+
     def changed(self, key: object, *inputs: object) -> bool:
         """Whether the part named `key` was last drawn from other inputs."""
         before, self._drawn[key] = self._drawn.get(key), inputs

@@ -56,5 +56,5 @@ def _text(store: Store) -> str:
 
 
 def _picture(store: Store) -> dict[str, str]:
-    png = still.picture(store.workload.name, store.outline, store.state)
+    png = still.picture(store.workload.name, store.outline, store.state, store.own_plot)
     return {"text/plain": "<A picture of the explorer>", "image/png": b64encode(png).decode()}

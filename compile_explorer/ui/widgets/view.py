@@ -2,7 +2,9 @@
 
 import threading
 import time
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 from compile_explorer.ui.control.controls import Controls
 from compile_explorer.ui.control.store import Urgency
@@ -21,36 +23,40 @@ from compile_explorer.ui.widgets.panels.toolbar import Toolbar
 from compile_explorer.ui.widgets.panels.tree_panel import TreePanel
 from compile_explorer.ui.widgets.picture import QUIET_S, Picture
 
-_TABS = {
-    "results": ("Results", "The last job's figures"),
-    "module": ("Module", "One module's settings, and what ran"),
-    "shapes": ("Shapes", "Each batch's shapes and times, and the recompile that it caused"),
-    "history": ("History", "Every trial so far, and tuning"),
-    "export": ("Export", "The plan as code or a file, the report and the trace"),
-    "import": ("Import", "Start from a plan file, or another system's configuration"),
+Tab = tuple[str, str, Callable[[Kit], Panel]]
+"""Its title, its tooltip, and what makes its panel."""
+TABS: dict[str, Tab] = {
+    "results": ("Results", "The last job's figures", ResultsPanel),
+    "module": ("Module", "One module's settings, and what ran", DetailPanel),
+    "shapes": ("Shapes", "Each batch's shapes and times, and the recompile that it caused", ShapesPanel),
+    "history": ("History", "Every trial so far, and tuning", HistoryPanel),
+    "export": ("Export", "The plan as code or a file, the report and the trace", ExportPanel),
+    "import": ("Import", "Start from a plan file, or another system's configuration", ImportPanel),
 }
 
 
 class View:
-    def __init__(self, controls: Controls) -> None:
+    def __init__(
+        self,
+        controls: Controls,
+        toolbar: Callable[[Kit], Any] = Toolbar,
+        tabs: Mapping[str, Tab] = TABS,
+        pause_s: Callable[[State], float] | None = None,
+    ) -> None:
+        """A monitor has its own of each. `pause_s` is the time between the page's polls during a job."""
+        self._pause_s = pause_s or _pause_s
         self.kit = kit = Kit(controls)
         self._lock = threading.RLock()
         self._is_closed = False
         self._next_drawing = 0.0
         self.frame = Frame(kit, self._renew_picture)
         self._picture = Picture(kit, self.frame.link)
-        self.toolbar, self.selector, self.tree = Toolbar(kit), SelectorBox(kit), TreePanel(kit)
+        self.toolbar, self.selector, self.tree = toolbar(kit), SelectorBox(kit), TreePanel(kit)
         self.rules, self.messages = RuleList(kit), Messages(kit)
-        self.panels: dict[str, Panel] = {
-            "results": ResultsPanel(kit),
-            "module": DetailPanel(kit),
-            "shapes": ShapesPanel(kit),
-            "history": HistoryPanel(kit),
-            "export": ExportPanel(kit),
-            "import": ImportPanel(kit),
-        }
+        self.panels = {name: panel(kit) for name, (_, _, panel) in tabs.items()}
         self.tabs = {
-            name: kit.button(*texts, partial(controls.navigator.show, name)) for name, texts in _TABS.items()
+            name: kit.button(title, about, partial(controls.navigator.show, name))
+            for name, (title, about, _) in tabs.items()
         }
         # What grows and shrinks comes after the tree, so that no row moves from under the pointer.
         choosing = kit.stack(self.tree.widget, self.rules.widget)
@@ -83,7 +89,7 @@ class View:
             for panel in (*always, self.panels[state.tab]):
                 panel.draw(state)
             self._picture.follow(state, at_once=urgency == "everything" and not state.busy)
-            pause_s = _pause_s(state) if state.busy else QUIET_S if self._picture.due else 0
+            pause_s = self._pause_s(state) if state.busy else QUIET_S if self._picture.due else 0
             self.frame.ask_for_polls(pause_s)
             self._next_drawing = time.monotonic() + pause_s
 

@@ -7,7 +7,7 @@ from scripts.jupyter_browser import PATIENCE_S, jupyter_in_chromium
 from tests.ui.browser.page import SETUP
 
 expect.set_options(timeout=PATIENCE_S * 1000)
-CLOSE_ALL = "for name in ('ex', 'other'):\n    if name in globals(): globals().pop(name).close()"
+CLOSE_ALL = "for name in ('ex', 'other', 'monitor'):\n    if name in globals(): globals().pop(name).close()"
 
 
 @pytest.fixture(scope="package")

@@ -1,6 +1,7 @@
 """The Export and Import tabs: the plan as code, plan files, the report, the trace and recipes."""
 
 from base64 import b64decode
+from collections.abc import Callable
 from typing import Any
 
 import traitlets
@@ -48,8 +49,7 @@ class ExportPanel:
         self.widget = kit.stack(kit.part(self.link, self._on_message, "ce-files"), self.command, self.code)
 
     def draw(self, state: State) -> None:
-        needs = {"Report": state.results, "Trace": state.profile, "Baseline": state.check}
-        self.link.unready = [label for label, held in needs.items() if not held]
+        self.link.unready = self.unready(state)
         self.command.value = copyable(state.nsys[1]) if state.nsys[0] == state.plan else ""
         if not self.kit.changed("export", state.plan):
             return
@@ -60,16 +60,22 @@ class ExportPanel:
             plain = note(f"There is no plain PyTorch for this plan. {error}", "warning")
         self.code.value = tag("h4", "In your script, exactly as here") + copyable(exact) + plain
 
-    def _on_message(self, message: dict[str, Any]) -> None:
+    def unready(self, state: State) -> list[str]:
+        needs = {"Report": state.results, "Trace": state.profile, "Baseline": state.check}
+        return [label for label, held in needs.items() if not held]
+
+    def savers(self) -> dict[str, Callable[[str], object]]:
         exporter = self.kit.controls.exporter
-        savers = {
+        return {
             "Plan": exporter.save_plan,
             "Report": exporter.save_report,
             "Trace": exporter.save_trace,
             "Baseline": exporter.save_baseline,
             "nsys folder": exporter.nsys_command,
         }
-        exporter.after_asking(savers[message["label"]], message["path"])
+
+    def _on_message(self, message: dict[str, Any]) -> None:
+        self.kit.controls.exporter.after_asking(self.savers()[message["label"]], message["path"])
 
 
 class ImportPanel:

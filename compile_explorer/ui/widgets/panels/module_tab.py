@@ -62,11 +62,13 @@ def _detail(outline: Outline, state: State, index: int) -> str:
         parts.append(
             tag("p", f"It is part of the region {regions[0].path or '@root'}, which this describes.")
         )
-    ran = state.what_ran()
+    ran, is_watched = state.what_ran(), state.activity is not None and state.activity.kind == "monitor"
     paths = [ran[region.node] for region in regions if region.node in ran]
     if len(paths) < len(regions):
         waiting = wording.count(len(regions) - len(paths), "region")
-        parts.append(tag("p", f"Not yet run with these settings: {waiting}. Press Run."))
+        parts.append(
+            tag("p", f"Not yet run with these settings: {waiting}.{'' if is_watched else ' Press Run.'}")
+        )
     if state.activity and paths:
         parts.append(_regions(state.activity, paths))
     return "".join(parts)
@@ -131,7 +133,7 @@ def _region(activity: Activity, path: str) -> str:
     ]
     artifacts = activity.result.artifacts if activity.result else {}
     found = next((artifacts[owner] for owner in (path, *sharers) if artifacts.get(owner)), {})
-    if status.graphs and not activity.result:
+    if status.graphs and not activity.result and activity.kind != "monitor":
         parts.append(tag("p", "A finished Run also shows its graph and generated code here.", "ce-soft"))
     return "".join([*parts, *(folded_code(title, _clipped(text)) for title, text in found.items())])
 

@@ -78,11 +78,15 @@ def _text(activity: Activity, outline: Outline, is_current: bool) -> str:
         parts.append(table(*hot_spots.table(outline, activity.profile)))
         parts.append(tag("p", "Each time includes the modules below it.", "ce-soft"))
     elif activity.has_plots:
-        parts.append(f'<div class="ce-tiles">{"".join(map(_tile, summary.tiles(activity)))}</div>')
+        parts.append(tiles_html(summary.tiles(activity)))
     parts.append(tag("p", " · ".join(summary.facts(activity)), "ce-soft ce-facts"))
     if activity.result and activity.result.reason:
         parts.append(note(f"No verdict. {activity.result.reason}", "warning"))
     return "".join([*parts, *(note(by_cell(text), "warning") for text in activity.notices)])
+
+
+def tiles_html(tiles: list[summary.Tile]) -> str:
+    return f'<div class="ce-tiles">{"".join(map(_tile, tiles))}</div>'
 
 
 def _tile(tile: summary.Tile) -> str:

@@ -5,13 +5,12 @@ from functools import partial
 
 import ipywidgets
 
-from compile_explorer.plans.presets import PRESETS
 from compile_explorer.reports.markup import tag
 from compile_explorer.results import wording
-from compile_explorer.structure.repeats import repeated_nodes
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.widgets.kit import Kit, set_class, set_visible
+from compile_explorer.ui.widgets.kit import Kit, set_visible
+from compile_explorer.ui.widgets.panels.preset_bar import PresetBar
 
 
 class Toolbar:
@@ -34,24 +33,12 @@ class Toolbar:
             kit.button("Tune…", "Search for the best plan", partial(controls.navigator.show, "history")),
         )
         self.cancel = kit.button("Cancel", "Stop the running job", controls.jobs.cancel)
-        self.presets = {
-            name: kit.button(preset.title, preset.about, partial(controls.editor.preset, name))
-            for name, preset in PRESETS.items()
-        }
-        for name, button in self.presets.items():
-            if "@repeated" in PRESETS[name].selectors and not repeated_nodes(kit.outline.tree):
-                button.disabled, button.tooltip = True, "The model has no repeated blocks"
-        recipe = kit.button("Recipe…", "Start from a file", partial(controls.navigator.show, "import"))
-        self.undo = kit.button("Undo", "Go back to the plan before", controls.editor.undo)
-        self.redo = kit.button("Redo", "Take back the last undo", controls.editor.redo)
+        self.presets = PresetBar(kit)
         self.progress = kit.make(ipywidgets.FloatProgress, max=1)
         self.status = kit.html("", "ce-status")
-        presets = kit.line(*self.presets.values(), recipe, classes=("ce-presets",))
         self.widget = kit.stack(
             kit.line(kit.html(self._title(), "ce-grow"), *self.starters, self.cancel),
-            kit.line(
-                presets, self.undo, self.redo, kit.line(self.progress, self.status, classes=("ce-progress",))
-            ),
+            kit.line(*self.presets.widgets, kit.line(self.progress, self.status, classes=("ce-progress",))),
         )
 
     def draw(self, state: State) -> None:
@@ -59,10 +46,7 @@ class Toolbar:
         for button in self.starters:
             button.disabled = state.busy
         self.cancel.description, self.cancel.disabled = "Stop" if state.is_live else "Cancel", not state.busy
-        self.undo.disabled, self.redo.disabled = not state.undoable, not state.redoable
-        selectors = tuple(rule.selector if rule.settings else None for rule in state.plan.rules)
-        for name, button in self.presets.items():
-            set_class(button, "ce-chosen", selectors == PRESETS[name].selectors)
+        self.presets.draw(state)
         set_visible(self.progress, state.busy and not state.is_live)
         if activity and state.busy:
             self.progress.value = _fraction_done(activity)

@@ -1,0 +1,126 @@
+"""The gates through which a recorder hears of a model's calls."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+
+from torch import nn
+
+from compile_explorer.monitoring import own_compiles
+from compile_explorer.monitoring.own_compiles import OnCompile, Target
+from compile_explorer.runtime.attaching.gate import Listener, open_class_gate, open_gate
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.pipelines import as_given
+from compile_explorer.structure.tree import ModuleTree, Node
+from compile_explorer.torch_private import compile_calls
+from compile_explorer.torch_private import modules as private
+
+
+class Entrances:
+    def __init__(self, model: nn.Module, tree: ModuleTree, recorder: Listener, on_compile: OnCompile) -> None:
+        self._model, self._tree, self._recorder, self._on_compile = model, tree, recorder, on_compile
+        self._gates = ExitStack()
+        self._parts: dict[nn.Module, None] = {}
+        self._last_late_call: object = None
+        self._targets: dict[nn.Module, Target] = {}
+        self._compiled: list[nn.Module] = []
+        self._unheard_call: FrameType | None = None
+        self._unheard_is_counted = False
+        self._functions_seen = 0
+        self._is_closed = False
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether something was compiled outside our gates, which may be a layer that has none yet."""
+        return self._functions_seen != own_compiles.count_functions()
+
+    @contextmanager
+    def renewed(self) -> Iterator[None]:
+        """In its body the model has no gate, so that a plan sees and sets aside the user's own compiles."""
+        self._gates.close()
+        try:
+            yield
+        finally:
+            if not self._is_closed:
+                self._open()
+
+    def come_in_late(self, part: nn.Module, frame: FrameType) -> None:
+        """`frame` is a method of the model that no gate has heard of, and is about to call `part`."""
+        if (call := (id(frame), frame.f_code)) == self._last_late_call:
+            return
+        self._last_late_call = call
+        if frame.f_code.co_name in ("generate", "__call__"):
+            self._unheard_call, self._unheard_is_counted = frame, False
+        # Under another method, such as `decode`, the first part that it calls starts each step.
+        with self.renewed():
+            self._parts[part] = None
+
+    def is_in_counted_call(self) -> bool:
+        if self._unheard_call is None:
+            return False
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self._unheard_call:
+            frame = frame.f_back
+        self._unheard_call = frame
+        was_counted, self._unheard_is_counted = self._unheard_is_counted, True
+        return frame is not None and was_counted
+
+    def unheard_method(self) -> str | None:
+        return self._unheard_call.f_code.co_name if self._unheard_call else None
+
+    def statuses(self) -> dict[str, RegionStatus]:
+        """Of the modules that the program has compiled itself."""
+        return {self._targets[module].path: self._targets[module].status() for module in self._compiled}
+
+    def close(self) -> None:
+        self._is_closed, self._unheard_call = True, None
+        self._gates.close()
+
+    def _open(self) -> None:
+        self._functions_seen = own_compiles.count_functions()
+        self._compiled = list(dict.fromkeys(_outermost_compiled(self._model)))
+        for module in self._compiled:
+            node = self._tree.node_of(module)
+            if module not in self._targets:
+                path = node.inner.path if node else type(module).__name__
+                self._targets[module] = own_compiles.module_target(module, path, self._on_compile)
+            self._open_calls(module, self._targets[module])
+        holder = as_given(self._model)
+        if holder is not self._model and callable(holder):
+            self._gates.callback(open_class_gate(holder, "__call__", self._recorder))
+        tops = self._tree.root.children.values() if self._tree.is_pipeline else [self._tree.root]
+        held = (
+            [module for _, module in private.children(self._model)]
+            if self._tree.is_pipeline
+            else [self._model]
+        )
+        for module in dict.fromkeys(
+            [*held, *self._parts, *(level for top in tops for level in _levels(top))]
+        ):
+            self._open_calls(module, self._recorder)
+            if callable(getattr(type(module), "generate", None)):
+                self._gates.callback(open_gate(module, "generate", self._recorder))
+
+    def _open_calls(self, module: nn.Module, listener: Listener) -> None:
+        for name in private.CALL_IMPLS:
+            if getattr(module, name) is not None:
+                self._gates.callback(open_gate(module, name, listener))
+
+
+def _levels(node: Node) -> Iterator[nn.Module]:
+    """A model and the wrappers around it. A program may call any of them."""
+    yield node.module
+    if node.wraps:
+        yield from _levels(node.wraps)
+
+
+def _outermost_compiled(model: nn.Module) -> Iterator[nn.Module]:
+    stack, seen = [model], set()
+    while stack:
+        if (module := stack.pop()) not in seen:
+            seen.add(module)
+            if any(compile_calls.compiled_functions(module)):
+                yield module
+            else:
+                stack.extend(child for _, child in reversed(private.children(module)))

@@ -1,0 +1,123 @@
+"""The plan on a watched model: reading it, changing it, and putting back what was there."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from torch import nn
+
+from compile_explorer.monitoring.guard import never_raising
+from compile_explorer.monitoring.own_compiles import FIRST_CALL, OnCompile
+from compile_explorer.plans.plan import Plan
+from compile_explorer.runtime import in_force
+from compile_explorer.runtime.apply import Applied, apply, keep_fallbacks, plans_set_aside
+from compile_explorer.runtime.attaching.user_compiles import without_compiled_methods, without_user_compiles
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.tree import ModuleTree
+
+
+class PlanKeeper:
+    def __init__(
+        self,
+        model: nn.Module,
+        tree: ModuleTree,
+        on_compile: OnCompile,
+        on_compiling: Callable[[str | None], None],
+    ) -> None:
+        self._model, self._tree = model, tree
+        self._on_compile, self._on_compiling = on_compile, on_compiling
+        self.plan = self._users_plan = Plan()
+        self._followed: list[Applied] = []
+        self._watchers = ExitStack()
+        self._users_set_aside: ExitStack | None = None
+        self._users: list[Applied] = []
+        self._own: Applied | None = None
+        self._revision = -1
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether any plan has been applied or undone since `read`."""
+        return self._revision != in_force.plans.revision
+
+    def read(self) -> None:
+        """Follow what is on the model now. A plan that the user has applied since is theirs to undo."""
+        present = in_force.reaching(self._model)
+        if self._users_set_aside and present != [self._own]:
+            if present:
+                for earlier in self._users:
+                    earlier.undo()
+            self._give_back()
+        if self._users_set_aside is None:
+            self.plan = self._users_plan = Plan.from_model(self._model)
+        self._follow()
+
+    def switch(self, plan: Plan) -> None:
+        """If that fails, the plan before stays on."""
+        if plan == self._users_plan:
+            self._give_back()
+        else:
+            was_set_aside = self._users_set_aside is not None
+            if not was_set_aside:
+                self._set_aside()
+            try:
+                earlier, self._own = self._own, apply(self._model, plan)
+            except Exception:
+                if not was_set_aside:
+                    self._give_back()
+                raise
+            if earlier and earlier is not self._own:
+                earlier.undo()
+                keep_fallbacks(earlier, self._own)
+        self.plan = plan
+        self._follow()
+
+    def statuses(self) -> dict[str, RegionStatus]:
+        found = {}
+        for applied in self._followed:
+            for status in applied.status().values():
+                if (path := self._path(applied, status.path)) is not None:
+                    found[path] = replace(status, path=path)
+        return found
+
+    def close(self) -> None:
+        self._watchers.close()
+        self._give_back()
+
+    def _set_aside(self) -> None:
+        self._users, self._users_set_aside = in_force.reaching(self._model), ExitStack()
+        self._users_set_aside.enter_context(plans_set_aside(self._model))
+        self._users_set_aside.enter_context(without_user_compiles(self._model))
+        self._users_set_aside.enter_context(without_compiled_methods(self._model))
+
+    def _give_back(self) -> None:
+        own, set_aside, self._own, self._users_set_aside = self._own, self._users_set_aside, None, None
+        if own:
+            own.undo()
+        if set_aside:
+            set_aside.close()
+
+    def _follow(self) -> None:
+        self._watchers.close()
+        self._followed, self._revision = in_force.reaching(self._model), in_force.plans.revision
+        for applied in self._followed:
+            watcher = never_raising(partial(self._on_status, applied, applied.status()))
+            applied.watch(watcher)
+            self._watchers.callback(applied._observers.watchers.remove, watcher)
+
+    def _on_status(
+        self, applied: Applied, last: dict[str, RegionStatus], status: RegionStatus, compiling: bool
+    ) -> None:
+        path = self._path(applied, status.path) or status.path
+        if not compiling:
+            before, last[status.path] = last.get(status.path, RegionStatus(path)), status
+            if (seconds := status.compile_s - before.compile_s) > 0:
+                causes = dict.fromkeys(each.cause for each in status.recompiles[len(before.recompiles) :])
+                outcome = ", and it fell back" if status.state == "fell_back" else ""
+                self._on_compile(path, f"{'; '.join(causes) or FIRST_CALL}{outcome}", seconds)
+        self._on_compiling(path if compiling else None)
+
+    def _path(self, applied: Applied, path: str) -> str | None:
+        """In our tree, since the plan may be on a part of the model, or on a wrapper around it."""
+        module = applied._regions[path][0] if path in applied._regions else None
+        return node.path if module is not None and (node := self._tree.node_of(module)) else None

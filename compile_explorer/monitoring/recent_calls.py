@@ -1,0 +1,134 @@
+"""The shapes of each call, and copies of a few recent ones for a trial."""
+
+import inspect
+from collections import deque
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from compile_explorer.errors import WorkloadError
+from compile_explorer.monitoring.steps import Shapes, Step
+from compile_explorer.workloads.inputs import Call, fresh_copy, innermost, tensors_in
+from compile_explorer.workloads.workload import Workload
+
+KEPT_SHAPES, KEPT_BYTES, KEPT_CALLS = 8, 256 * 2**20, 16
+_REST_S = 1.0
+"""Between two copies once all places are taken, for a program whose shapes never repeat."""
+_MOST_TENSORS = 16
+
+
+class _Kept(NamedTuple):
+    entrance: Any
+    call: Call
+    autocast: torch.dtype | None
+    size: int
+
+
+def shapes_of(entrance: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shapes:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for position, value in enumerate(args):
+        names = _argument_names(_class_of(entrance), method)
+        _add_shapes(shapes, names[position] if position < len(names) else f"args[{position}]", value)
+    for name, value in kwargs.items():
+        _add_shapes(shapes, name, value)
+    return shapes
+
+
+def _add_shapes(shapes: dict[str, tuple[int, ...]], name: str, value: Any) -> None:
+    if isinstance(value, Tensor):
+        if not value.is_nested:
+            shapes[name] = tuple(value.shape)
+    elif isinstance(value, dict | list | tuple | Mapping):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        for _, (key, held) in zip(range(_MOST_TENSORS), items, strict=False):
+            if isinstance(held, Tensor):
+                _add_shapes(shapes, f"{name}[{key}]" if isinstance(key, int) else f"{name}.{key}", held)
+
+
+def _class_of(entrance: Any) -> type:
+    """A wrapper's `forward` only takes `*args`."""
+    cls: type = type(entrance)
+    takes_any = isinstance(entrance, nn.Module) and not _argument_names(cls, "forward")
+    return type(innermost(entrance)) if takes_any else cls
+
+
+@cache
+def _argument_names(cls: type, method: str) -> tuple[str, ...]:
+    function = inspect.unwrap(getattr(cls, "forward" if method.endswith("_impl") else method, None) or len)
+    code = getattr(function, "__code__", None)
+    return code.co_varnames[1 : code.co_argcount] if code else ()
+
+
+class RecentCalls:
+    """The first call of each recent shape stands for the others, so most steps copy nothing."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[Any, ...], _Kept] = {}
+        self._order: dict[tuple[str, bool], deque[tuple[Any, ...]]] = {}
+        self._next_copy = 0.0
+        self._why_none = "The model has not been called yet. Run some steps first."
+
+    def add(self, step: Step, entrance: Any, call: tuple[Any, Any], now: float) -> None:
+        mode = (step.kind, torch.is_grad_enabled())
+        key = (mode, id(entrance), *step.shapes.items())
+        if key not in self._kept and (len(self._kept) < KEPT_SHAPES or now >= self._next_copy):
+            self._next_copy = now + _REST_S
+            self._keep(key, entrance, Call(*call))
+        if mode not in self._order:
+            self._order[mode] = deque(maxlen=KEPT_CALLS)
+        if key in self._kept:
+            self._order[mode].append(key)
+
+    def workload(self, has_backward: bool) -> Workload:
+        """Of training if there was any, since evaluation usually comes last."""
+        by_rank = sorted(self._order, key=lambda mode: (not mode[1], mode[0] == "eval"))
+        for kind, has_gradients in by_rank:
+            if kept := [self._kept[key] for key in self._order[kind, has_gradients] if key in self._kept]:
+                break
+        else:
+            raise WorkloadError(self._why_none)
+        entrance, _, autocast, _ = kept[-1]
+        batches = [each.call for each in kept if each.entrance is entrance]
+        if all(batch is batches[0] for batch in batches):
+            batches = batches[:1]
+        if not isinstance(entrance, nn.Module):
+            return Workload(entrance, batches=batches, step=_call, autocast=autocast)
+        is_training = has_gradients and (has_backward or kind == "train")
+        step_kind: Any = "generate" if kind == "generate" else "train" if is_training else "forward"
+        return Workload(entrance, batches=batches, kind=step_kind, autocast=autocast)
+
+    def clear(self) -> None:
+        self._kept.clear()
+        self._why_none = "This monitor is closed, and has let go of its calls."
+
+    def _keep(self, key: tuple[Any, ...], entrance: Any, call: Call) -> None:
+        tensors = [tensor for _, tensor in tensors_in(call)]
+        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        if size > KEPT_BYTES:
+            self._why_none = (
+                f"Each call's inputs take over {KEPT_BYTES // 2**20} MiB, so none was kept. "
+                "Use ce.Workload.capture."
+            )
+            return
+        while self._kept and (
+            len(self._kept) >= KEPT_SHAPES
+            or size + sum(each.size for each in self._kept.values()) > KEPT_BYTES
+        ):
+            # Evaluation must not push training's calls out.
+            del self._kept[next((old for old in self._kept if old[0] == key[0]), next(iter(self._kept)))]
+        # A streamer would send the trial's tokens to the user's reader.
+        call = Call(call.args, {name: value for name, value in call.kwargs.items() if name != "streamer"})
+        self._kept[key] = _Kept(entrance, fresh_copy(call), _autocast(tensors), size)
+
+
+def _autocast(tensors: list[Tensor]) -> torch.dtype | None:
+    kind = tensors[0].device.type if tensors else "cpu"
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def _call(pipeline: Any, call: Call) -> Any:
+    return pipeline(*call.args, **call.kwargs)

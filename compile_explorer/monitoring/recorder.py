@@ -1,0 +1,265 @@
+"""Hearing of a model's calls, and making steps of them. It needs no notebook."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from compile_explorer.errors import ExplorerError
+from compile_explorer.monitoring import own_compiles
+from compile_explorer.monitoring.backwards import Backwards
+from compile_explorer.monitoring.entrances import Entrances
+from compile_explorer.monitoring.guard import log
+from compile_explorer.monitoring.plan_keeper import PlanKeeper
+from compile_explorer.monitoring.recent_calls import RecentCalls, shapes_of
+from compile_explorer.monitoring.steps import Kind, Step, Timeline
+from compile_explorer.plans.plan import Plan
+from compile_explorer.runtime import in_force
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.pipelines import Model, as_module
+from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.torch_private import modes
+from compile_explorer.torch_private.enclosing import never_compile
+
+LONGEST_WAIT_STEPS = 64
+"""How long a change of plan waits for a backward that may never come."""
+_KEPT_CHANGES = 200
+
+_open: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Change:
+    step: int
+    """The first under this plan."""
+    number: int
+    plan: Plan
+
+
+class _Thread(threading.local):
+    is_in_call = False
+    drawn_step: Step | None = None
+    """The step that `applied.step()` holds open."""
+
+
+class Recorder:
+    def __init__(self, model: Model, keeps_calls: bool) -> None:
+        """It closes any other on the same modules, as when a cell is run again."""
+        self.model = as_module(model)
+        self.tree = ModuleTree(self.model)
+        self.modules = {node.module for node in self.tree.nodes.values()}
+        for other in list(_open):
+            if not other.modules.isdisjoint(self.modules):
+                other.close()
+        self.timeline, self.backwards = Timeline(), Backwards()
+        self.recent = RecentCalls() if keeps_calls else None
+        self.changes: deque[Change] = deque(maxlen=_KEPT_CHANGES)
+        self.wanted: Plan | None = None
+        self.waited_steps = 0
+        self.compiling: tuple[str, float] | None = None
+        self.problems: list[str] = []
+        self.between_steps: list[Callable[[], None]] = []
+        """Called before each step. Their time counts in none, and one that raises is dropped."""
+        self.on_compiling: list[Callable[[], None]] = []
+        self.before_closing: list[Callable[[], None]] = []
+        self.after_closing: list[Callable[[], None]] = []
+        self.is_stepping = self.is_closed = False
+        self._final_statuses: dict[str, RegionStatus] = {}
+        self._thread, self._lock = _Thread(), threading.RLock()
+        self._keeper = PlanKeeper(self.model, self.tree, self.timeline.add_compile, self._set_compiling)
+        self.entrances = Entrances(self.model, self.tree, self, self.timeline.add_compile)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(own_compiles.watching(self.timeline.add_compile))
+            cleanup.callback(self._keeper.close)
+            cleanup.callback(self.entrances.close)
+            self._read_plan()
+            self._cleanup = cleanup.pop_all()
+        _open.add(self)
+        in_force.step_followers.add(self)
+
+    @property
+    def plan(self) -> Plan:
+        """The one that runs."""
+        return self.changes[-1].plan
+
+    @property
+    def name(self) -> str:
+        return self.tree.root.inner.class_name
+
+    @property
+    def is_in_call(self) -> bool:
+        """On this thread."""
+        return self._thread.is_in_call
+
+    def ended_steps(self, latest: int | None = None) -> list[Step]:
+        return list(self.timeline.ended)[-(latest or 0) :]
+
+    def steps(self) -> list[Step]:
+        with self._lock:
+            return self.timeline.steps(perf_counter())
+
+    def statuses(self) -> dict[str, RegionStatus]:
+        if self.is_closed:
+            return self._final_statuses
+        found = self.entrances.statuses() | self._keeper.statuses()
+        return {path: found[path] for path in self.tree.nodes if path in found}
+
+    def refresh(self) -> None:
+        """Catch up with what the user has applied, undone or compiled since the last step."""
+        with self._lock:
+            if not (self.is_closed or self._thread.is_in_call):
+                self._read_plan()
+
+    def rest(self) -> None:
+        """The program has come to an end for now, as with a notebook's cell."""
+        with self._lock:
+            self.timeline.end(perf_counter())
+            self.backwards.forget()
+            self.compiling, self.is_stepping = None, False
+
+    def close(self) -> None:
+        with self._lock:
+            if not self.is_closed:
+                self.rest()
+                self._tell(self.before_closing)
+                try:
+                    self._final_statuses = self.statuses()
+                finally:
+                    self.is_closed, self.wanted = True, None
+                    self._cleanup.close()
+                    _open.discard(self)
+                    in_force.step_followers.discard(self)
+                self._tell(self.after_closing)
+
+    def enter(self, module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        thread = self._thread
+        try:
+            if thread.is_in_call or modes.is_replay():
+                return None
+            with self._lock:
+                is_training = torch.is_grad_enabled() and getattr(module, "training", False)
+                kind: Kind = "generate" if method == "generate" else "train" if is_training else "eval"
+                step = (
+                    thread.drawn_step or (self.entrances.is_in_counted_call() and self.timeline.open) or None
+                )
+                if step is None:
+                    step = self._start("generate" if self.entrances.unheard_method() == "generate" else kind)
+                if step.kind == "eval":
+                    step.kind = kind
+                if not step.shapes:
+                    began = perf_counter()
+                    step.shapes = shapes_of(module, method, args, kwargs)
+                    if self.recent:
+                        self.recent.add(step, module, (args, kwargs), began)
+                    self.timeline.leave_out(perf_counter() - began)
+        except Exception as error:  # noqa: BLE001 - it is reported
+            self._give_up(error)
+            return None
+        thread.is_in_call = True
+        return step, perf_counter()
+
+    def leave(self, entered: tuple[Step, float] | None, output: Any) -> None:
+        if entered is None:
+            return
+        self._thread.is_in_call = False
+        step, started = entered
+        step.call_ms += 1000 * (perf_counter() - started)
+        try:
+            if output is not None and torch.is_grad_enabled():
+                self.backwards.expect(output, step)
+        except Exception as error:  # noqa: BLE001 - it is reported
+            self._give_up(error)
+
+    @contextmanager
+    def drawn_step(self, model: nn.Module) -> Iterator[None]:
+        """`applied.step()` of a plan on `model`."""
+        thread = self._thread
+        is_ours = model in self.modules or not self.modules.isdisjoint(model.modules())
+        if not is_ours or thread.drawn_step or thread.is_in_call:
+            yield
+            return
+        try:
+            with self._lock:
+                thread.drawn_step = self._start("eval")
+        except Exception as error:  # noqa: BLE001 - it is reported
+            self._give_up(error)
+        try:
+            yield
+        finally:
+            with self._lock:
+                if self.timeline.open is thread.drawn_step:
+                    self.timeline.end(perf_counter())
+                thread.drawn_step = None
+
+    def _start(self, kind: Kind) -> Step:
+        self.is_stepping = True
+        self.timeline.end(perf_counter())
+        if self._keeper.is_outdated or self.entrances.is_outdated:
+            self._read_plan()
+        self._tell(self.between_steps)
+        if self.wanted is not None:
+            self._switch_if_free(self.wanted)
+        return self.timeline.start(kind, self.changes[-1].number, {}, perf_counter())
+
+    def _switch_if_free(self, plan: Plan) -> None:
+        if plan != self.plan and self.backwards.is_one_due() and self.waited_steps < LONGEST_WAIT_STEPS:
+            self.waited_steps += 1
+            return
+        self.wanted, self.waited_steps = None, 0
+        if plan != self.plan:
+            try:
+                with self.entrances.renewed():
+                    self._keeper.switch(plan)
+            except Exception as error:  # noqa: BLE001 - it is reported
+                self._report(error, "The monitor could not change the plan, so the one before stays.")
+            self._note_plan()
+
+    def _read_plan(self) -> None:
+        with self.entrances.renewed():
+            self._keeper.read()
+        self._note_plan()
+
+    def _note_plan(self) -> None:
+        plan, last = self._keeper.plan, self.changes[-1] if self.changes else None
+        if last and last.plan == plan:
+            return
+        if last and last.step == self.timeline.count:  # No step has run under it.
+            self.changes.pop()
+            if self.changes and self.changes[-1].plan == plan:
+                return
+        number = self.changes[-1].number + 1 if self.changes else 1
+        self.changes.append(Change(self.timeline.count, number, plan))
+
+    def _set_compiling(self, path: str | None) -> None:
+        self.compiling = None if path is None else (path, perf_counter())
+        if path is not None:
+            self._tell(self.on_compiling)
+
+    def _tell(self, listeners: list[Callable[[], None]]) -> None:
+        for listener in tuple(listeners):
+            try:
+                listener()
+            except Exception as error:  # noqa: BLE001 - it is reported
+                listeners.remove(listener)
+                self._report(error, "A part of the monitor has failed, and is switched off.")
+
+    def _give_up(self, error: Exception) -> None:
+        """The plan stays until `close`, since a backward may be due."""
+        self._report(error, "The monitor has failed, and records no more.")
+        self.entrances.close()
+
+    def _report(self, error: Exception, consequence: str) -> None:
+        details = None if isinstance(error, ExplorerError) else error
+        self.problems[:] = [*self.problems[-9:], f"{consequence} {repr(error) if details else error}"]
+        log.error("%s Your program goes on. %s", consequence, error, exc_info=details)
+
+
+never_compile(Recorder.enter)
+never_compile(Recorder.leave)

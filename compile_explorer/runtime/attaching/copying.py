@@ -1,0 +1,79 @@
+"""Keeping what we have put on a module out of its copies and pickles, so that each runs itself."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from compile_explorer.runtime.attaching.stand_in import StandIn
+from compile_explorer.torch_private.modules import REPLICATE
+
+UNDER_HOOK = "_old_forward"
+"""Where accelerate keeps the `forward` that its hook wraps, and whence it puts that back."""
+GATE_MARK = "compile_explorer_gate"
+"""On a gate's function: that function, since `wraps` copies marks, and the attribute that it hides."""
+_COPYING_METHODS = ("__getstate__", REPLICATE)
+
+
+def keep_out_of_copies(module: nn.Module) -> Callable[[], None]:
+    """Gives the function that ends it. A plan and a monitor may each ask."""
+    attributes, asker = vars(module), object()
+    for name in _COPYING_METHODS:
+        if type(copier := attributes.setdefault(name, _Copier(module, name))) is _Copier:
+            copier.askers.add(asker)
+
+    def release() -> None:
+        for name in _COPYING_METHODS:
+            if type(copier := attributes.get(name)) is _Copier:
+                copier.askers.discard(asker)
+                if not copier.askers:
+                    del attributes[name]
+
+    return release
+
+
+class _Copier:
+    """Stands in for a method that copies the module's attributes."""
+
+    __slots__ = ("_module", "_name", "askers")
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self._module = module
+        self._name = name
+        self.askers: set[object] = set()
+
+    def __call__(self) -> Any:
+        copied = getattr(type(self._module), self._name)(self._module)
+        if isinstance(copied, nn.Module):
+            copied.__dict__ = _without_ours(vars(copied))
+        return _without_ours(copied) if isinstance(copied, dict) else copied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a class that copies its attributes by other means."""
+        return getattr, (self._module, self._name)
+
+
+def take_out(stand_in: StandIn, attributes: dict[str, Any]) -> None:
+    if attributes.get("forward") is stand_in and stand_in.on_class_change:
+        del attributes["forward"]
+    for name in ("forward", UNDER_HOOK):
+        if attributes.get(name) is stand_in:
+            attributes[name] = stand_in.__wrapped__
+
+
+def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in attributes.items() if type(value) is not _Copier}
+    for name in ("forward", UNDER_HOOK):
+        while type(kept.get(name)) is StandIn:
+            take_out(kept[name], kept)
+    for name in list(kept):
+        while type(method := kept.get(name)) is MethodType:
+            function, shadowed = getattr(method, GATE_MARK, (None, None))
+            if function is not method.__func__:
+                break
+            if shadowed is None:
+                del kept[name]
+            else:
+                kept[name] = shadowed
+    return kept

@@ -1,0 +1,1 @@
+"""Watching a program that is not ours."""

@@ -1,0 +1,127 @@
+"""Hearing of what the program's own `torch.compile` calls build, and of each run of those graphs."""
+
+import inspect
+import re
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import wraps
+from types import CodeType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch._C._dynamo import eval_frame
+from torch._dynamo import convert_frame, external_utils, output_graph
+
+from compile_explorer.torch_private import frames, support
+from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.modules import without_compile_wrapper
+
+_LIMIT_HIT = ("recompile limit exceeded", "Hard failure due to")
+_watched_code: weakref.WeakSet[CodeType] = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class Attempt:
+    """Dynamo's work on one frame."""
+
+    code: CodeType
+    backend: str = ""
+    seconds: float = 0.0
+    guard: str = ""
+    """The one that failed, if this is a recompile."""
+    has_graph: bool = False
+    breaks: list[frames.Break] = field(default_factory=list)
+    error: BaseException | None = None
+
+    @property
+    def hit_limit(self) -> bool:
+        return any(words in str(self.error) for words in _LIMIT_HIT)
+
+
+def check() -> None:
+    support.require_names(
+        [
+            "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
+            "torch._dynamo.convert_frame:_compile",
+            "torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons",
+            "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+        ]
+    )
+
+
+def has_unwatched_graphs(module: nn.Module) -> bool:
+    """Whether Dynamo holds code for its `forward` that was built while nobody watched."""
+    forward = type(without_compile_wrapper(module)).forward
+    functions = (forward, inspect.unwrap(forward), external_utils.wrap_inline(forward))
+    codes = [function.__code__ for function in functions if inspect.isfunction(function)]
+    return any(code not in _watched_code and eval_frame._debug_get_cache_entry_list(code) for code in codes)
+
+
+@contextmanager
+def watching(on_attempt: Callable[[Attempt], None], on_run: Callable[[Attempt], None]) -> Iterator[None]:
+    """Neither function may raise, and graphs go on calling `on_run` afterwards. A plan's regions are left out."""
+    compile_frame, call_backend = convert_frame._compile, output_graph.OutputGraph.call_user_compiler
+    find_reasons = convert_frame.get_and_maybe_log_recompilation_reasons
+    under_way: list[Attempt] = []  # Dynamo holds a lock while it compiles.
+    is_on = True
+
+    @wraps(compile_frame)
+    def timed(code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        if not is_on or current.call is not None or under_way or torch.compiler.is_exporting():
+            return compile_frame(code, *args, **kwargs)
+        under_way.append(attempt := Attempt(code))
+        started = time.perf_counter()
+        try:
+            with frames.recording_breaks(attempt.breaks):
+                return compile_frame(code, *args, **kwargs)
+        except BaseException as error:
+            attempt.error = error
+            raise
+        finally:
+            under_way.pop()
+            attempt.seconds = time.perf_counter() - started
+            on_attempt(attempt)
+            attempt.error = None  # Its traceback holds the frame's tensors, and graphs hold this.
+
+    def with_reasons(*args: Any, **kwargs: Any) -> Any:
+        reasons = find_reasons(*args, **kwargs)
+        if under_way and reasons:
+            under_way[-1].guard = reasons[0]
+        return reasons
+
+    def counted(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = call_backend(graph, *args, **kwargs)
+        if not under_way or graph.export or graph.root_tx.f_code is not under_way[-1].code:
+            return compiled
+        attempt = under_way[-1]
+        _watched_code.add(attempt.code)
+        attempt.has_graph, attempt.backend = True, _name(graph.compiler_fn)
+
+        @wraps(compiled, updated=("__dict__",) if not isinstance(compiled, nn.Module) else ())
+        def run(*inputs: Any) -> Any:
+            on_run(attempt)
+            return compiled(*inputs)
+
+        return run
+
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(convert_frame, "_compile", timed))
+        patches.enter_context(
+            patch.object(convert_frame, "get_and_maybe_log_recompilation_reasons", with_reasons)
+        )
+        patches.enter_context(patch.object(output_graph.OutputGraph, "call_user_compiler", counted))
+        try:
+            yield
+        finally:
+            is_on = False
+
+
+def _name(backend: Any) -> str:
+    name = getattr(backend, "_compiler_name", None) or getattr(backend, "compiler_name", None)
+    name = str(name or getattr(backend, "__name__", type(backend).__name__))
+    return re.sub(r"<.*?(\w+) object at \w+>", r"\1", name)

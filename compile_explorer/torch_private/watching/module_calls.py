@@ -1,0 +1,34 @@
+"""Hearing of every call of a module in this process."""
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+from torch._dynamo.variables import nn_module
+
+from compile_explorer.torch_private.enclosing import never_compile
+
+
+@contextmanager
+def before_each_call(on_new: Callable[[nn.Module], None], known: Container[int]) -> Iterator[None]:
+    """Calls `on_new` for a module whose id is not in `known`. A global hook would change what Dynamo compiles."""
+    usual = nn.Module.__call__
+
+    @wraps(usual)
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and id(self) not in known:
+            on_new(self)
+        return usual(self, *args, **kwargs)
+
+    never_compile(call, callees_too=False)
+    never_compile(on_new)
+    with (
+        patch.object(nn.Module, "__call__", call),
+        # Or Dynamo would take every module for one with a `__call__` of its own.
+        patch.object(nn_module, "unpatched_nn_module_call", call, create=True),
+    ):
+        yield

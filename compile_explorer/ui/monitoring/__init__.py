@@ -1,0 +1,1 @@
+"""`ce.monitor`, and the plots and report of a watched program."""

@@ -1,0 +1,102 @@
+"""`ce.monitor`: the explorer on the user's own loop. Widgets are made when it is first shown."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+from compile_explorer.errors import ModelError
+from compile_explorer.files import FilePath
+from compile_explorer.monitoring.digest import digest
+from compile_explorer.monitoring.steps import Step
+from compile_explorer.plans.plan import Plan
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.pipelines import Model
+from compile_explorer.ui.monitoring import words
+from compile_explorer.ui.monitoring.following import Following
+from compile_explorer.workloads.workload import Workload
+
+if TYPE_CHECKING:
+    from compile_explorer.ui.monitoring.view import MonitorView
+
+
+class Monitor:
+    """Records a model's steps until `close()`. As a context manager, it closes itself."""
+
+    def __init__(self, model: Model) -> None:
+        self._following = Following(model)
+        self._recorder = self._following.recorder
+        self._view: MonitorView | None = None
+
+    @property
+    def steps(self) -> list[Step]:
+        """The latest 10,000, oldest first. The last may still be under way."""
+        return self._recorder.steps()
+
+    @property
+    def plan(self) -> Plan:
+        """Setting it takes effect at the start of the next step. One that does not fit is refused at once."""
+        return self._following.catch_up().plan
+
+    @plan.setter
+    def plan(self, plan: Plan) -> None:
+        self._following.editor().set_plan(plan)
+
+    @property
+    def widget(self) -> Any:
+        """The monitor as an ipywidgets widget, to place in a layout of your own."""
+        self._following.require_open()
+        return self._shown().widget
+
+    def undo(self) -> None:
+        self._following.editor().undo()
+
+    def redo(self) -> None:
+        self._following.editor().redo()
+
+    def status(self) -> dict[str, RegionStatus]:
+        """What each region of the running plan has done, and each module that you compiled yourself."""
+        self._recorder.refresh()
+        return self._recorder.statuses()
+
+    def workload(self) -> Workload:
+        """The recent calls, for `ce.measure` or `ce.explore`."""
+        return self._following.workload()
+
+    def save_report(self, path: FilePath) -> None:
+        """Write a page with the plot, the compiles and the regions. Of several ranks, it shows the slowest."""
+        self._following.save_report(path)
+
+    def close(self) -> None:
+        """Leave the model as it was, with the plan that you had applied. The records stay readable."""
+        self._recorder.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        found = digest(self._recorder)
+        statuses = [*found.regions, *self._following.functions()]
+        lines = [*words.region_lines(statuses), *self._recorder.problems]
+        return "\n".join([f"Monitor of {found.name}: {words.headline(found)}", *lines])
+
+    def _ipython_display_(self) -> None:
+        from IPython.core.getipython import get_ipython
+
+        if getattr(get_ipython(), "kernel", None) is None:
+            print(self)
+        else:
+            self._shown().display()
+
+    def _shown(self) -> "MonitorView":
+        from compile_explorer.ui.monitoring.view import MonitorView
+
+        self._view = self._view or MonitorView(self._following)
+        return self._view
+
+
+def monitor(model: Model) -> Monitor:
+    """Follow a model in your own loop, with a plan or without. It changes no result."""
+    if isinstance(model, str | Workload):
+        raise ModelError("A monitor follows your own loop, so pass the model object that the loop calls.")
+    return Monitor(model)
