@@ -86,7 +86,7 @@ class RecentCalls:
         """Of training if there was any, since evaluation usually comes last."""
         by_rank = sorted(self._order, key=lambda mode: (not mode[1], mode[0] == "eval"))
         for kind, has_gradients in by_rank:
-            if kept := [self._kept[key] for key in self._order[kind, has_gradients] if key in self._kept]:
+            if kept := list(filter(None, map(self._kept.get, list(self._order[kind, has_gradients])))):
                 break
         else:
             raise WorkloadError(self._why_none)
@@ -99,10 +99,6 @@ class RecentCalls:
         is_training = has_gradients and (has_backward or kind == "train")
         step_kind: Any = "generate" if kind == "generate" else "train" if is_training else "forward"
         return Workload(entrance, batches=batches, kind=step_kind, autocast=autocast)
-
-    def clear(self) -> None:
-        self._kept.clear()
-        self._why_none = "This monitor is closed, and has let go of its calls."
 
     def _keep(self, key: tuple[Any, ...], entrance: Any, call: Call) -> None:
         tensors = [tensor for _, tensor in tensors_in(call)]

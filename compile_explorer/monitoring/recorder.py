@@ -114,7 +114,8 @@ class Recorder:
     def refresh(self) -> None:
         """Catch up with what the user has applied, undone or compiled since the last step."""
         with self._lock:
-            if not (self.is_closed or self._thread.is_in_call):
+            may_differ = not self.is_stepping or self._keeper.is_outdated or self.entrances.is_outdated
+            if may_differ and not (self.is_closed or self._thread.is_in_call):
                 self._read_plan()
 
     def rest(self) -> None:

@@ -104,7 +104,9 @@ def test_a_plan_that_fits_no_model_lists_what_there_is(tmp_path):
     assert re.search("fits no model.* Net: .*no module 'decoder'.* Its modules: layers", ran.stderr)
 
 
-@pytest.mark.parametrize("wrap", ["model = DistributedDataParallel(model)", "[*map(fully_shard, [*model.layers, model])]"])
+@pytest.mark.parametrize(
+    "wrap", ["model = DistributedDataParallel(model)", "[*map(fully_shard, [*model.layers, model])]"]
+)
 def test_under_torchrun_the_report_shows_the_slowest_rank(tmp_path, wrap):
     source = f"""
     import time, torch.distributed as dist
@@ -119,7 +121,9 @@ def test_under_torchrun_the_report_shows_the_slowest_rank(tmp_path, wrap):
     """
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    ran = python(tmp_path, source, *torchrun, *local, *RUN, *REGIONAL, "--strict", "--report=run.html", "train.py")
+    ran = python(
+        tmp_path, source, *torchrun, *local, *RUN, *REGIONAL, "--strict", "--report=run.html", "train.py"
+    )
     assert ran.returncode == 0, ran.stderr
     assert ran.stderr.count("Net (rank 1, the slowest of 2): 6 steps") == 1
     page = (tmp_path / "run.html").read_text()

@@ -55,6 +55,10 @@ WRONG = {
         'check(ce.Plan.regional(backend="eager", dynamic=False, recompile_limit=1))',
         "check(ce.Plan())",
     ],
+    7: [
+        "check(transformers.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=4))",
+        "check(lambda rows: tokenizer.pad([{'input_ids': r['input_ids'][:6]} for r in rows], return_tensors='pt'))",
+    ],
 }
 ALSO_RIGHT = {1: 'check("model.layers[-3:].mlp")', 3: 'check("@repeated, !**.layers[0]")'}
 
@@ -79,7 +83,7 @@ def run(monkeypatch, tmp_path):
         return printed.getvalue() + ("" if value is None else str(value))
 
     yield run
-    names["ex"].close()
+    names.get("ex", names.get("monitor")).close()
     torch.compiler.reset()
     for name, level in levels.items():
         logging.getLogger(name).setLevel(level)

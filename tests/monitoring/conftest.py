@@ -11,7 +11,9 @@ def _no_hidden_fault(caplog, request):
     yield
     for each in list(recorder._open):
         each.close()
-    faults = [r for r in caplog.get_records("call") if r.name == "compile_explorer" and r.levelno >= logging.ERROR]
+    faults = [
+        r for r in caplog.get_records("call") if r.name == "compile_explorer" and r.levelno >= logging.ERROR
+    ]
     assert bool(faults) == ("fault" in request.node.name), [r.exc_text or r.message for r in faults]
 
 

@@ -23,7 +23,9 @@ def watched(plan, program):
 
 
 def counts(digests):
-    return [(each.name, each.step_count, sum(status.ran_compiled for status in each.regions)) for each in digests]
+    return [
+        (each.name, each.step_count, sum(status.ran_compiled for status in each.regions)) for each in digests
+    ]
 
 
 def test_the_plan_goes_on_the_models_that_it_fits_from_their_first_call():
@@ -42,7 +44,9 @@ def test_the_plan_goes_on_the_models_that_it_fits_from_their_first_call():
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_a_generate_that_is_under_way_when_the_model_is_found_is_one_step(name):
     model = build(name)
-    _, [found] = watched(None, lambda: [model.generate(tokens(), min_new_tokens=3, max_new_tokens=3) for _ in "ab"])
+    _, [found] = watched(
+        None, lambda: [model.generate(tokens(), min_new_tokens=3, max_new_tokens=3) for _ in "ab"]
+    )
     assert (found.name, found.step_count, found.paces[0].kind) == (type(model).__name__, 2, "generate")
 
 
@@ -54,7 +58,10 @@ def test_a_model_whose_forward_is_called_directly_is_found_whole():
 
 @pytest.mark.parametrize(
     ("selector", "name", "steps"),
-    [("text_encoder.@repeated", "StableDiffusionPipeline", 2), ("mid_block.attentions", "UNet2DConditionModel", 4)],
+    [
+        ("text_encoder.@repeated", "StableDiffusionPipeline", 2),
+        ("mid_block.attentions", "UNet2DConditionModel", 4),
+    ],
 )
 def test_a_plan_may_be_for_a_pipeline_or_for_one_component(selector, name, steps):
     pipe = stable_diffusion()

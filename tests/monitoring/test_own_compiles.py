@@ -84,7 +84,10 @@ def test_a_graph_break_has_its_line():
     model = in_place(Breaks(), "eager")
     with ce.monitor(model) as monitor:
         model(rows())
-    assert (states(monitor), monitor.status()[""].breaks[0].source) == (["partial"], "torch._dynamo.graph_break()")
+    assert (states(monitor), monitor.status()[""].breaks[0].source) == (
+        ["partial"],
+        "torch._dynamo.graph_break()",
+    )
 
 
 def test_graphs_from_before_the_monitor_are_not_taken_for_eager_calls():

@@ -77,7 +77,9 @@ def test_applied_step_draws_the_bounds_also_after_the_plan_has_changed(clock):
                 clock.now += 0.003
             clock.now += 1
         assert [status.calls for status in monitor.status().values()] == [4] * 3
-    assert [(s.kind, s.plan, round(s.ms)) for s in monitor.steps] == [("train", plan, 3) for plan in (1, 2, 2)]
+    assert [(s.kind, s.plan, round(s.ms)) for s in monitor.steps] == [
+        ("train", plan, 3) for plan in (1, 2, 2)
+    ]
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

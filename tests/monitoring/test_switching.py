@@ -21,7 +21,11 @@ def plans(monitor):
 def test_a_plan_starts_with_the_next_step_and_undo_takes_it_back(preset, regions):
     model, backend = stack(), CountingBackend()
     with ce.monitor(model) as monitor:
-        clicks = {2: lambda: setattr(monitor, "plan", preset(backend=backend)), 4: monitor.undo, 5: monitor.redo}
+        clicks = {
+            2: lambda: setattr(monitor, "plan", preset(backend=backend)),
+            4: monitor.undo,
+            5: monitor.redo,
+        }
         losses = train(model, [4] * 6, lambda index: clicks.get(index, list)())
     assert plans(monitor) == [1, 1, 2, 2, 3, 4]
     assert backend.calls == 3 * regions

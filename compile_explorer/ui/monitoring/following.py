@@ -77,15 +77,13 @@ class Following:
         return list((self._functions if self.recorder.is_closed else function_statuses()).values())
 
     def workload(self) -> Workload:
-        if (recent := self.recorder.recent) is None:
-            raise WorkloadError("This monitor keeps no calls.")
-        return recent.workload(self.recorder.backwards.has_seen_one)
+        assert self.recorder.recent is not None
+        return self.recorder.recent.workload(self.recorder.backwards.has_seen_one)
 
     def save_report(self, path: FilePath) -> None:
         from compile_explorer.ui.monitoring.report import save_report
 
-        self.recorder.refresh()
-        save_report(path, self.recorder.name, {self._ranks: self._ranks.publish()}, self.functions())
+        save_report(path, f"A monitor of {self.recorder.name}", {self._ranks: self._ranks.publish()}, self.functions())
 
     def require_open(self) -> None:
         if self.recorder.is_closed:

@@ -62,6 +62,7 @@ class Monitor:
 
     def save_report(self, path: FilePath) -> None:
         """Write a page with the plot, the compiles and the regions. Of several ranks, it shows the slowest."""
+        self._recorder.refresh()
         self._following.save_report(path)
 
     def close(self) -> None:

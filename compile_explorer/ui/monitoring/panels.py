@@ -22,7 +22,7 @@ from compile_explorer.ui.widgets.panels.results_tab import tiles_html
 from compile_explorer.ui.widgets.texts import by_cell
 
 SHOWN_STEPS = 2000
-_SHOWN_LINES = 8
+_SHOWN_LINES = 50
 _REST_PER_PLOT = 50
 
 
@@ -93,14 +93,15 @@ class StepsPanel:
     def _tables(self, found: Digest) -> str:
         parts = []
         if found.compiles:
-            parts.append(table(*words.compiles_table(found, _SHOWN_LINES)))
+            titles, lines = words.compiles_table(found)
+            parts.append(table(titles, lines[::-1][:_SHOWN_LINES]))
         if found.paces:
             titles, lines = words.paces_table(found)
             plans = {
                 str(each.number): summary.short_plan(each.plan) for each in self._following.recorder.changes
             }
             parts.append(
-                table([*titles, "Rules"], [[*x, plans.get(x[0], "")] for x in lines[-_SHOWN_LINES:]])
+                table([*titles, "Rules"], [[*x, plans.get(x[0], "")] for x in lines[::-1][:_SHOWN_LINES]])
             )
         if functions := self._following.functions():
             names = ", ".join(status.path for status in functions)

@@ -29,7 +29,7 @@ def draw_steps(axes: Axes, digest: Digest, theme: Theme) -> None:
     highest, named = 0.0, set()
     for (name, _), points in runs.items():
         colour, marker = _LOOKS[name]
-        width = max(1, len(points) // _LINE_POINTS)
+        width = max(5, len(points) // _LINE_POINTS)
         spans = [points[start : start + width] for start in range(0, len(points), width)]
         middles = [[median(column) for column in zip(*span, strict=True)] for span in spans]
         label = None if name in named else name

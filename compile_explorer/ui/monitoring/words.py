@@ -27,7 +27,7 @@ def marks(digest: Digest) -> list[tuple[int, list[Compile]]]:
     return list(enumerate(by_step.values(), 1))
 
 
-def compiles_table(digest: Digest, latest: int | None = None) -> Table:
+def compiles_table(digest: Digest) -> Table:
     """Layers that compiled in one step for one cause share a line."""
     lines = []
     for number, compiles in marks(digest):
@@ -39,7 +39,7 @@ def compiles_table(digest: Digest, latest: int | None = None) -> Table:
             layer = f"{first} and {len(others)} more" if others else first
             seconds = wording.seconds(sum(found.seconds for found in alike))
             lines.append([f"▼{number}", f"{alike[0].step:,}", layer, seconds, cause])
-    return ["Mark", "Step", "Layer", "Time", "Compiled because of"], lines[-(latest or 0) :]
+    return ["Mark", "Step", "Layer", "Time", "Compiled because of"], lines
 
 
 def paces_table(digest: Digest) -> Table:

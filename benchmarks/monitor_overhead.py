@@ -1,0 +1,119 @@
+"""What `ce.monitor` costs: python -m benchmarks.monitor_overhead [--part step|memory|plots]
+
+Each part takes turns between a watched model and its twin. Run it on a quiet machine.
+"""
+
+import argparse
+import copy
+import gc
+import json
+import sys
+import time
+from collections.abc import Callable
+from statistics import median
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+import compile_explorer as ce
+from scripts.jupyter_browser import jupyter_in_chromium
+
+_SETUP = """
+import copy, json, time, torch, compile_explorer as ce
+from benchmarks.monitor_overhead import twenty_ms_loop
+model, twin, seconds_for = twenty_ms_loop()
+monitor = ce.monitor(model)
+monitor
+"""
+_ROUNDS = "print(json.dumps([seconds_for(model) / seconds_for(twin) for _ in range(9)]))"
+
+
+class Tiny(nn.Module):
+    """Called and answering as a Hugging Face model does."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, inputs: Tensor, attention_mask: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        logits = self.linear(inputs)
+        return {"loss": logits.sum(), "logits": logits}
+
+
+BATCH = dict.fromkeys(("inputs", "attention_mask", "labels"), torch.ones(2, 4))
+
+
+def train(model: nn.Module) -> None:
+    model(**BATCH)["loss"].backward()
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module) -> None:
+    model(**BATCH)
+
+
+def _us_a_step(step: Callable[[nn.Module], None], model: nn.Module) -> float:
+    started = time.perf_counter()
+    for _ in range(1000):
+        step(model)
+    return 1000 * (time.perf_counter() - started)
+
+
+def step_part() -> None:
+    model, twin = Tiny(), Tiny()
+    with ce.monitor(model):
+        for step in (train, evaluate):
+            added = median(_us_a_step(step, model) - _us_a_step(step, twin) for _ in range(31))
+            print(f"Added to a step that {step.__name__}s, without a display: {added:.1f} µs (target: under 50)")
+
+
+def memory_part() -> None:
+    def mebibytes_after(steps: int) -> float:
+        for _ in range(steps):
+            train(model)
+        gc.collect()
+        return psutil.Process().memory_info().rss / 2**20
+
+    with ce.monitor(model := Tiny()):
+        early, late = mebibytes_after(50_000), mebibytes_after(950_000)
+    print(f"Memory after 50,000 steps: {early:.1f} MiB; after a million: {late:.1f} MiB (target: flat)")
+
+
+def twenty_ms_loop() -> tuple[nn.Module, nn.Module, Callable[[nn.Module], float]]:
+    """The rows are chosen so that a training step takes 20 ms here. A round is 300 steps."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.Tanh()) for _ in range(12)))
+
+    def seconds_for(which: nn.Module, steps: int = 300) -> float:
+        started = time.perf_counter()
+        for _ in range(steps):
+            which(rows).sum().backward()
+        return time.perf_counter() - started
+
+    rows = torch.randn(512, 256)
+    for _ in range(3):
+        rows = torch.randn(round(len(rows) * 0.4 / seconds_for(model, 20)), 256)
+    return model, copy.deepcopy(model), seconds_for
+
+
+def plots_part() -> None:
+    with jupyter_in_chromium() as jupyter:
+        jupyter.open("monitor.ipynb")
+        jupyter.python(f"import sys; sys.path[:0] = {json.dumps(sys.path[:1])}")
+        monitor = jupyter.run_cell(_SETUP)
+        jupyter.run_cell("seconds_for(model, 100)", 1)
+        monitor.locator(".ce-figure-steps").wait_for()
+        ratios = json.loads(jupyter.run_cell(_ROUNDS, 1).locator(".jp-OutputArea").inner_text())
+    print(
+        f"A 20 ms step with plots, over one without a monitor: {median(ratios):.3f}× "
+        f"({min(ratios):.3f} to {max(ratios):.3f}; target: under 1.03)"
+    )
+
+
+if __name__ == "__main__":
+    parts = {"step": step_part, "memory": memory_part, "plots": plots_part}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=parts)
+    chosen = parser.parse_args().part
+    for part in [parts[chosen]] if chosen else parts.values():
+        part()
