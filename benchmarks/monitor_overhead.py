@@ -65,7 +65,9 @@ def step_part() -> None:
     with ce.monitor(model):
         for step in (train, evaluate):
             added = median(_us_a_step(step, model) - _us_a_step(step, twin) for _ in range(31))
-            print(f"Added to a step that {step.__name__}s, without a display: {added:.1f} µs (target: under 50)")
+            print(
+                f"Added to a step that {step.__name__}s, without a display: {added:.1f} µs (target: under 50)"
+            )
 
 
 def memory_part() -> None:

@@ -20,8 +20,8 @@ from compile_explorer.cli.models import (
     load_structure,
     load_workload,
     own_plan,
+    plan_settings,
 )
-from compile_explorer.cli.models import plan_settings as _settings
 from compile_explorer.errors import SelectorError, TrialError
 from compile_explorer.plans.file_format import plan_to_data
 from compile_explorer.results.comparison_file import comparison_to_data
@@ -103,7 +103,7 @@ def measure(
 ) -> Answer:
     """Time one plan against eager."""
     job = MeasureJob(
-        load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph)),
+        load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph)),
         sampling_s,
         warm_compile,
         rtol=rtol,
@@ -151,7 +151,7 @@ def compare(
 ) -> Answer:
     """Time several plans, and tell which is best for how many steps."""
     plans = _plans(
-        plan or ["regional", "full"], backend or [], _settings(None, mode, dynamic, dimensions, fullgraph)
+        plan or ["regional", "full"], backend or [], plan_settings(None, mode, dynamic, dimensions, fullgraph)
     )
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not (in_process or ray)
@@ -210,7 +210,9 @@ def tune(
     """Find the best plan for a job of a given length. Ctrl-C gives the best so far."""
     is_narrowed = backend or mode or dynamic is not None or dimensions or fullgraph
     modes: list[str | None] = [*(mode or [])] or [None]
-    candidates = [_settings(b, m, dynamic, dimensions, fullgraph) for b in backend or ["auto"] for m in modes]
+    candidates = [
+        plan_settings(b, m, dynamic, dimensions, fullgraph) for b in backend or ["auto"] for m in modes
+    ]
     found = ce.tune(
         _workload(
             model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not (in_process or ray)
@@ -265,7 +267,7 @@ def profile(
     """Show the time of each module, eager beside compiled."""
     if nsys and trace:
         raise typer.BadParameter("--nsys runs nothing, so there is no --trace to write.")
-    chosen = load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph))
+    chosen = load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph))
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not (in_process or nsys)
     )
@@ -313,7 +315,7 @@ def check(
     as_json: o.Json = False,
 ) -> Answer:
     """Trace a plan, and list breaks, recompiles and fallbacks. It needs no weights and no compiler."""
-    chosen = load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph))
+    chosen = load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph))
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process
     )
@@ -346,7 +348,7 @@ def blame(
     as_json: o.Json = False,
 ) -> Answer:
     """Name the regions whose own outputs or gradients are wrong."""
-    chosen = load_plan(plan, _settings(backend, mode, dynamic, dimensions, fullgraph))
+    chosen = load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph))
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process
     )

@@ -73,7 +73,7 @@ def test_a_pipelines_call_is_one_step():
     pipe = stable_diffusion()
     call = vars(type(pipe))["__call__"]
     with ce.monitor(pipe) as monitor:
-        for index in range(2):
+        for _ in range(2):
             pipe("a cat", num_inference_steps=2, output_type="pt")
             monitor.plan = ce.Plan().compile("text_encoder.@repeated", backend="eager")
     assert [step.plan for step in monitor.steps] == [1, 2]

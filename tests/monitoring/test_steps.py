@@ -70,7 +70,7 @@ def test_generate_is_one_step():
 def test_applied_step_draws_the_bounds_also_after_the_plan_has_changed(clock):
     model = stack()
     with ce.apply(model, ce.Plan()) as applied, ce.monitor(model) as monitor:
-        for index in range(3):
+        for _ in range(3):
             with applied.step():
                 monitor.plan = EAGER_BACKEND
                 (model(rows()) * model(rows())).sum().backward()

@@ -83,7 +83,9 @@ class Following:
     def save_report(self, path: FilePath) -> None:
         from compile_explorer.ui.monitoring.report import save_report
 
-        save_report(path, f"A monitor of {self.recorder.name}", {self._ranks: self._ranks.publish()}, self.functions())
+        save_report(
+            path, f"A monitor of {self.recorder.name}", {self._ranks: self._ranks.publish()}, self.functions()
+        )
 
     def require_open(self) -> None:
         if self.recorder.is_closed:
