@@ -24,14 +24,14 @@ _VERSION = re.compile(r"\s*([1-9]\d{0,17})(?:\.0+)?\s*")
 _STRING_OR_COMMENT = re.compile(r'(?P<string>"(?:[^"\\\n]++|\\.)*+"?)|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)')
 
 
-def write_atomically(path: FilePath, text: str) -> None:
-    """Write UTF-8 text. If that fails, whatever was at `path` stays as it was."""
+def write_atomically(path: FilePath, content: str | bytes) -> None:
+    """Write bytes, or text as UTF-8. If that fails, whatever was at `path` stays as it was."""
     try:
-        target = _as_path(path).resolve()
+        target = as_path(path).resolve()
         draft = target.parent / f".{uuid.uuid4().hex}.tmp"
         try:
-            with draft.open("x", encoding="utf-8", newline="\n") as file:
-                file.write(text)
+            with draft.open("xb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError):
@@ -47,14 +47,14 @@ def write_atomically(path: FilePath, text: str) -> None:
 
 def require_folder_of(path: FilePath) -> None:
     """Refuse, ahead of long work, a path that its result could not be written to."""
-    target = _as_path(path).absolute()
+    target = as_path(path).absolute()
     if not (os.access(target.parent, os.W_OK) and target.parent.is_dir()) or target.is_dir():
         raise FileError(f"Cannot write {path}. Name a file in a folder that exists and is writable.")
 
 
 def read_bytes(path: FilePath, *, max_bytes: int = MAX_BYTES) -> bytes:
     try:
-        with _as_path(path).open("rb") as file:
+        with as_path(path).open("rb") as file:
             content = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
         raise FileError(f"Cannot read {path}: {_cause(error)}. Check the path.") from error
@@ -111,7 +111,7 @@ def too_deep(path: FilePath) -> FileError:
     return FileError(f"{path} is nested past the limit of {MAX_NESTING} levels. Is it the right file?")
 
 
-def _as_path(path: FilePath) -> Path:
+def as_path(path: FilePath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"Expected the path of a file, but got {path!r:.80}.")
     return Path(os.path.expanduser(path))  # noqa: PTH111  Path.expanduser raises on a name such as "~plan".

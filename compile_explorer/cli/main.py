@@ -11,6 +11,7 @@ import compile_explorer as ce
 from compile_explorer.cli import options as o
 from compile_explorer.cli import running, tree_listing
 from compile_explorer.cli.answers import Answer, Exit, answering
+from compile_explorer.cli.compiled_code import CompiledCode
 from compile_explorer.cli.diagnoses import blame_answer, check_answer
 from compile_explorer.cli.doctor import run_checks
 from compile_explorer.cli.models import (
@@ -99,6 +100,7 @@ def measure(
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     save: Annotated[Path | None, o.output_file("Write the result as JSON.")] = None,
+    save_compiled: Annotated[Path | None, o.output_file("Write the code, for ce.apply(compiled=).")] = None,
     as_json: o.Json = False,
 ) -> Answer:
     """Time one plan against eager."""
@@ -107,6 +109,7 @@ def measure(
         sampling_s,
         warm_compile,
         rtol=rtol,
+        sends_compiled=save_compiled is not None,
     )
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process
@@ -116,8 +119,10 @@ def measure(
         shown_progress(True) as show,
         Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session,
     ):
-        result = session.start(job, show).wait()
-    return Answer(repr(result), result_to_data(result), _fitness(result), {result.save: save})
+        compiled = CompiledCode(show)
+        result = session.start(job, compiled.listen).wait()
+    files = {result.save: save, compiled.save: save_compiled if result.matches_eager is not False else None}
+    return Answer(repr(result), result_to_data(result), _fitness(result), {**files})
 
 
 @app.command()

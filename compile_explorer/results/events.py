@@ -61,5 +61,13 @@ class PlanChange(Event):
 
 
 @dataclass(frozen=True)
+class Compiled(Event):
+    """What a trial has compiled, as `save_compiled` would write it. The trial's own cache does not outlive it."""
+
+    content: bytes
+    caveats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Finished(Event):
     """The last event of every run. `Run.wait()` now gives its result or raises its error."""

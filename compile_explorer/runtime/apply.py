@@ -5,14 +5,22 @@ import sys
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
 
-from compile_explorer.errors import ExplorerWarning, ModelError, PlanError, SelectorError, did_you_mean
+from compile_explorer.errors import (
+    ExplorerWarning,
+    FileError,
+    ModelError,
+    PlanError,
+    SelectorError,
+    did_you_mean,
+)
+from compile_explorer.files import FilePath, as_path, write_atomically
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime import freezing, in_force
@@ -140,6 +148,10 @@ class Applied:
             raise PlanError("This plan has been undone, so there is nothing to freeze. Apply it again.")
         return freezing.frozen(self._observers, self.status)
 
+    def save_compiled(self, path: FilePath) -> None:
+        """Writes the plan and what Inductor has built for it so far, for `ce.apply(..., compiled=path)`."""
+        write_atomically(path, packed(self, lambda text: warnings.warn(text, ExplorerWarning, stacklevel=5)))
+
     def undo(self) -> None:
         """Makes the model eager again. Its graphs are kept for the next `apply`."""
         self._is_undone = True
@@ -179,6 +191,23 @@ class Applied:
         self._modules[runner] = node.module
         return runner
 
+    def _use_file(self, path: FilePath) -> None:
+        from compile_explorer.runtime.shipping.loading import load
+
+        devices = self._present_devices()
+        backends = {self._observers.choose_backend(self._regions[p][1], d)[0] for p, d in devices.items()}
+        try:
+            self._observers.shipment = load(path, self.plan, set(devices.values()), backends)
+        except FileError as error:
+            message = f"{path} is not used, so the plan compiles as usual. {error}"
+            for runner in self._runners.values():
+                runner.note(message)
+            warnings.warn(message, ExplorerWarning, stacklevel=3)
+
+    def _present_devices(self) -> dict[str, torch.device]:
+        otherwise = _device(self._module) or torch.device("cpu")
+        return {path: _device(module) or otherwise for path, (module, _) in self._regions.items()}
+
     def _already_runs(self, regions: Mapping[str, Region]) -> bool:
         is_intact = all(each.is_on and each.reach != "bypassed" for each in self._attachments)
         is_alike = self._observers.switched_off == support.switched_off()
@@ -214,9 +243,25 @@ class Applied:
         return attachment
 
 
-def apply(model: Model, plan: Plan) -> Applied:
-    """Compiles the plan's regions in place, each at its first call. It replaces any earlier plan on them."""
-    return apply_with_tree(as_module(model), ModuleTree(model), plan)
+def apply(model: Model, plan: Plan, *, compiled: FilePath | None = None) -> Applied:
+    """Compiles the plan's regions in place, each at its first call. It replaces any earlier plan on them.
+
+    Args:
+        compiled: A file that `save_compiled` wrote. It holds code that runs, so name only one that you trust.
+    """
+    file = None if compiled is None else as_path(compiled)
+    applied = apply_with_tree(as_module(model), ModuleTree(model), plan)
+    if file is not None:
+        applied._use_file(file)
+    return applied
+
+
+def packed(applied: Applied, warn: Callable[[str], object]) -> bytes:
+    """The content of the file that `save_compiled` writes."""
+    from compile_explorer.runtime.shipping.saving import pack
+
+    graphs = list(dict.fromkeys(graph for runner in applied._modules for graph in runner.graphs))
+    return pack(applied.plan, graphs, set(applied._present_devices().values()), warn)
 
 
 def apply_with_tree(model: nn.Module, tree: ModuleTree, plan: Plan) -> Applied:

@@ -25,6 +25,11 @@ class Graph:
     """Whether it covers a region's `forward` from start to end."""
     notes: tuple[str, ...] = ()
     """Which optimisation stepped aside while it was built, and why."""
+    build: Any = None
+    """What Inductor built it into, as `cache_artifacts.Build`. None for another backend."""
+    is_from_file: bool = False
+    file_note: str = ""
+    """Why a file that was given did not serve."""
     number: int = field(default_factory=lambda: next(_numbers))
 
     def saves_like(self, other: "Graph | None") -> bool:

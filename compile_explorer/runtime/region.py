@@ -87,6 +87,9 @@ class RegionRunner:
         if earlier.settings == self.settings and earlier.status().state == "fell_back":
             self._tally.continue_from(earlier._tally)
 
+    def note(self, text: str) -> None:
+        self._history.notes[text] = None
+
     def traced(self) -> None:
         self._tally.is_inlined = True
 

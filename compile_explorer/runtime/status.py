@@ -75,6 +75,8 @@ class RegionStatus:
     """Thunder only: the executors that ran."""
     cuda_graphs: CudaGraphs | None = None
     """None unless it ran on a CUDA device with settings that ask for them."""
+    graphs_from_file: tuple[int, ...] = ()
+    """Those of `graphs` whose code came from `ce.apply(..., compiled=)`, so that they were only traced here."""
 
     @property
     def ran_compiled(self) -> bool:

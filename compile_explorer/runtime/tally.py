@@ -40,6 +40,7 @@ class Tally:
         newest = next(reversed(self.last_graphs or graphs), None)
         backend, notes = region.observers.choose_backend(region.settings, (newest or region).device)
         notes += (*region.notes, *(note for graph in graphs for note in graph.notes))
+        notes += tuple(graph.file_note for graph in graphs if graph.file_note)
         if self.is_inlined and region.calls:
             notes += (INLINED_NOTE,)
         thunder = [graph.thunder for graph in graphs if graph.thunder]
@@ -53,6 +54,7 @@ class Tally:
             eager_calls=self._eager_calls,
             compile_s=region.compile_s,
             graphs=tuple(graph.number for graph in graphs),
+            graphs_from_file=tuple(graph.number for graph in graphs if graph.is_from_file),
             graphs_built=sum(map(self._has_built, graphs)),
             breaks=self._breaks()
             if state == "no_graph" or (state == "partial" and self._ran_in_pieces)

@@ -181,6 +181,10 @@ class Explorer:
         """Write the compared trials as a page (.html), a table (.csv) or data (.json)."""
         self._controls.exporter.save_report(path)
 
+    def save_compiled(self, path: FilePath) -> None:
+        """Write what the last `run` compiled, for `ce.apply(..., compiled=path)`."""
+        self._controls.exporter.save_compiled(path)
+
     def save_trace(self, path: FilePath) -> None:
         """Write the last profile's trace, which opens in Perfetto."""
         self._controls.exporter.save_trace(path)

@@ -51,6 +51,7 @@ def with_side_calls(status: RegionStatus, sides: Sequence[RegionStatus]) -> Regi
                 ),
                 compile_s=status.compile_s + side.compile_s,
                 graphs=(*status.graphs, *side.graphs),
+                graphs_from_file=(*status.graphs_from_file, *side.graphs_from_file),
                 graphs_built=status.graphs_built + side.graphs_built,
                 recompiles=(*status.recompiles, *side.recompiles),
             )

@@ -14,6 +14,7 @@ from compile_explorer.runtime.calls import CallRecord, Failure, History
 from compile_explorer.runtime.compiling import explain, static_caches
 from compile_explorer.runtime.cuda_graphs import CudaGraphed
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
+from compile_explorer.runtime.shipping.shipment import building
 from compile_explorer.runtime.thunder import ThunderGraph
 from compile_explorer.torch_private import checkpoints, compilers, frames, modes
 from compile_explorer.torch_private.current import current
@@ -40,7 +41,10 @@ class CompiledGraph:
         self.traced_code = frames.traced_code()
         self._skips_marks = static_caches.skips_marks(self.traced_code)
         build = partial(compiler_for(region.settings, backend), traced, inputs)
-        with compilers.recording_generated_code(graph.generated_code):
+        with (
+            compilers.recording_generated_code(graph.generated_code),
+            building(graph, region.observers.shipment),
+        ):
             is_recorded = device.type in RECORDING_DEVICES and uses_cuda_graphs(region.settings, backend)
             self._compiled = CudaGraphed(build) if is_recorded else build()
         if not callable(self._compiled):

@@ -82,6 +82,19 @@ def _compiler() -> str:
     return f"{command} {get_compiler_version_info(command)}"
 
 
+def processor_name() -> str:
+    return _model_name().rpartition(":")[2].strip()
+
+
+def instruction_sets() -> list[str]:
+    """One model of processor may offer fewer in a virtual machine."""
+    from torch._inductor.cpu_vec_isa import x86_isa_checker
+
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    offered = [name for name, value in capabilities.items() if value is True] or x86_isa_checker()
+    return sorted({*offered, torch.backends.cpu.get_cpu_capability()})
+
+
 def _model_name() -> str:
     if sys.platform != "linux":
         return platform.processor()

@@ -6,7 +6,7 @@ from os.path import expanduser, lexists
 from pathlib import Path
 
 from compile_explorer.errors import FileError, TrialError
-from compile_explorer.files import FilePath
+from compile_explorer.files import FilePath, write_atomically
 from compile_explorer.results import wording
 from compile_explorer.results.comparison import Comparison
 from compile_explorer.trials.nsys import nsys_command
@@ -61,6 +61,21 @@ class Exporter:
             raise TrialError("There is no check yet. Press Check first.")
         self.store.state.check.save(path)
         self.store.update(notices=(f"Saved the last check as {path}.",))
+
+    @action
+    def save_compiled(self, path: FilePath) -> None:
+        if self.store.state.compiled is None:
+            raise TrialError(
+                "There is no compiled code to save. Press Run on a plan for Inductor whose outputs match."
+            )
+        plan, compiled = self.store.state.compiled
+        write_atomically(path, compiled.content)
+        which = "plan" if plan == self.store.state.plan else summary.short_plan(plan)
+        saved = (
+            f"Saved what the last trial compiled as {path}. Use it with ce.apply(model, {which}, "
+            f"compiled={str(path)!r}). It holds code that runs, so keep it where only you can write."
+        )
+        self.store.update(notices=(saved, *compiled.caveats))
 
     @action
     def nsys_command(self, folder: FilePath) -> str:

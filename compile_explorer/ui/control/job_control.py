@@ -70,7 +70,7 @@ class JobControl:
     def run(
         self, *, sampling_s: float = SAMPLING_S, warm_compile: bool = True, rtol: float | None = None
     ) -> None:
-        job = MeasureJob(self.store.state.plan, sampling_s, warm_compile, rtol=rtol)
+        job = MeasureJob(self.store.state.plan, sampling_s, warm_compile, rtol=rtol, sends_compiled=True)
         self._start("trial", lambda session: session.start(job, self._on_event))
         self._rtol = rtol
 
@@ -232,6 +232,10 @@ class JobControl:
         tree, results = self.store.outline.tree, self.store.state.results
         if isinstance(outcome, Result):
             self.store.update(activity=Activity.of_result(outcome, tree), results=(*results, outcome))
+            is_fit = outcome.matches_eager is not False
+            self.store.update(
+                compiled=(outcome.plan, activity.compiled) if activity.compiled and is_fit else None
+            )
         elif isinstance(outcome, Check | Blame):
             ended = replace(activity.ended(""), statuses=outcome.regions, notices=(), diagnosis=outcome)
             self.store.update(activity=ended, **{activity.kind: outcome})

@@ -13,6 +13,7 @@ from compile_explorer.results.diagnoses.blame import Blame
 from compile_explorer.results.diagnoses.check import Check
 from compile_explorer.results.events import (
     CardMemory,
+    Compiled,
     Event,
     Notice,
     PlanChange,
@@ -52,6 +53,7 @@ class Activity:
     result: Result | None = None
     profile: Profile | None = None
     diagnosis: Check | Blame | None = None
+    compiled: Compiled | None = None
     conclusion: str = ""
     """Why tuning chose its plan."""
     error: Exception | None = None
@@ -109,6 +111,8 @@ class Activity:
         match event:
             case Progress(stage):
                 return replace(self, stage=stage)
+            case Compiled():
+                return replace(self, compiled=event)
             case CardMemory():
                 return replace(self, card_memory=event)
             case Advance(total=total, text=text):

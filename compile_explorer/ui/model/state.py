@@ -7,6 +7,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region
 from compile_explorer.results.diagnoses.blame import Blame
 from compile_explorer.results.diagnoses.check import Check
+from compile_explorer.results.events import Compiled
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
 from compile_explorer.structure.tree import Node
@@ -60,6 +61,8 @@ class State:
     check: Check | None = None
     blame: Blame | None = None
     """The last of each."""
+    compiled: tuple[Plan, Compiled] | None = None
+    """The last trial's plan and code, if Inductor built some and its outputs were not wrong."""
     nsys: tuple[Plan | None, str] = (None, "")
     """The last nsys line, and the plan that it runs."""
 

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
+from compile_explorer.errors import CompileError, FileError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.context import Context
 from compile_explorer.protocol.limits import require_seconds, require_tolerance
+from compile_explorer.results.events import Compiled
 from compile_explorer.results.result import Generation, Result
 from compile_explorer.results.statistics import (
     PATIENCE,
@@ -16,6 +18,7 @@ from compile_explorer.results.statistics import (
     paired_speedup,
     percentile,
 )
+from compile_explorer.runtime.apply import packed
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
@@ -42,6 +45,8 @@ class MeasureJob:
     patience: float = PATIENCE
     """This and `for_ranking` are those of `StoppingRule`."""
     rtol: float | None = None
+    sends_compiled: bool = False
+    """Whether to emit `Compiled`."""
 
     def __post_init__(self) -> None:
         require_seconds("sampling_s", self.sampling_s)
@@ -112,6 +117,9 @@ class MeasureJob:
         statuses, regions, loss = pairing.statuses(), pairing.applied.status(), pairing.loss_status()
         artifacts = {path: pairing.applied.artifacts(path) for path in regions}
 
+        if self.sends_compiled:
+            _send_compiled(pairing)
+
         context.progress("Comparing outputs")
         agreement = compare_with_eager(pairing, self.rtol)
         memory = peak_memory_bytes(steps)
@@ -165,6 +173,15 @@ class MeasureJob:
             artifacts=artifacts,
         )
         return result, agreement.is_random
+
+
+def _send_compiled(pairing: Pairing) -> None:
+    context, caveats = pairing.steps.context, list[str]()
+    if any(status.graphs and status.backend == "inductor" for status in pairing.applied.status().values()):
+        try:
+            context.emit(Compiled(packed(pairing.applied, caveats.append), tuple(caveats)))
+        except (CompileError, FileError) as error:
+            context.notice(f"What this trial compiled cannot be saved. {error}")
 
 
 def _compile_s(pairing: Pairing, extra_step_s: float) -> float:

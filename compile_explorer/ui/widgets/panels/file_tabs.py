@@ -17,6 +17,7 @@ from compile_explorer.ui.widgets.texts import copyable, folded_code
 
 _FILES = [
     {"label": "Plan", "path": "plan.json", "verb": "Save plan", "hint": "for ce.Plan.load"},
+    {"label": "Compiled", "path": "model.compiled", "verb": "Save compiled", "hint": "the last trial's code"},
     {"label": "Report", "path": "report.html", "verb": "Save report", "hint": "the trials ticked in History"},
     {"label": "Trace", "path": "trace.json", "verb": "Save trace", "hint": "the last profile, for Perfetto"},
     {"label": "Baseline", "path": "ok.json", "verb": "Save baseline", "hint": "the last check, for ce.check"},
@@ -61,7 +62,12 @@ class ExportPanel:
         self.code.value = tag("h4", "In your script, exactly as here") + copyable(exact) + plain
 
     def unready(self, state: State) -> list[str]:
-        needs = {"Report": state.results, "Trace": state.profile, "Baseline": state.check}
+        needs = {
+            "Report": state.results,
+            "Trace": state.profile,
+            "Baseline": state.check,
+            "Compiled": state.compiled,
+        }
         return [label for label, held in needs.items() if not held]
 
     def savers(self) -> dict[str, Callable[[str], object]]:
@@ -70,6 +76,7 @@ class ExportPanel:
             "Plan": exporter.save_plan,
             "Report": exporter.save_report,
             "Trace": exporter.save_trace,
+            "Compiled": exporter.save_compiled,
             "Baseline": exporter.save_baseline,
             "nsys folder": exporter.nsys_command,
         }

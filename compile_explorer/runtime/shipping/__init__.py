@@ -1,0 +1,1 @@
+"""`applied.save_compiled`, and `ce.apply(..., compiled=)`."""

@@ -1,0 +1,56 @@
+"""Gathering what a plan's graphs were built into."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from compile_explorer.errors import CompileError, FileError
+from compile_explorer.plans.plan import Plan
+from compile_explorer.runtime.graph import Graph
+from compile_explorer.runtime.shipping.compiled_file import Contents, Manifest, library_name, packed
+from compile_explorer.runtime.shipping.origin import origin_of
+from compile_explorer.torch_private import support
+
+
+def pack(
+    plan: Plan, graphs: Sequence[Graph], devices: Iterable[torch.device], warn: Callable[[str], object]
+) -> bytes:
+    """`warn` hears of what the file cannot hold."""
+    if not graphs:
+        raise CompileError("Nothing has run compiled yet, so there is nothing to save. Run the model first.")
+    if problem := support.why_unusable("cache_artifacts"):
+        raise CompileError(f"Compiled code cannot be saved on torch {torch.__version__} ({problem}).")
+    from compile_explorer.torch_private import cache_artifacts
+
+    builds = [graph.build for graph in graphs if graph.build and graph.build.keys]
+    if left_out := [graph for graph in graphs if not (graph.build and graph.build.keys)]:
+        if others := sorted({graph.backend for graph in left_out if not graph.build}):
+            why = f"only Inductor's code can be saved, and not that of {', '.join(others)}"
+        else:
+            why = (
+                "torch's caches are switched off"
+                if cache_artifacts.are_caches_off()
+                else "torch cannot cache them"
+            )
+        warn(f"{len(left_out)} of {len(graphs)} graphs are not in the file, and will compile again: {why}.")
+    try:
+        kernels = {key: kernel for build in builds for key, kernel in build.kernels().items()}
+        contents = {library: library.read_bytes() for library in {k.library for k in kernels.values()}}
+    except OSError as error:
+        raise FileError(
+            f"Inductor's cache no longer holds what it built ({error}). Compile again in a new process, and save there."
+        ) from error
+    except (AttributeError, TypeError, ValueError) as error:
+        raise CompileError(
+            f"Inductor's kernels cannot be read on torch {torch.__version__} ({support.one_line(error)})."
+        ) from error
+    if any("CppWrapperCodeCache" in code for graph in graphs for code in graph.generated_code):
+        warn("With cpp_wrapper the file holds generated code only, which the C++ compiler will build again.")
+    names = {library: library_name(content) for library, content in contents.items()}
+    manifest = Manifest(
+        origin=origin_of(plan, devices),
+        threads=torch.get_num_threads(),
+        kernels={key: (names[kernel.library], kernel.module) for key, kernel in kernels.items()},
+    )
+    libraries = {names[library]: content for library, content in contents.items()}
+    return packed(Contents(manifest, cache_artifacts.serialized(builds), libraries))

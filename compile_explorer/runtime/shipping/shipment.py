@@ -1,0 +1,48 @@
+"""A loaded file, as the building of each graph sees it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from compile_explorer.runtime.graph import Graph
+from compile_explorer.torch_private import support
+
+if TYPE_CHECKING:
+    from compile_explorer.torch_private.cache_artifacts import Loaded
+
+
+@dataclass(frozen=True)
+class Shipment:
+    path: str
+    loaded: "Loaded"
+    threads: int
+    """How many its CPU kernels were generated for."""
+
+
+@contextmanager
+def building(graph: Graph, shipment: Shipment | None) -> Iterator[None]:
+    """Around Inductor's call: keeps what `save_compiled` needs, and tells whether the graph came from the file."""
+    if graph.backend != "inductor" or support.why_unusable("cache_artifacts"):
+        yield
+        return
+    from compile_explorer.torch_private import cache_artifacts
+
+    with cache_artifacts.recording(shipment.loaded if shipment else None) as graph.build:
+        yield
+    if shipment and graph.build.came_from(shipment.loaded):
+        graph.is_from_file = True
+    elif shipment:
+        graph.file_note = (
+            f"A graph was not in {shipment.path}, and was compiled as usual: {_why_not(graph, shipment)}."
+        )
+
+
+def _why_not(graph: Graph, shipment: Shipment) -> str:
+    if graph.device.type == "cpu" and (threads := torch.get_num_threads()) != shipment.threads:
+        return f"the file is for torch.set_num_threads({shipment.threads}), and here it is {threads}"
+    return (
+        "the model's code, a shape, a dtype, a mode or one of torch's settings differs from when it was saved"
+    )

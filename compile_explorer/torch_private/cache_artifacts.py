@@ -1,0 +1,178 @@
+"""What Inductor built for one graph: its entries in torch's caches, and its C++ kernels, which those lack."""
+
+import ast
+import hashlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.utils import counters
+from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache, write_atomic
+from torch._inductor.runtime.runtime_utils import cache_dir
+from torch.compiler._cache import CacheArtifactFactory, CacheArtifactManager
+
+from compile_explorer.torch_private import support
+
+_GRAPH, _AUTOTUNING = "inductor", "autotune"
+
+
+class Kernel(NamedTuple):
+    library: Path
+    module: str
+    """A library may hold several."""
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What a file has brought into this process."""
+
+    keys: frozenset[str]
+    kernels: Mapping[str, Callable[..., Any]]
+
+
+@dataclass
+class Build:
+    artifacts: list[Any] = field(default_factory=list)
+    modules: list[ModuleType] = field(default_factory=list)
+    """The Python that Inductor generated, which holds the kernels."""
+    has_generated_code: bool = False
+    """Whether any part of it was in no cache."""
+
+    @property
+    def keys(self) -> set[str]:
+        """Of its forward and its backward. Empty where torch cannot cache the graph."""
+        return {artifact.key for artifact in self.artifacts if artifact.type() == _GRAPH}
+
+    def came_from(self, loaded: Loaded) -> bool:
+        return bool(self.keys) and self.keys <= loaded.keys and not self.has_generated_code
+
+    def kernels(self) -> dict[str, Kernel]:
+        """By a digest of their source."""
+        found = {}
+        for module in self.modules:
+            for node in ast.parse(Path(str(module.__file__)).read_bytes()).body:
+                match node:
+                    case ast.Assign(
+                        [ast.Name(name)], ast.Call(ast.Attribute(attr="cpp_pybinding"), arguments)
+                    ):
+                        built = getattr(module, name).__self__
+                        key = _kernel_key(*map(ast.literal_eval, arguments))
+                        found[key] = Kernel(Path(built.__file__), built.__spec__.name)
+        return found
+
+
+def check() -> None:
+    support.require_names(
+        [
+            "torch.compiler._cache:CacheArtifactManager.record_artifact",
+            "torch.compiler._cache:CacheArtifactManager.with_fresh_cache",
+            "torch.compiler._cache:CacheArtifactManager._seen_artifacts",
+            "torch.compiler._cache:CacheArtifactFactory.encode_create",
+            "torch._inductor.async_compile:AsyncCompile.cpp_pybinding",
+            "torch._inductor.codecache:PyCodeCache.load_by_key_path",
+            "torch._inductor.codecache:CppPythonBindingsCodeCache._load_library",
+        ]
+    )
+
+
+@contextmanager
+def recording(loaded: Loaded | None) -> Iterator[Build]:
+    """Around a backend's call. A graph that `loaded` brought gets its kernels from there too.
+
+    Inductor would start the C++ toolchain even for a kernel that is in its cache, and its key for one depends on
+    where torch is installed and on the number of cores.
+    """
+    build, misses = Build(), _misses()
+    record, load, bind = (
+        CacheArtifactManager.record_artifact,
+        PyCodeCache.load_by_key_path,
+        AsyncCompile.cpp_pybinding,
+    )
+
+    def record_too(kind: str, key: str, content: Any) -> None:
+        record(kind, key, content)
+        build.artifacts.append(CacheArtifactFactory.encode_create(kind, key, content))
+
+    def load_and_keep(*args: Any, **kwargs: Any) -> ModuleType:
+        build.modules.append(module := load(*args, **kwargs))
+        return module
+
+    def bind_built(self: Any, argtypes: list[str], source_code: str) -> Any:
+        # A graph's key covers the settings that decide the compiler's flags, and a kernel's source does not.
+        is_known = loaded is not None and not loaded.keys.isdisjoint(build.keys)
+        kernel = loaded.kernels.get(_kernel_key(argtypes, source_code)) if loaded and is_known else None
+        return kernel or bind(self, argtypes, source_code)
+
+    with (
+        patch.object(CacheArtifactManager, "record_artifact", staticmethod(record_too)),
+        patch.object(PyCodeCache, "load_by_key_path", staticmethod(load_and_keep)),
+        patch.object(AsyncCompile, "cpp_pybinding", bind_built),
+    ):
+        yield build
+    build.has_generated_code = _misses() != misses
+
+
+def serialized(builds: Iterable[Build]) -> bytes:
+    """Torch's own format, with these graphs alone. What the user's own call of it would give stays as it is."""
+    with compile_lock:
+        # Triton's kernels are tuned when they first run, which is after their build.
+        tuned = [
+            artifact for artifact in CacheArtifactManager._seen_artifacts if artifact.type() == _AUTOTUNING
+        ]
+        with CacheArtifactManager.with_fresh_cache(), torch._dynamo.config.patch(caching_precompile=False):
+            for artifact in (*(artifact for build in builds for artifact in build.artifacts), *tuned):
+                CacheArtifactManager._new_cache_artifacts[artifact.type()].append(artifact)
+            saved = torch.compiler.save_cache_artifacts()
+    return saved[0] if saved else b""
+
+
+def load(artifacts: bytes, libraries: Mapping[str, bytes], kernels: Mapping[str, tuple[str, str]]) -> Loaded:
+    """Fills Inductor's cache folder. `kernels` gives each one's library and module."""
+    info = torch.compiler.load_cache_artifacts(artifacts) if artifacts else None
+    if artifacts and info is None:
+        raise ValueError("torch cannot read its graphs")
+    paths = {name: _placed(content) for name, content in libraries.items()}
+    functions = {key: _function(paths[library], module) for key, (library, module) in kernels.items()}
+    return Loaded(frozenset(info.artifacts[_GRAPH] if info else ()), functions)
+
+
+def are_caches_off() -> bool:
+    config = torch._inductor.config
+    return bool(config.force_disable_caches or not config.fx_graph_cache)
+
+
+def _placed(library: bytes) -> Path:
+    path = Path(cache_dir(), "compile_explorer", f"{hashlib.sha256(library).hexdigest()}.so")
+    if not (path.is_file() and path.read_bytes() == library):
+        write_atomic(str(path), library, make_dirs=True)
+    return path
+
+
+def _function(library: Path, name: str) -> Callable[..., Any]:
+    # Inductor's own loader comes first, since it sets what every kernel reads as it is imported.
+    first = CppPythonBindingsCodeCache._load_library(str(library), f"shipped_{library.stem}")
+    entry = name.rpartition(".")[2]
+    if entry == CppPythonBindingsCodeCache.entry_function:
+        return first.kernel
+    spec = importlib.util.spec_from_file_location(f"shipped_{library.stem}.{entry}", library)
+    assert spec is not None
+    module = importlib.util.module_from_spec(spec)
+    sys.modules.pop(spec.name, None)
+    return module.kernel  # type: ignore[no-any-return]
+
+
+def _kernel_key(argtypes: list[str], source: str) -> str:
+    return hashlib.sha256(repr((list(argtypes), source)).encode()).hexdigest()
+
+
+def _misses() -> int:
+    return sum(counters["inductor"][f"fxgraph_cache_{kind}"] for kind in ("miss", "bypass"))

@@ -1,0 +1,202 @@
+import json
+import random
+import warnings
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+from torch._inductor import config
+from torch._inductor.cpp_builder import CppBuilder
+from typer.testing import CliRunner
+
+import compile_explorer as ce
+from compile_explorer.cli.main import app
+from compile_explorer.errors import CompileError, ExplorerWarning, FileError, TrialError
+from compile_explorer.torch_private import cache_artifacts
+from compile_explorer.torch_private.measuring.trials import empty_compile_caches
+from tests.diagnoses.blocks import Plain, rows, stack
+from tests.ui.widgets import QUICK, send, text
+
+pytestmark = pytest.mark.slow
+PLAN = ce.Plan.regional(backend="inductor")
+
+
+class Block(Plain):
+    """A product between its pointwise parts gives it two kernels, which are built as one library."""
+
+    def forward(self, x):
+        return self.linear(x.sin()).tanh()
+
+
+def build():
+    return stack(Block, Block), rows()
+
+
+def train(model):
+    model.zero_grad()
+    output = model(rows().requires_grad_())
+    output.sum().backward()
+    return [output, *(parameter.grad for parameter in model.parameters())]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path, (model, _) = tmp_path_factory.mktemp("compiled") / "model.compiled", build()
+    with ce.apply(model, PLAN) as applied:
+        train(model)
+        applied.save_compiled(path)
+    return path
+
+
+@contextmanager
+def without_caches_or_a_compiler():
+    with pytest.MonkeyPatch.context() as patch, empty_compile_caches():
+        patch.setattr(CppBuilder, "build", lambda builder: pytest.fail("the C++ compiler ran"))
+        yield
+
+
+def is_all_from_the_file(applied):
+    return all(s.graphs and s.graphs_from_file == s.graphs and not s.notes for s in applied.status().values())
+
+
+def with_manifest(saved, path, change):
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(path, "w") as new:
+        manifest = json.loads(old.read("manifest.json"))
+        change(manifest)
+        for name in old.namelist():
+            new.writestr(name, json.dumps(manifest) if name == "manifest.json" else old.read(name))
+    return path
+
+
+def test_other_weights_train_from_the_file_and_can_be_saved_again(saved, tmp_path):
+    for source in (saved, tmp_path / "again.compiled"):
+        model = torch.nn.Sequential(Block(), Block())
+        expected = train(model)
+        service = ce.Plan.regional(backend="inductor", on_error="raise")
+        with without_caches_or_a_compiler(), ce.apply(model, service, compiled=source) as applied:
+            torch.testing.assert_close(train(model), expected)
+            assert is_all_from_the_file(applied)
+            applied.save_compiled(tmp_path / "again.compiled")
+
+
+def test_changed_code_is_compiled_anew_and_the_status_says_so(saved):
+    class Changed(Plain):
+        def forward(self, x):
+            return self.linear(x)
+
+    model = stack(Changed, Changed)
+    expected = train(model)
+    with ce.apply(model, PLAN, compiled=saved) as applied:
+        torch.testing.assert_close(train(model), expected)
+    status = applied.status()["0"]
+    assert (status.state, status.graphs_from_file) == ("compiled", ())
+    assert "was not in" in status.notes[0]
+
+
+@pytest.mark.parametrize("name", ["torch", "Python", "device", "processor", "instruction sets", "plan"])
+def test_a_file_from_elsewhere_is_not_loaded(saved, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(cache_artifacts, "load", lambda *_: pytest.fail("it was loaded"))
+    path = with_manifest(
+        saved, tmp_path / "other", lambda manifest: manifest["origin"].update({name: "elsewhere"})
+    )
+    with pytest.warns(
+        ExplorerWarning, match=f"saved for another {name.replace('instruction sets', 'processor')}"
+    ):
+        ce.apply(build()[0], PLAN, compiled=path).undo()
+
+
+def test_another_plan_costs_a_normal_compile(saved):
+    model, _ = build()
+    expected = train(model)
+    with pytest.warns(ExplorerWarning, match=r"another plan, ce\.Plan\.regional") as caught:
+        applied = ce.apply(model, ce.Plan().compile("0", backend="inductor"), compiled=saved)
+    with applied:
+        torch.testing.assert_close(train(model), expected)
+    status = applied.status()["0"]
+    assert (status.state, status.graphs_from_file, status.notes) == (
+        "compiled",
+        (),
+        (str(caught[0].message),),
+    )
+    assert caught[0].filename == __file__
+
+
+def test_damage_anywhere_gives_a_warning_or_changes_nothing_that_is_read(saved, tmp_path, monkeypatch):
+    loaded, content, chance = [], saved.read_bytes(), random.Random(0)
+    monkeypatch.setattr(cache_artifacts, "load", lambda *parts: loaded.append(parts))
+    model, _ = build()
+    ce.apply(model, PLAN, compiled=saved).undo()
+    places = [
+        *chance.sample(range(len(content)), 30),
+        *range(0, 60, 3),
+        *range(len(content) - 300, len(content), 3),
+    ]
+    flipped = (content[:at] + bytes([content[at] ^ 0xFF]) + content[at + 1 :] for at in places)
+    for damaged in (b"", b"{}", content[:-30], content[100:], *flipped):
+        (tmp_path / "damaged").write_bytes(damaged)
+        del loaded[1:]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            ce.apply(model, PLAN, compiled=tmp_path / "damaged").undo()
+        assert (len(caught), loaded[1:]) in ((1, []), (0, loaded[:1]))
+
+
+def test_a_missing_or_newer_file_and_caches_that_are_off_are_named(saved, tmp_path):
+    newer = with_manifest(saved, tmp_path / "newer", lambda manifest: manifest.update(version=2))
+    for path, cause in ((tmp_path / "absent", "No such file"), (newer, "Upgrade"), (saved, "switched off")):
+        with config.patch(fx_graph_cache=False), pytest.warns(ExplorerWarning, match=cause):
+            ce.apply(build()[0], PLAN, compiled=path).undo()
+
+
+def test_what_is_no_path_is_refused_before_the_plan_is_applied():
+    model, _ = build()
+    with pytest.raises(FileError, match="path of a file"):
+        ce.apply(model, PLAN, compiled=True)
+    assert ce.applied_to(model) is None
+
+
+def test_saving_too_early_keeps_the_old_file_and_another_backend_warns(tmp_path):
+    (path := tmp_path / "model.compiled").write_text("earlier")
+    model, inputs = build()
+    with ce.apply(model, ce.Plan.regional(backend="eager")) as applied:
+        with pytest.raises(CompileError, match="Run the model first"):
+            applied.save_compiled(path)
+        assert path.read_text() == "earlier"
+        model(inputs.requires_grad_())
+        with pytest.warns(ExplorerWarning, match="1 of 1 graphs are not in the file") as caught:
+            applied.save_compiled(path)
+    assert caught[0].filename == __file__
+
+
+def test_the_export_tab_saves_the_last_trial_of_a_worker(session, tmp_path):
+    model, inputs = build()
+    ex = ce.explore(model, inputs, plan=PLAN)
+    with pytest.raises(TrialError, match="Press Run"):
+        ex.save_compiled(tmp_path / "model.compiled")
+    ex._controls.jobs.session = session
+    try:
+        ex.run(**QUICK)
+        ex.wait()
+        ex.show("export")
+        send(ex._shown().panels["export"].link, label="Compiled", path=str(tmp_path / "model.compiled"))
+        assert "It holds code that runs" in text(ex)
+    finally:
+        ex._controls.jobs.session = None
+        ex.close()
+    with without_caches_or_a_compiler(), torch.no_grad():
+        with ce.apply(model, PLAN, compiled=tmp_path / "model.compiled") as applied:
+            actual = model(inputs)
+        torch.testing.assert_close(actual, model(inputs))
+    assert is_all_from_the_file(applied)
+
+
+@pytest.mark.parametrize(("backend", "code"), [("inductor", 0), ("eager", 2)])
+def test_measure_writes_the_file_where_there_is_code(tmp_path, monkeypatch, backend, code):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    monkeypatch.setattr("compile_explorer.worker.jobs.measure_job.start_toolchains", lambda *_: 0.0)
+    arguments = ["measure", "tests.shipping.test_compiled_files:build", "--backend", backend, "--in-process"]
+    arguments += ["--sampling-s", "0", "--no-warm-compile", "--save-compiled", str(tmp_path / "file")]
+    assert CliRunner().invoke(app, arguments).exit_code == code
+    assert zipfile.is_zipfile(tmp_path / "file") == (code == 0)
