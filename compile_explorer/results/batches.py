@@ -65,13 +65,13 @@ def advice(plan: Plan, suggested: Plan) -> str:
 def _row(numbers: list[int], alike: list[Batch], names: list[str]) -> list[str]:
     first = alike[0]
     shown = [f"{name} {list(first.shapes[name])}".strip() for name in names if name in first.shapes]
-    more = f" and {len(shown) - _SHOWN_TENSORS} more" if len(shown) > _SHOWN_TENSORS else ""
+    more = f"\nand {len(shown) - _SHOWN_TENSORS} more" if len(shown) > _SHOWN_TENSORS else ""
     caused = [f"recompile in {cause}" for cause in first.recompiles[:1]]
     caused += [f"and {wording.count(len(first.recompiles) - 1, 'other cause')}"] * (len(first.recompiles) > 1)
     caused += ["ran eager at the recompile limit"] * first.ran_eager
     return [
         str(numbers[0]) if len(numbers) == 1 else f"{numbers[0]} and {len(numbers) - 1:,} alike",
-        ", ".join(shown[:_SHOWN_TENSORS]) + more or "no tensors",
+        ",\n".join(shown[:_SHOWN_TENSORS]) + more or "no tensors",
         wording.milliseconds(median(batch.step_ms for batch in alike)),
         wording.milliseconds(median(batch.eager_step_ms for batch in alike)),
         wording.seconds(first.compile_s) if first.compile_s else "",

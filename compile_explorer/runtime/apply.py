@@ -102,7 +102,7 @@ class Applied:
         changes, statuses = Changes(self._module), {}
         for path, runner in self._runners.items():
             status = with_side_calls(runner.status(), [side.status() for side in self._sides[path]])
-            status = with_other_methods(status, self._modules[runner])
+            status = with_other_methods(status, self._modules[runner], bool(self._sides[path]))
             statuses[path] = changes.applied_to(status, runner.attachment)
         return statuses
 

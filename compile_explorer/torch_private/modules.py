@@ -125,6 +125,24 @@ def compile_suspended(module: nn.Module) -> Iterator[None]:
             attributes[name] = compiled
 
 
+def compiled_methods(module: nn.Module) -> list[str]:
+    """As after `vae.decode = torch.compile(vae.decode)`. A plan stands in for `forward`, so that is left out."""
+    names = (name for name, value in vars(module).items() if method_compiled_in(value))
+    return [name for name in names if name not in ("forward", "_forward", *CALL_IMPLS)]
+
+
+@contextmanager
+def method_compile_suspended(module: nn.Module, name: str) -> Iterator[None]:
+    attributes = vars(module)
+    compiled = attributes[name]
+    eager = attributes[name] = method_compiled_in(compiled)
+    try:
+        yield
+    finally:
+        if attributes.get(name) is eager:
+            attributes[name] = compiled
+
+
 def hooks(module: nn.Module) -> Iterator[Any]:
     tables = (
         module._forward_pre_hooks,

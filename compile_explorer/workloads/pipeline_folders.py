@@ -13,7 +13,7 @@ from compile_explorer.files import read_json
 INDEX = "model_index.json"
 
 
-def pipeline_index(name: str) -> dict[str, Any] | None:
+def pipeline_index(name: str, only_if_cached: bool = False) -> dict[str, Any] | None:
     """What the pipeline is made of; None if `name` is no pipeline."""
     if Path(name).is_dir():
         file = Path(name, INDEX)
@@ -21,7 +21,7 @@ def pipeline_index(name: str) -> dict[str, Any] | None:
     from transformers.utils import cached_file
 
     try:
-        return dict(read_json(cached_file(name, INDEX)))
+        return dict(read_json(cached_file(name, INDEX, local_files_only=only_if_cached)))
     except OSError:
         return None
 

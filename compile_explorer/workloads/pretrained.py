@@ -59,8 +59,8 @@ def _model_or_pipeline(name: str, layers: int | None = None) -> tuple[Any, Any] 
     if not Path(name).is_dir() or (index := pipeline_index(name)) is None:
         try:
             return _config_and_class(name, layers)
-        except ValueError:  # The name exists, but has no model's config.
-            if (index := pipeline_index(name)) is None:
+        except (ValueError, OSError) as error:  # The name has no model's config, or the hub gave no answer.
+            if (index := pipeline_index(name, only_if_cached=isinstance(error, OSError))) is None:
                 raise
     if layers:
         raise ModelError(f"layers= cuts a transformers model, and {name!r} is a pipeline. Leave it out.")

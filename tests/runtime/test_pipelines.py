@@ -97,6 +97,24 @@ def test_a_vae_by_itself_compiles_decode_and_so_does_its_code(pipe):
     assert vae.decoder._compiled_call_impl is not None
 
 
+def test_a_plan_takes_over_a_compiled_decode_until_it_is_undone(pipe):
+    ours, theirs = CountingBackend(), CountingBackend()
+    compiled = pipe.vae.decode = torch.compile(pipe.vae.decode, backend=theirs)
+    with pytest.warns(ce.ExplorerWarning, match="already holds"):
+        applied = ce.apply(pipe, ce.Plan().compile("vae", backend=ours))
+    with applied, torch.no_grad():
+        assert "Neither AutoencoderKL nor a child" in applied.status()["vae"].notes[0]
+        pipe.vae.decode(torch.ones(1, 4, 4, 4))
+    assert (ours.calls, theirs.calls, pipe.vae.decode) == (2, 0, compiled)
+
+
+def test_a_compile_around_the_method_is_named():
+    holder = {"sampler": Sampler()}
+    with ce.apply(holder, ce.Plan.full(backend="eager")) as applied:
+        torch.compile(lambda x: holder["sampler"].sample(x), backend="eager")(torch.ones(4))
+    assert "enclosing compiled call" in applied.status()["sampler"].reason
+
+
 def test_the_usual_ways_of_compiling_a_pipeline_are_read(pipe):
     pipe.unet.compile_repeated_blocks(backend="eager", fullgraph=True)
     pipe.vae.decode = torch.compile(pipe.vae.decode, backend="eager")

@@ -10,6 +10,7 @@ from torch import nn
 import compile_explorer as ce
 from compile_explorer.errors import ModelError, SelectorError
 from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.ui.model.completion import completions
 from tests.pipelines import stable_diffusion
 
 
@@ -63,6 +64,10 @@ def test_a_keyword_after_a_path_takes_that_module_for_the_model(pipe, keyword):
 def test_a_keyword_on_a_pipeline_is_that_of_each_component(pipe, keyword):
     assert ce.select(pipe, keyword) == ce.select(pipe, f"*.{keyword}")
     assert {path.partition(".")[0] for path in ce.select(pipe, keyword)} >= {"text_encoder", "unet"}
+
+
+def test_the_selector_box_completes_a_keyword_after_a_path(pipe):
+    assert completions(ModuleTree(pipe), "unet.@rep") == ["unet.@repeated"]
 
 
 def test_alike_components_are_no_repeat_group():

@@ -56,6 +56,24 @@ def test_each_batch_has_its_shapes_its_times_and_its_recompile(tmp_path):
     assert ce.Result.load(tmp_path / "result.json") == result
 
 
+def test_batches_of_text_have_the_shapes_that_the_components_get():
+    def step(pipe, text):
+        return pipe["net"](torch.ones(len(text), 8))
+
+    result = trial(ce.Workload({"net": waiting_stack()}, step=step, batches=["ab", "abc"]), PLAN)
+    assert [batch.shapes for batch in result.batches] == [{"net.input": (2, 8)}, {"net.input": (3, 8)}]
+
+
+def test_each_rule_gets_the_names_of_its_own_regions_and_no_region_falls_apart():
+    def plan(*rules):
+        return ce.Plan(tuple(ce.Plan().compile(s, backend="eager", dynamic=d).rules[0] for s, d in rules))
+
+    apart = trial(changing(), plan(("0", None), ("1.linear", None)))
+    assert apart.suggested_plan == plan(("0", {"x": 0}), ("1.linear", {"input": 0}))
+    nested = trial(changing(), plan(("0", None), ("0.linear", None)))
+    assert nested.suggested_plan == plan(("0", {"x": 0}), ("0.linear", {"x": 0}))
+
+
 def test_batches_past_the_limit_are_marked_and_alike_ones_share_a_row():
     result = trial(
         changing([2, 3, 4, 4, 2]), ce.Plan.regional(backend="eager", dynamic=False, recompile_limit=2)

@@ -101,6 +101,7 @@ def test_the_explorer_has_the_components_as_top_rows(pipe):
             "text_encoder",
             "unet",
         ]
+        assert len(ex._store.outline.visible(ex._store.state.expanded)) == 4
         ex.compile("unet.@repeated", backend="eager")
         assert list(ex._store.state.regions) == ce.select(pipe, "unet.@repeated")
         ex.preset("full")

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from compile_explorer.runtime.status import INLINED_NOTE, RegionStatus, State
+from compile_explorer.runtime.status import INLINED, INLINED_NOTE, RegionStatus, State
 from compile_explorer.structure.entrances import other_methods
 from compile_explorer.structure.tree import Node
 
@@ -38,6 +38,8 @@ def with_side_calls(status: RegionStatus, sides: Sequence[RegionStatus]) -> Regi
     """A region's status, with what ran through its side entrances."""
     if not status.calls and not status.reason and (called := [side for side in sides if side.calls]):
         return _from_sides_alone(status, called)
+    if not status.calls and not status.reason and any(side.reason == INLINED for side in sides):
+        return replace(status, reason=INLINED)
     for side in sides:
         if side.calls:
             how = "compiled" if side.state in ("compiled", "reused") else f"as {side.state}. {side.reason}"
@@ -62,15 +64,18 @@ def with_side_calls(status: RegionStatus, sides: Sequence[RegionStatus]) -> Regi
     return status
 
 
-def with_other_methods(status: RegionStatus, module: nn.Module) -> RegionStatus:
+def with_other_methods(status: RegionStatus, module: nn.Module, has_sides: bool) -> RegionStatus:
     """Says why a region may read as never called although the program uses it."""
     if status.state != "pending" or status.reason or not (methods := other_methods(type(module))):
         return status
-    note = (
-        f"The forward of {type(module).__name__} has not been called. If the program enters by "
-        f"{' or '.join(methods[:3])}, that code stays eager: select the submodules that it calls, or wrap it "
-        "with ce.compile_function."
-    )
+    name, entrances = type(module).__name__, " or ".join(methods[:3])
+    if has_sides:
+        note = f"Neither {name} nor a child of it has been called. What {entrances} computes by itself stays eager."
+    else:
+        note = (
+            f"The forward of {name} has not been called. If the program enters by {entrances}, that code stays "
+            "eager: select the submodules that it calls, or wrap it with ce.compile_function."
+        )
     return replace(status, notes=(*status.notes, note))
 
 

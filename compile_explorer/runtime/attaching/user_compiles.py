@@ -15,29 +15,27 @@ def without_user_compiles(model: nn.Module, around: Iterable[nn.Module] | None =
     compiled = [
         module
         for module in model.modules()
-        if private.is_compiled(module) and not private.is_suspended(module)
+        if _is_running_compiled(module) or private.compiled_methods(module)
         if held is None or not held.isdisjoint(module.modules())
     ]
     with ExitStack() as suspended:
         for module in compiled:
-            suspended.enter_context(private.compile_suspended(module))
+            if _is_running_compiled(module):
+                suspended.enter_context(private.compile_suspended(module))
+            for name in private.compiled_methods(module):
+                suspended.enter_context(private.method_compile_suspended(module, name))
         yield len(compiled)
 
 
 @contextmanager
 def without_compiled_methods(model: nn.Module) -> Iterator[None]:
     """The same for each `module.forward = torch.compile(module.forward)`."""
-    swaps = [
-        (vars(module), name, compiled, eager)
-        for module in model.modules()
-        for name, compiled in vars(module).items()
-        if (eager := private.method_compiled_in(compiled))
-    ]
-    for attributes, name, _, eager in swaps:
-        attributes[name] = eager
-    try:
+    with ExitStack() as suspended:
+        for module in model.modules():
+            for name in [name for name, value in vars(module).items() if private.method_compiled_in(value)]:
+                suspended.enter_context(private.method_compile_suspended(module, name))
         yield
-    finally:
-        for attributes, name, compiled, eager in swaps:
-            if attributes.get(name) is eager:
-                attributes[name] = compiled
+
+
+def _is_running_compiled(module: nn.Module) -> bool:
+    return private.is_compiled(module) and not private.is_suspended(module)

@@ -23,7 +23,7 @@ def completions(tree: ModuleTree, text: str) -> list[str]:
         names = (node.class_name for node in tree.nodes.values())
     elif "." in term:
         holder, _, begun = term.rpartition(".")
-        names = _names_below(tree, holder)
+        names = KEYWORDS if begun.startswith("@") else _names_below(tree, holder)
     else:
         begun = term
         names = (*KEYWORDS, *_names_below(tree, "@root"))

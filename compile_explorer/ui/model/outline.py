@@ -100,7 +100,9 @@ class Outline:
         return sorted(opened | self.above(opened))
 
     def first_expanded(self) -> frozenset[int]:
-        """Open as far as the outermost repeat groups, which stay folded."""
+        """Open as far as the outermost repeat groups, which stay folded. A pipeline shows its components."""
+        if self.tree.is_pipeline:
+            return frozenset({0})
         groups = frozenset(i for i, row in enumerate(self.rows) if row.is_group)
         shallow = self.parents - groups
         to_groups = (self.holds_repeats - groups) | {0}

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from statistics import median
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from compile_explorer.results.batches import Batch, Shapes
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.arguments import by_name, signature_of, tensors_in
+from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.pairing import Pair, Pairing
 from compile_explorer.worker.stepping.steps import Steps
 from compile_explorer.workloads.inputs import Call, as_call, innermost
@@ -39,7 +40,7 @@ class BatchLog:
         steps = self._pairing.steps
         return tuple(
             Batch(
-                shapes=_shapes(steps, batch),
+                shapes=_shapes(steps, batch) or self._shapes_inside(index),
                 step_ms=median(pair.planned.each_ms[index] for pair in steady),
                 eager_step_ms=median(pair.eager.each_ms[index] for pair in steady),
                 compile_s=self._compile_s[index],
@@ -49,6 +50,22 @@ class BatchLog:
             )
             for index, batch in enumerate(steps.subject.batches)
         )
+
+    def _shapes_inside(self, index: int) -> Shapes:
+        """For a batch of text, say: what the model, or each component of a pipeline, gets in its first call."""
+        steps = self._pairing.steps
+        modules = {node.path: node.module for node in steps.tree.components if node.has_forward}
+        found: dict[str, Shapes] = {}
+
+        def record(path: str, call: Call) -> AbstractContextManager[None]:
+            if path not in found:
+                named = by_name(signature_of(modules[path].forward), call.args, call.kwargs)
+                found[path] = _shapes_of(named, path if steps.tree.is_pipeline else "")
+            return nullcontext()
+
+        with self._pairing.eager(), intercepting(modules, record):
+            steps.run(index)
+        return {name: shape for shapes in found.values() for name, shape in shapes.items()}
 
     def _after(self, index: int) -> None:
         """Between timed steps it reads nothing, unless something has compiled."""
@@ -77,4 +94,8 @@ def _shapes(steps: Steps, batch: Any) -> Shapes:
         call, model = as_call(batch), innermost(steps.model)
         entrance = model.forward if isinstance(model, nn.Module) else model
         named = by_name(signature_of(entrance), call.args, call.kwargs)
-    return {name: tuple(tensor.shape) for name, tensor in tensors_in(named) if not tensor.is_nested}
+    return _shapes_of(named)
+
+
+def _shapes_of(named: Any, prefix: str = "") -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in tensors_in(named, prefix) if not tensor.is_nested}

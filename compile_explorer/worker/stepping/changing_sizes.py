@@ -1,64 +1,90 @@
 """The `dynamic=` that would have spared a trial its recompiles, from the sizes that its regions were given."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from compile_explorer.plans.dimensions import Dimensions
-from compile_explorer.plans.plan import Plan
-from compile_explorer.plans.regions import resolve
+from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.regions import Region, regions_of, resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.arguments import argument_names, by_name, signature_of, tensors_in
 from compile_explorer.structure.entrances import entered_parts
+from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.worker.stepping.batch_log import is_at_limit
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.workloads.inputs import Call
 
+_Kind = tuple[Settings, str]
+"""Regions of the same settings and variant share their graphs, so a size that differs between two counts too."""
+_Changes = Mapping[_Kind, list[tuple[str, int]]]
+"""Arguments, each with a dimension."""
+
 
 def suggested_plan(pairing: Pairing, plan: Plan, statuses: Mapping[str, RegionStatus]) -> Plan | None:
     """None unless a size caused a recompile, and naming dimensions would change that."""
-    regions = resolve(pairing.steps.tree, plan)
-    affected = {
-        (region.settings, region.node.variant)
+    tree = pairing.steps.tree
+    regions = resolve(tree, plan)
+    upset = {
+        _kind(region)
         for path, region in regions.items()
         if region.settings.dynamic is not True and _was_upset_by_a_size(statuses[path])
     }
+    if not (changes := upset and _changes(pairing, [r for r in regions.values() if _kind(r) in upset])):
+        return None
+
+    def reached_by(rule: Rule) -> list[Region]:
+        below = {node for selected in select_nodes(tree, rule.selector) for node in selected.walk()}
+        return [region for region in regions.values() if region.node in below]
+
+    each = replace(plan, rules=tuple(_mended(rule, reached_by(rule), changes) for rule in plan.rules))
+    if regions_of(tree, each).keys() == regions.keys():
+        return each
+    # Rules that overlap have to keep the same settings, or a region would fall apart.
+    return replace(plan, rules=tuple(_mended(rule, regions.values(), changes) for rule in plan.rules))
+
+
+def _changes(pairing: Pairing, regions: list[Region]) -> _Changes:
     parts = {
-        node.path: (node, region.settings)
-        for region in regions.values()
-        if (region.settings, region.node.variant) in affected
+        node.path: (node.module, signature_of(node.module.forward), node.variant, _kind(region))
+        for region in regions
         for node in (region.node, *entered_parts(pairing.steps.tree, region.node))
     }
-    if not parts:
-        return None
-    signatures = {path: signature_of(node.module.forward) for path, (node, _) in parts.items()}
-    # Alike regions share their graphs, so a size that differs between two of them counts too.
-    sizes: dict[tuple[Settings, str, int, object], set[int]] = defaultdict(set)
+    sizes: dict[tuple[_Kind, str, int, object], set[int]] = defaultdict(set)
 
     def record(path: str, call: Call) -> AbstractContextManager[None]:
-        (node, settings), names = parts[path], argument_names(signatures[path])
-        for name, value in by_name(signatures[path], call.args, call.kwargs).items():
+        _, signature, variant, kind = parts[path]
+        names = argument_names(signature)
+        for name, value in by_name(signature, call.args, call.kwargs).items():
             for place, tensor in tensors_in(value) if names is None or name in names else ():
                 for index, size in enumerate(() if tensor.is_nested else tensor.shape):
                     if size > 1:  # Torch gives sizes 0 and 1 graphs of their own, whatever is dynamic.
-                        sizes[settings, name, index, (node.variant, place, tensor.ndim)].add(size)
+                        sizes[kind, name, index, (variant, place, tensor.ndim)].add(size)
         return nullcontext()
 
-    with pairing.eager(), intercepting({path: node.module for path, (node, _) in parts.items()}, record):
+    with pairing.eager(), intercepting({path: part[0] for path, part in parts.items()}, record):
         pairing.steps.timed_pass()
-    wanted: dict[Settings, Dimensions] = {}
-    for (settings, name, index, _), seen in sizes.items():
-        if len(seen) > 1 and index not in settings.dimensions.get(name, ()):
-            dimensions = wanted.setdefault(settings, dict(settings.dimensions))
-            dimensions[name] = [*dimensions.get(name, ()), index]
-    changed = {old: Settings.of(**old.changed() | {"dynamic": new}) for old, new in wanted.items()}
-    rules = tuple(
-        replace(r, settings=changed[r.settings]) if r.settings in changed else r for r in plan.rules
-    )
-    return replace(plan, rules=rules) if changed else None
+    changes = defaultdict(list)
+    for (kind, name, index, _), seen in sizes.items():
+        if len(seen) > 1 and index not in kind[0].dimensions.get(name, ()):
+            changes[kind].append((name, index))
+    return changes
+
+
+def _mended(rule: Rule, regions: Iterable[Region], changes: _Changes) -> Rule:
+    kinds = dict.fromkeys(_kind(region) for region in regions if region.settings == rule.settings)
+    if rule.settings is None or not (found := [pair for kind in kinds for pair in changes.get(kind, ())]):
+        return rule
+    dimensions = dict(rule.settings.dimensions)
+    for name, index in found:
+        dimensions[name] = [*dimensions.get(name, ()), index]
+    return replace(rule, settings=Settings.of(**rule.settings.changed() | {"dynamic": dimensions}))
+
+
+def _kind(region: Region) -> _Kind:
+    return region.settings, region.node.variant
 
 
 def _was_upset_by_a_size(status: RegionStatus) -> bool:
