@@ -129,7 +129,7 @@ class MonitorExport(ExportPanel):
     def __init__(self, kit: Kit, following: Following) -> None:
         super().__init__(kit)
         self._following = following
-        plan, report, *_ = self.link.files
+        plan, report = (file for file in self.link.files if file["label"] in ("Plan", "Report"))
         self.link.files = [plan, report | {"path": "run.html", "hint": "steps, compiles and regions"}]
 
     def unready(self, state: State) -> list[str]:
