@@ -1,0 +1,9 @@
+import os
+import tempfile
+
+
+def pytest_configure(config):
+    """Tests and lessons must neither wait for each other's trials, nor for the developer's own."""
+    locks = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    config.add_cleanup(locks.cleanup)
+    os.environ["COMPILE_EXPLORER_LOCK_DIR"] = locks.name
