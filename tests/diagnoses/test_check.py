@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import compile_explorer as ce
 from compile_explorer.errors import BackendError, ModelError, WorkloadError
@@ -9,6 +10,7 @@ from compile_explorer.worker.jobs.check_job import CheckJob
 from compile_explorer.workloads.weightless import for_tracing
 from tests.diagnoses.blocks import Branching, Counting, Plain, Printing, Spare, check, rows, stack
 from tests.models import build, tokens
+from tests.pipelines import stable_diffusion
 from tests.planted import refusing
 
 
@@ -119,6 +121,27 @@ def test_a_branch_on_an_input_needs_no_weights():
     with torch.device("meta"):
         model = Masked()
     assert check(model, ce.Plan().compile("linear"), inputs=(rows(), torch.ones(2, dtype=torch.bool))).ok
+
+
+def test_higher_order_operators_and_a_models_own_compiles_work_on_fake_tensors():
+    scaled = torch.compile(lambda x: x.sin() * 2)
+
+    class Recomputing(Plain):
+        def forward(self, x):
+            return checkpoint(lambda x: nn.functional.dropout(self.linear(x)).tanh(), x, use_reentrant=False)
+
+    model = stack(Recomputing).to("meta")
+    assert check(model, ce.Plan.full(), step=lambda model, x: scaled(model(x)).sum().backward()).ok
+
+
+@pytest.mark.slow
+def test_a_pipeline_is_checked_from_a_folder_without_its_weights(tmp_path):
+    stable_diffusion().save_pretrained(tmp_path)
+    for weights in list(tmp_path.rglob("*.safetensors")):
+        weights.unlink()
+    plan = ce.Plan().compile("unet.@repeated", backend="eager")
+    report = check(tmp_path, plan, inputs=None)
+    assert (report.ok, report.on_fake_tensors) == (True, True)
 
 
 def test_a_bad_input_is_the_users_error_on_fake_tensors_too():

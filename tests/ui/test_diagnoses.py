@@ -38,6 +38,14 @@ def test_a_name_that_cannot_fit_is_not_loaded_by_merely_showing_it(explore, tmp_
     assert ex.wait().ok
 
 
+def test_a_step_that_returns_nothing_can_still_be_compared_layer_by_layer(explore):
+    ex = explore(stack(Plain, Plain), rows(), plan=TRACED, step=lambda model, x: str(model(x).shape))
+    ex.run(**QUICK)
+    assert ex.wait().matches_eager is None
+    click(ex, "Compare layer by layer")
+    assert ex.wait().errors == {"0": 0, "1": 0}
+
+
 def test_wrong_outputs_lead_by_two_clicks_to_a_plan_that_is_right(explore):
     model = stack(Plain, Plain)
     model.add_module(HOSTILE, Plain())

@@ -1,6 +1,8 @@
 """Fake tensors: a shape, a dtype and a device, and no memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from unittest.mock import patch
 from typing import Any
 
 import torch
@@ -10,32 +12,32 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves
 
+from compile_explorer.torch_private.measuring.thread_patches import ThreadPatches
+
 _MOST_KNOWN_ELEMENTS = 2**20
 _NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
-class Fakes(FakeTensorMode):
+class Fakes:
     """Small tensors that owe nothing to a weight keep their values, since models branch on masks and positions."""
 
     def __init__(self) -> None:
-        super().__init__(allow_non_fake_inputs=True)
+        # No subclass: checkpoints, flex attention and their kin look a mode up by its exact class.
+        self.mode = FakeTensorMode(allow_non_fake_inputs=True)
+        vars(self.mode).update(dispatch=self._dispatch, may_turn_const=_may_keep_values)
         self._is_dispatching = False
 
     def like(self, tensor: Tensor, device: torch.device) -> Tensor:
-        if isinstance(tensor, nn.Parameter) or tensor.requires_grad or not self.may_turn_const(tensor):
+        if isinstance(tensor, nn.Parameter) or tensor.requires_grad or not _may_keep_values(tensor):
             shell = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-            fake = FakeTensor(self, shell, device).requires_grad_(tensor.requires_grad)
+            fake = FakeTensor(self.mode, shell, device).requires_grad_(tensor.requires_grad)
             return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
         return self._known(tensor.to(device, copy=True))
 
-    def may_turn_const(self, t: Tensor) -> bool:
-        is_plain = type(t) is Tensor and t.layout is torch.strided and not t.is_meta
-        return is_plain and t.numel() <= _MOST_KNOWN_ELEMENTS
-
-    def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def _dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_inside_another, self._is_dispatching = self._is_dispatching, True
         try:
-            result = super().dispatch(func, types, args, kwargs or {})
+            result = FakeTensorMode.dispatch(self.mode, func, types, args, kwargs or {})
             if is_inside_another or not isinstance(result, FakeTensor) or result.is_meta:
                 return result
             with no_dispatch():
@@ -45,7 +47,7 @@ class Fakes(FakeTensorMode):
             self._is_dispatching = is_inside_another
 
     def _known(self, real: Tensor) -> Tensor:
-        return self.fake_tensor_converter.from_real_tensor(self, real, make_constant=True)
+        return self.mode.fake_tensor_converter.from_real_tensor(self.mode, real, make_constant=True)
 
 
 _aten = torch.ops.aten
@@ -56,6 +58,11 @@ _SHAPED_LIKE: dict[Any, Callable[[Any], Any]] = {
     _aten.new_full: lambda args: args[2],
 }
 """These take only a tensor's shape, dtype or device. Each with the value that it fills in."""
+
+
+def _may_keep_values(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
+    return is_plain and tensor.numel() <= _MOST_KNOWN_ELEMENTS
 
 
 def _made_from_nothing(func: Any, args: Any, kwargs: dict[str, Any], fake: FakeTensor) -> Tensor | None:
@@ -69,6 +76,23 @@ def _made_from_nothing(func: Any, args: Any, kwargs: dict[str, Any], fake: FakeT
         return func(*args, **kwargs)  # type: ignore[no-any-return]
     like = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.fake_device)
     return like.fill_(fill(args))
+
+
+def without_inductor() -> AbstractContextManager[None]:
+    """For what a model compiles by itself, such as flex attention: a kernel would crash on a fake tensor."""
+    return _only_tracing.on(True)
+
+
+def _patches() -> Iterator[AbstractContextManager[Any]]:
+    usual = torch._TorchCompileInductorWrapper.__call__
+
+    def compile_graph(self: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        return graph.forward if _only_tracing.value else usual(self, graph, *args, **kwargs)
+
+    yield patch.object(torch._TorchCompileInductorWrapper, "__call__", compile_graph)
+
+
+_only_tracing: ThreadPatches[bool] = ThreadPatches(_patches)
 
 
 def needs_values(error: BaseException) -> bool:

@@ -88,12 +88,18 @@ def with_causes(
         pairing.steps.context.progress(f"Trying the {backend} backend on what is wrong")
         changes = {"backend": backend, "mode": None, "options": None}
         rules = (
-            Rule((path,), _on_its_own(regions[path].settings).model_copy(update=changes)) for path in paths
+            Rule((faults[path].submodule,), _on_its_own(regions[path].settings).model_copy(update=changes))
+            for path in paths
         )
-        return examine(pairing, Plan(tuple(rules)), rtol) if paths else Findings()
+        found = examine(pairing, Plan(tuple(rules)), rtol)
+        for path, status in pairing.applied.status().items():
+            if status.state in ("fell_back", "partial") and not status.breaks:  # The wrong call may have run eager.
+                found.not_compared[path] = status.reason
+        return found
 
     with_autograd = under("aot_eager", list(faults))
-    dynamo_alone = under("eager", list(with_autograd.faults))
+    still_wrong = [path for path, fault in faults.items() if fault.submodule in with_autograd.faults]
+    dynamo_alone = under("eager", still_wrong) if still_wrong else Findings()
 
     def cause(path: str) -> tuple[Cause, str]:
         if path in dynamo_alone.faults:
@@ -110,7 +116,7 @@ def with_causes(
             return "unknown", f"aot_eager could not be compared. {with_autograd.not_compared[path]}"
         return "backend", "aot_eager gets it right from the same trace."
 
-    causes = {path: cause(path) for path in faults}
+    causes = {path: cause(fault.submodule) for path, fault in faults.items()}
     return {path: replace(faults[path], cause=kind, evidence=why) for path, (kind, why) in causes.items()}
 
 

@@ -15,7 +15,7 @@ from compile_explorer.runtime.attaching.user_compiles import without_user_compil
 from compile_explorer.runtime.compiling.explain import users_frames
 from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.structure.pipelines import as_given
-from compile_explorer.torch_private.measuring.fakes import Fakes
+from compile_explorer.torch_private.measuring.fakes import Fakes, without_inductor
 from compile_explorer.torch_private.modules import own_tensors
 from compile_explorer.worker.stepping.scratch import Scratch, scratch
 from compile_explorer.worker.stepping.steps import Steps
@@ -51,7 +51,7 @@ def fake_steps(context: Context) -> Iterator[FakeSteps]:
             (subject.batches, subject.targets),
         )
         host = replace(context.host, subject=replace(subject, batches=batches, targets=targets))
-        with without_progress_bar(as_given(model)), fakes:
+        with without_progress_bar(as_given(model)), without_inductor(), fakes.mode:
             yield FakeSteps(replace(context, host=host), _NothingToKeep(model))
 
 

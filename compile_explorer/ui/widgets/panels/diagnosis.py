@@ -8,12 +8,14 @@ from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit, set_visible
 from compile_explorer.ui.widgets.texts import by_cell
 
+_FIND = "Find the wrong layer"
+
 
 class DiagnosisPanel:
     def __init__(self, kit: Kit) -> None:
         self.kit, jobs = kit, kit.controls.jobs
         self.find = kit.button(
-            "Find the wrong layer",
+            _FIND,
             "Give each region eager's own inputs, and compare",
             partial(jobs.click, jobs.blame_like_the_trial),
             "ce-primary",
@@ -25,7 +27,10 @@ class DiagnosisPanel:
 
     def draw(self, state: State) -> None:
         activity = state.activity if state.activity and state.activity.plan == state.plan else None
-        is_wrong = bool(activity and activity.result and activity.result.matches_eager is False)
+        result = activity.result if activity and state.regions else None
+        is_wrong = result is not None and not result.matches_eager
+        # A step that cannot be compared as a whole often can be in its regions.
+        self.find.description = "Compare layer by layer" if result and result.matches_eager is None else _FIND
         has_proposal = bool(
             activity and isinstance(activity.diagnosis, blame.Blame) and activity.diagnosis.plan != state.plan
         )
