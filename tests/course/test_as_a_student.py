@@ -59,6 +59,7 @@ WRONG = {
         "check(transformers.DataCollatorWithPadding(tokenizer, pad_to_multiple_of=4))",
         "check(lambda rows: tokenizer.pad([{'input_ids': r['input_ids'][:6]} for r in rows], return_tensors='pt'))",
     ],
+    8: ["check([])", "check([2, 8])", "check([8, 1])", "check([1, 2, 8])"],
 }
 ALSO_RIGHT = {1: 'check("model.layers[-3:].mlp")', 3: 'check("@repeated, !**.layers[0]")'}
 

@@ -17,7 +17,7 @@ def sanitized(text):
     return text
 
 
-@pytest.fixture(params=range(1, 8))
+@pytest.fixture(params=range(1, 9))
 def cells(request):
     [path] = FOLDER.glob(f"0{request.param}_*.ipynb")
     return nbformat.read(path, as_version=4).cells

@@ -87,6 +87,7 @@ def rows_of(blame: Blame) -> list[tuple[str, str]]:
     if sound := {path: error for path, error in blame.errors.items() if path not in blame.faults}:
         worst = max(sound, key=sound.__getitem__)
         largest = f"the largest error is {error_in_words(sound[worst])}, in {worst or '@root'}"
+        largest = largest if sound[worst] else "equal to eager in every digit"
         rows.append(("sound", f"{wording.count(len(sound), 'region')}; {largest}"))
     if blame.not_compared:
         (first, why), *others = blame.not_compared.items()

@@ -116,7 +116,7 @@ def rows_of(check: Check) -> list[tuple[str, str]]:
     states = regions_in_words(list(statuses.values())).partition(": ")[2] or "none"
     return [
         ("verdict", verdict_of(check)),
-        ("traced on", "fake tensors" if check.on_fake_tensors else "real tensors"),
+        ("traced on", f"{'fake' if check.on_fake_tensors else 'real'} tensors, without generating code"),
         ("regions", states.replace("never called", "not reached") if check.needs_values else states),
         ("graphs", f"{check.graphs:,}"),
         *_grouped(check._problems(), ".problems"),

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from unittest.mock import patch
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn

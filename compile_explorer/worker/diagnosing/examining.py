@@ -93,7 +93,9 @@ def with_causes(
         )
         found = examine(pairing, Plan(tuple(rules)), rtol)
         for path, status in pairing.applied.status().items():
-            if status.state in ("fell_back", "partial") and not status.breaks:  # The wrong call may have run eager.
+            if (
+                status.state in ("fell_back", "partial") and not status.breaks
+            ):  # The wrong call may have run eager.
                 found.not_compared[path] = status.reason
         return found
 

@@ -65,7 +65,9 @@ class CheckJob:
                     raise
             regions, loss = pairing.applied.status(), pairing.loss_status()
         if on_fakes and any("Its compiled graph failed" in status.reason for status in regions.values()):
-            context.notice("A graph that fails on fake tensors may well run on real ones. Check with weights to know.")
+            context.notice(
+                "A graph that fails on fake tensors may well run on real ones. Check with weights to know."
+            )
         found = Check(
             plan=self.plan,
             workload=context.subject.describe(),
