@@ -62,7 +62,7 @@ test-oldest test-newest: test-%:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install $(VERSIONS_$*) -e '.[thunder]' pytest hypothesis accelerate peft diffusers
 	.venv-$*/bin/python -c "import torch, transformers; print(torch.__version__, transformers.__version__)"
-	.venv-$*/bin/pytest tests/runtime $(ARGS)
+	.venv-$*/bin/pytest tests/runtime tests/monitoring $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
