@@ -65,7 +65,8 @@ def test_an_input_that_dynamo_gives_up_on_costs_the_others_no_graph():
 def test_threads_that_make_the_first_call_together_build_each_graph_once(block, pieces):
     model, backend, outputs = stack(block), CountingBackend(), []
     expected, barrier = model(rows()), threading.Barrier(8)
-    applied = ce.apply(model, ce.Plan.regional(backend=backend, recompile_limit=2))
+    # Dynamo remembers the shapes that other tests gave the code after a break.
+    applied = ce.apply(model, ce.Plan.regional(backend=backend, recompile_limit=2, dynamic=False))
 
     def work():
         barrier.wait()
