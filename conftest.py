@@ -1,8 +1,10 @@
 import os
 import tempfile
 
+import pytest
 
-def pytest_configure(config):
+
+def pytest_configure(config: pytest.Config) -> None:
     """Tests and lessons must neither wait for each other's trials, nor for the developer's own."""
     locks = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     config.add_cleanup(locks.cleanup)

@@ -22,8 +22,8 @@ ROOT = Path(__file__).parents[1]
 STAGE_LIMIT_S = 520
 """It leaves time to start, and to print the table."""
 STAGES = {
-    "1": ["cuda-graph-tests", "regional", "cuda-graphs", "whole-cuda-graphs"],
-    "2": ["decoding", "training", "trial-tests"],
+    "1": ["cuda-graph-tests", "regional", "cuda-graphs", "linked-cuda-graphs", "whole-cuda-graphs"],
+    "2": ["decoding", "linked-decoding", "training", "trial-tests"],
     "3": ["runtime-tests", "whole", "thunder", "eager"],
 }
 TESTS = {

@@ -10,6 +10,7 @@ import transformers
 
 import compile_explorer as ce
 from compile_explorer.results.result_file import result_to_data
+from compile_explorer.runtime.linking.linking import NOT_LINKED
 
 _OVERHEAD = {"backend": "inductor", "mode": "reduce-overhead"}
 TRIALS = {
@@ -18,6 +19,8 @@ TRIALS = {
     "whole": ("forward", ce.Plan.full(backend="inductor")),
     "cuda-graphs": ("forward", ce.Plan.regional(**_OVERHEAD)),
     "whole-cuda-graphs": ("forward", ce.Plan.full(**_OVERHEAD)),
+    "linked-cuda-graphs": ("forward", ce.Plan.linked(**_OVERHEAD)),
+    "linked-decoding": ("generate", ce.Plan.linked(**_OVERHEAD)),
     "decoding": ("generate", ce.Plan.regional(**_OVERHEAD)),
     "training": ("train", ce.Plan.regional(**_OVERHEAD)),
     "thunder": ("forward", ce.Plan.regional(backend="thunder")),
@@ -37,6 +40,8 @@ def problem(result: ce.Result, needs_replays: bool) -> str:
         graphs = status.cuda_graphs
         if not status.ran_compiled:
             return f"{path or 'the model'}: {status.state}. {status.reason}"
+        if notes := [note for note in status.notes if note.startswith(NOT_LINKED)]:
+            return f"{path}: {notes[0]}"
         if needs_replays and not (graphs and graphs.replayed and not graphs.why_not):
             return f"{path or 'the model'}: {graphs or 'no CUDA graph was tried'}"
     return ""

@@ -13,6 +13,7 @@ import pytest
 from benchmarks import gpu_check, gpu_kit, gpu_trials
 from benchmarks.side_by_side import page
 from benchmarks.side_by_side.contenders import CONTENDERS
+from benchmarks.side_by_side.targets import TARGET_CASE, targets
 from compile_explorer.runtime.status import CudaGraphs, RegionStatus
 
 ROOT = Path(__file__).parents[1]
@@ -90,15 +91,19 @@ def level_figures():
 
 
 def test_a_missed_target_is_shown_as_missed():
-    table = page.targets({page.TARGET_CASE: level_figures()})
-    assert (table.count("**missed**"), table.count("| met |")) == (3, 2)
+    text = page.misses({TARGET_CASE: level_figures()})
+    assert (text.count(", missed"), text.count("too close to tell")) == (4, 2)
+    assert "Of the 9 targets" in text
+    assert "3 are met" in text
 
 
 def test_a_step_target_inside_the_interval_is_neither_met_nor_missed():
-    assert "1.00× (0.98 to 1.02) | 1× | too close to tell |" in page.targets({"bert": level_figures()})
+    assert "1.00× (0.98 to 1.02) for a target of 1×, too close to tell" in page.misses(
+        {"bert": level_figures()}
+    )
 
 
 @pytest.mark.parametrize("contender", ["ours", "accelerate"])
 def test_a_contender_that_failed_gives_no_ratio(contender):
-    table = page.targets({"bert": level_figures() | {contender: {"error": "boom"}}, "vit": level_figures()})
-    assert (table.count("bert:"), table.count("vit:")) == (0, 2)
+    found = targets({"bert": level_figures() | {contender: {"error": "boom"}}, "vit": level_figures()})
+    assert {target.case for target in found if "accelerate" in target.what} == {"vit"}

@@ -1,4 +1,4 @@
-"""Runs every contender on the cases named, or on all, and rewrites the figures in docs/performance.md."""
+"""Runs the cases and contenders named, or all, and rewrites the figures in docs/performance.md."""
 
 import argparse
 import json
@@ -10,7 +10,8 @@ from typing import Any
 
 from benchmarks.side_by_side import page
 from benchmarks.side_by_side.cases import CASES
-from benchmarks.side_by_side.contenders import CONTENDERS, NESTED, OURS
+from benchmarks.side_by_side.contenders import CONTENDERS, LINKED, NESTED, OURS, REST
+from benchmarks.side_by_side.targets import TARGET_CASE, targets
 
 RESULTS = page.ROOT / "docs" / "performance.json"
 
@@ -26,14 +27,14 @@ def trial(case: str, contender: str, cache: str) -> dict[str, Any]:
     return json.loads(output.read_text())
 
 
-def run_case(case: str) -> dict[str, dict[str, Any]]:
+def run_case(case: str, contenders: list[str]) -> dict[str, dict[str, Any]]:
     results = {}
-    for contender in CONTENDERS:
+    for contender in contenders:
         if contender == NESTED and case.endswith("generate"):
             continue  # Generating without a cache is another job.
         with tempfile.TemporaryDirectory() as cache:
             results[contender] = figures = trial(case, contender, cache)
-            if (case, contender) == (page.TARGET_CASE, OURS) and "error" not in figures:
+            if (case, contender) == (TARGET_CASE, OURS) and "error" not in figures:
                 figures["warm_first_call_s"] = trial(case, contender, cache)["first_call_s"]
         print(case, page.row(contender, figures), flush=True)
     return results
@@ -42,18 +43,30 @@ def run_case(case: str) -> dict[str, dict[str, Any]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}; the others keep their last figures")
-    parser.add_argument("--quick", action="store_true", help="the 24-layer Llama alone, and only print")
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, help="only these; the others keep their last figures"
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="only print; by default the 24-layer Llama alone"
+    )
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    results = json.loads(RESULTS.read_text()) if options.cases and RESULTS.exists() else {}
-    for case in [page.TARGET_CASE] if options.quick else options.cases or CASES:
-        results[case] = run_case(case)
+    is_partial = bool(options.cases or options.contenders) and not options.quick
+    results = json.loads(RESULTS.read_text()) if is_partial and RESULTS.exists() else {}
+    measured = {}
+    for case in options.cases or ([TARGET_CASE] if options.quick else CASES):
+        measured[case] = run_case(case, options.contenders or list(CONTENDERS))
+        found = results.get(case, {}) | measured[case]
+        results[case] = {name: found[name] for name in CONTENDERS if name in found}
         if not options.quick:
             RESULTS.write_text(json.dumps(results, indent=1) + "\n")
             page.write(results)
-    print(page.targets(results))
-    return 0 if all(figures[OURS].get("is_equal") for figures in results.values()) else 1
+    print(*targets(measured), sep="\n")
+    ours = [
+        figures[name] for figures in measured.values() for name in (OURS, REST, LINKED) if name in figures
+    ]
+    return 0 if all(figures.get("is_equal") for figures in ours) else 1
 
 
 sys.exit(main())

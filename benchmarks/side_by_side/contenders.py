@@ -8,6 +8,7 @@ from torch import nn
 import compile_explorer as ce
 
 OURS, ACCELERATE, WHOLE, NESTED = "ours", "accelerate", "whole", "nested"
+REST, LINKED = "rest", "linked"
 
 
 def eager(model: nn.Module, layers: list[nn.Module]) -> nn.Module:
@@ -46,14 +47,19 @@ def nested(model: nn.Module, layers: list[nn.Module]) -> nn.Module:
     return whole(model, layers)
 
 
-def ours(model: nn.Module, layers: list[nn.Module]) -> nn.Module:
-    ce.apply(model, ce.Plan.regional())
-    return model
+def planned(plan: ce.Plan) -> Callable[[nn.Module, list[nn.Module]], nn.Module]:
+    def apply(model: nn.Module, layers: list[nn.Module]) -> nn.Module:
+        ce.apply(model, plan)
+        return model
+
+    return apply
 
 
 CONTENDERS: dict[str, tuple[str, Callable[[nn.Module, list[nn.Module]], nn.Module]]] = {
     "eager": ("eager", eager),
-    OURS: ("`Plan.regional()`", ours),
+    OURS: ("`Plan.regional()`", planned(ce.Plan.regional())),
+    REST: ("`regional+rest`", planned(ce.Plan.regional().compile("@rest"))),
+    LINKED: ("`Plan.linked()`", planned(ce.Plan.linked())),
     ACCELERATE: ("accelerate `compile_regions`", accelerate),
     "per-layer": ("`Module.compile` on each layer", per_layer),
     "per-layer-unlimited": ("the same, recompile limit raised", per_layer_without_limit),

@@ -1,35 +1,19 @@
-"""The tables and the figure of docs/performance.md."""
+"""The figure, the table and the misses of docs/performance.md."""
 
-import math
-import os
 import re
-import textwrap
 from pathlib import Path
-from typing import Any
 
-import accelerate
-import torch
-import transformers
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
 from benchmarks.side_by_side.cases import CASES
-from benchmarks.side_by_side.contenders import ACCELERATE, CONTENDERS, OURS, WHOLE
+from benchmarks.side_by_side.contenders import ACCELERATE, CONTENDERS, LINKED, OURS, REST, WHOLE
+from benchmarks.side_by_side.targets import TARGET_CASE, Figures, Results, targets
 
 ROOT = Path(__file__).parents[2]
-TARGET_CASE = "llama-24"
-_GENERATED = re.compile(r"(?<=<!-- make bench: start -->\n).*(?=<!-- make bench: end -->)", re.DOTALL)
-_HEADER = """\
-| Contender | First call | Step | Speed-up over eager | Layers compiled | Outputs |
-|---|--:|--:|--:|--:|---|"""
-_RIVALS = {ACCELERATE: "accelerate", WHOLE: "whole-model"}
-# How many times sooner the first call ends, and how many times faster a step is.
-_MAIN_TARGETS = {ACCELERATE: (2, 1.5), WHOLE: (7, 0.85)}
-_OTHER_TARGETS = {ACCELERATE: (1, 1)}
-_OUTCOMES = {True: "met", False: "**missed**"}
-
-Figures = dict[str, Any]
-Results = dict[str, dict[str, Figures]]
+_SHOWN_CASES = {TARGET_CASE: "24 layers", "llama-80": "80 layers"}
+_MARKERS = {OURS: "o", REST: "s", LINKED: "*", ACCELERATE: "^", WHOLE: "v"}
+"""The contenders that the page shows. The data file has all."""
 
 
 def row(contender: str, figures: Figures) -> str:
@@ -51,94 +35,61 @@ def row(contender: str, figures: Figures) -> str:
     return f"| {' | '.join([CONTENDERS[contender][0], *cells])} |"
 
 
-def targets(results: Results) -> str:
-    lines = ["| `Plan.regional()` | Ratio | Target | |", "|---|--:|--:|---|"]
-
-    def add(title: str, ratio: str, target: str, outcome: str) -> None:
-        lines.append(f"| {title} | {ratio} | {target} | {outcome} |")
-
-    def add_sooner(title: str, ours_s: float, other_s: float, target: float) -> None:
-        add(title, f"{other_s / ours_s:.2f}×", f"{target:g}×", _OUTCOMES[other_s / ours_s >= target])
-
-    def add_faster(title: str, ours: Figures, other: Figures, target: float) -> None:
-        low, high = ours["interval"][0] / other["interval"][1], ours["interval"][1] / other["interval"][0]
-        ratio = f"{ours['speedup'] / other['speedup']:.2f}× ({low:.2f} to {high:.2f})"
-        add(
-            title,
-            ratio,
-            f"{target:g}×",
-            "too close to tell" if low < target <= high else _OUTCOMES[low >= target],
-        )
-
-    # A contender that failed has no ratio; its own row gives the error.
-    ran = {
-        case: {name: f for name, f in found.items() if "error" not in f} for case, found in results.items()
-    }
-    ran = {case: found for case, found in ran.items() if OURS in found}
-    for case in sorted(ran, key=lambda case: case != TARGET_CASE):
-        ours = ran[case][OURS]
-        for name, (sooner, faster) in (_MAIN_TARGETS if case == TARGET_CASE else _OTHER_TARGETS).items():
-            if other := ran[case].get(name):
-                against = f"against {_RIVALS[name]}"
-                add_sooner(
-                    f"{case}: first call, {against}", ours["first_call_s"], other["first_call_s"], sooner
-                )
-                add_faster(f"{case}: step speed, {against}", ours, other, faster)
-        if case == TARGET_CASE:
-            add_sooner(
-                f"{case}: warm disk cache, against cold", ours["warm_first_call_s"], ours["first_call_s"], 4
-            )
-    if {"llama-8", "llama-80"} <= set(ran):
-        growth = ran["llama-80"][OURS]["first_call_s"] / ran["llama-8"][OURS]["first_call_s"]
-        add(
-            "First call at 80 layers, over that at 8",
-            f"{growth:.2f}×",
-            "at most 1.2×",
-            _OUTCOMES[growth <= 1.2],
-        )
+def table(results: Results) -> str:
+    cases = [case for case in _SHOWN_CASES if case in results]
+    titles = [f"{_SHOWN_CASES[case]}: first call | Step speed over eager | Layers compiled" for case in cases]
+    lines = [f"| | {' | '.join(titles)} |", f"|---|{'--:|' * 3 * len(cases)}"]
+    for name in _MARKERS:
+        cells = [_cells(results[case].get(name, {"error": "not measured"})) for case in cases]
+        lines.append(f"| {CONTENDERS[name][0]} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
+def misses(results: Results) -> str:
+    found = list(targets(results))
+    missed = [f"- {target}" for target in found if target.outcome == "missed"]
+    close = [target for target in found if target.outcome == "too close to tell"]
+    met = len(found) - len(missed) - len(close)
+    heading = (
+        f"Of the {len(found)} targets in `benchmarks/side_by_side/targets.py`, {met} are met. The others:"
+    )
+    return "\n".join([heading, "", *missed, *(f"- {target}" for target in close)])
+
+
 def write(results: Results) -> None:
-    cases = {name: case for name, case in CASES.items() if name in results}
-    versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, accelerate))
-    parts = [
-        f"Measured on {_device()}, with {versions}.",
-        "![First call against step speed](images/performance.png)",
-    ]
-    parts += ["## Targets", targets({name: results[name] for name in cases}), "## Every contender"]
-    for name, case in cases.items():
-        parts += [
-            f"### {name}: {case.title}",
-            "\n".join([_HEADER, *(row(*item) for item in results[name].items())]),
-        ]
-    if missing := [name for name in CASES if name not in cases]:
-        parts.append(f"Not measured: {', '.join(missing)}.")
+    shown = [results[case].get(name, {}) for case in _SHOWN_CASES if case in results for name in _MARKERS]
+    machines = " and on ".join(dict.fromkeys(figures["machine"] for figures in shown if "machine" in figures))
+    picture = "![First call against step speed](images/performance.png)"
+    parts = {
+        "figures": f"{picture}\n\n{table(results)}\n\nMeasured on {machines}.",
+        "misses": misses(results),
+    }
     page = ROOT / "docs" / "performance.md"
-    text = _GENERATED.sub(lambda _: "\n\n".join(parts) + "\n", page.read_text(encoding="utf-8"))
+    text = page.read_text(encoding="utf-8")
+    for name, part in parts.items():
+        between = rf"(?<=<!-- make bench: {name} -->\n).*?(?=<!-- make bench: end -->)"
+        text = re.sub(between, lambda _, part=part: f"{part}\n", text, flags=re.DOTALL)
     page.write_text(text, encoding="utf-8")
     _figure(results).savefig(ROOT / "docs" / "images" / "performance.png", dpi=110)
 
 
-def _device() -> str:
-    if torch.cuda.is_available():
-        return torch.cuda.get_device_name()
-    return f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}, no GPU"
+def _cells(figures: Figures) -> str:
+    if "error" in figures:
+        return f"{'not measured' if figures['error'] == 'not measured' else 'failed'} | |"
+    speed = "{:.2f}× ({:.2f} to {:.2f})".format(figures["speedup"], *figures["interval"])
+    speed = speed if figures["is_equal"] else "**outputs differ**"
+    return f"{figures['first_call_s']:.1f} s | {speed} | {figures['layers_compiled']}"
 
 
 def _figure(results: Results) -> Figure:
-    cases = {name: case for name, case in CASES.items() if name in results}
-    rows = math.ceil(len(cases) / 4)
-    figure = Figure(figsize=(10, 1.8 + 2.4 * rows), layout="constrained")
-    markers = dict(zip(list(CONTENDERS)[1:], "*osD^v", strict=True))
-    for position, (name, case) in enumerate(cases.items(), start=1):
-        first = figure.axes[0] if figure.axes else None
-        axes = figure.add_subplot(rows, min(len(cases), 4), position, sharex=first, sharey=first)
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    all_axes = figure.subplots(1, len(_SHOWN_CASES), sharex=True, sharey=True)
+    for axes, case in zip(all_axes, _SHOWN_CASES, strict=True):
         axes.axhline(1, color="0.6", linewidth=1, linestyle="--", label="eager")
-        for number, (contender, marker) in enumerate(markers.items()):
-            if (figures := results[name].get(contender, {})).get("is_equal"):
+        for number, (contender, marker) in enumerate(_MARKERS.items()):
+            if (figures := results.get(case, {}).get(contender, {})).get("is_equal"):
                 point, label = (figures["first_call_s"], figures["speedup"]), CONTENDERS[contender][0]
-                size = 190 if contender == OURS else 45
+                size = 190 if marker == "*" else 45
                 axes.vlines(point[0], *figures["interval"], color=f"C{number}", linewidth=1)
                 axes.scatter(
                     *point, size, f"C{number}", marker=marker, label=label.replace("`", ""), zorder=3
@@ -146,10 +97,10 @@ def _figure(results: Results) -> Figure:
         axes.set_xscale("log")
         axes.margins(0.08)
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:g}", minor_formatter="")
-        axes.set_title(textwrap.fill(case.title, 32), fontsize=9)
+        axes.set_title(CASES[case].title, fontsize=9)
     figure.supxlabel("Cold first call, in seconds (left is better)", fontsize=10)
-    figure.supylabel("Step speed over eager, with its interval", fontsize=10)
+    figure.supylabel("Step speed over eager", fontsize=10)
     figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
+        *all_axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
     )
     return figure

@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any
 from unittest.mock import patch
 
+import accelerate
 import torch
 import transformers
 from torch import nn
@@ -27,6 +28,7 @@ from benchmarks.side_by_side.contenders import CONTENDERS, NESTED
 from compile_explorer.results.events import Sample
 from compile_explorer.results.statistics import FEWEST_PAIRS, paired_speedup
 from compile_explorer.runtime.backends import default_device
+from compile_explorer.runtime.linking.linking import NOT_LINKED
 from compile_explorer.torch_private import frames
 from compile_explorer.worker.stepping.toolchain import compile_a_block
 from compile_explorer.workloads.clocks import Stopwatch
@@ -64,6 +66,10 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
         model = CONTENDERS[contender][1](model, layers)
         actual = case.step(model, inputs)
         first_call_s = stopwatch.read_ms() / 1000
+        # A linked plan that has stepped aside would pass for a regional one.
+        statuses = applied.status().values() if (applied := ce.applied_to(model)) else ()
+        if reasons := [note for status in statuses for note in status.notes if note.startswith(NOT_LINKED)]:
+            raise RuntimeError(reasons[0])
         is_equal = all(map(partial(is_close, tolerance=TOLERANCE), actual, expected))
         eager_calls = _eager_calls(lambda: case.step(model, inputs), layer_code)
         samples: list[Sample] = []
@@ -73,6 +79,7 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
             samples.append(Sample(len(samples), eager_ms=times[twin], plan_ms=times[model]))
     speedup = paired_speedup(samples)
     return {
+        "machine": _machine(),
         "first_call_s": first_call_s,
         "step_ms": median(sample.plan_ms for sample in samples),
         "speedup": speedup.estimate,
@@ -83,6 +90,12 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
         "calls_compiled": calls - len(eager_calls),
         "is_equal": is_equal,
     }
+
+
+def _machine() -> str:
+    device = f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}, no GPU"
+    versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, accelerate))
+    return f"{torch.cuda.get_device_name() if torch.cuda.is_available() else device}, with {versions}"
 
 
 def _cache_in(folder: str) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 from torch import nn
 
 from compile_explorer.errors import ExplorerError, ModelError, PlanError, WorkloadError
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, named_plan
 from compile_explorer.plans.presets import PRESETS
+from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.pipelines import Model, Pipeline, as_module
 from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.libraries import missing_library
@@ -68,7 +69,9 @@ def plan_settings(
 def load_plan(word: str, settings: dict[str, Any]) -> Plan:
     """A preset's name, a plan file, or else a selector. `OWN` is eager until `own_plan` has the model."""
     if word not in ("eager", OWN) and not is_plan_file(word):
-        return Plan().compile(PRESETS[word].selector if word in PRESETS else word, **settings)
+        if word in PRESETS:
+            return named_plan(word, Settings.of(**settings))
+        return Plan().compile(word, **settings)
     if settings:
         raise PlanError(
             f"--plan {word} has its own settings, so leave out --backend and --mode, --dynamic and --fullgraph."

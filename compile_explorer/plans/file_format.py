@@ -27,7 +27,7 @@ _PYTHON = "$python"
 _MOST_PYTHON_CHARACTERS = 100_000
 _KEYWORD = re.compile(rf"(?:^|,)\s*+!?\s*+@\w+|\.(?:{'|'.join(KEYWORDS)})\b", re.IGNORECASE)
 _QUOTABLE: dict[str, pydantic.TypeAdapter[Any]] = {
-    **dict.fromkeys(("fullgraph", "dynamic", "nvtx", "eager"), pydantic.TypeAdapter(bool)),
+    **dict.fromkeys(("fullgraph", "dynamic", "nvtx", "eager", "linked"), pydantic.TypeAdapter(bool)),
     "recompile_limit": pydantic.TypeAdapter(int),
 }
 
@@ -57,6 +57,8 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         for rule in plan.rules
     ]
     data = {"format": FORMAT, "version": _version_for(plan), "rules": rules}
+    if plan.is_linked:
+        data["linked"] = True
     if plan.function_settings is not None:
         data["functions"] = _settings_to_data(plan.function_settings)
     return data
@@ -67,7 +69,7 @@ def plan_from_data(data: Any) -> Plan:
     hint = "ce.Result.load reads results, and ce.recipes.load reads other systems' configurations."
     if problem := header_problem(data, FORMAT, VERSION, hint):
         raise PlanError(problem)
-    _check_keys(data, ("format", "version", "rules", "functions"))
+    _check_keys(data, ("format", "version", "rules", "linked", "functions"))
     if not isinstance(data.get("rules"), list):
         raise PlanError('"rules" must be a list; an empty one means eager.')
     rules = []
@@ -77,12 +79,15 @@ def plan_from_data(data: Any) -> Plan:
         except (PlanError, SelectorError) as error:
             raise PlanError(f"Rule {number}: {error}") from None
     functions = data.get("functions")
-    return Plan(tuple(rules), None if functions is None else _settings_from_data(functions))
+    if type(is_linked := _unquoted("linked", data.get("linked", False))) is not bool:
+        raise PlanError(f'"linked" is true or false, not {is_linked!r:.80}.')
+    return Plan(tuple(rules), None if functions is None else _settings_from_data(functions), is_linked)
 
 
 def _version_for(plan: Plan) -> int:
     """So that an earlier release reads every plan that it can run, and asks for an upgrade for the others."""
     needs_2 = [
+        plan.is_linked,
         any(term.has_inner_keyword for rule in plan.rules for term in parse(rule.selector)),
         any(s and s.dimensions for s in (*(rule.settings for rule in plan.rules), plan.function_settings)),
     ]

@@ -29,17 +29,27 @@ class Plan:
     rules: tuple[Rule, ...] = ()
     function_settings: Settings | None = None
     """For plain functions such as the loss; see `compile_functions`."""
+    is_linked: bool = False
+    """Whether the regions run inside one graph of the whole model; see `linked`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.rules, tuple) or not all(isinstance(rule, Rule) for rule in self.rules):
             raise PlanError(
                 f"ce.Plan() takes no arguments: {self.rules!r:.80}. Write ce.Plan().compile(selector)."
             )
+        first = self.rules[0] if self.rules else None
+        if self.is_linked and not (first and first.settings and first.selector == PRESETS["linked"].selector):
+            raise PlanError("A linked plan's first rule compiles '@repeated'. Write ce.Plan.linked().")
 
     @classmethod
     def regional(cls, **settings: Any) -> "Plan":
         """Compile each repeated block."""
         return cls().compile(PRESETS["regional"].selector, **settings)
+
+    @classmethod
+    def linked(cls, **settings: Any) -> "Plan":
+        """Trace the model into one graph, whose repeated blocks are calls to code that is compiled once."""
+        return replace(cls.regional(**settings), is_linked=True)
 
     @classmethod
     def full(cls, **settings: Any) -> "Plan":
@@ -95,10 +105,26 @@ class Plan:
         return replace(self, rules=(*self.rules, rule))
 
 
+def is_linkable(plan: Plan) -> bool:
+    """Whether its rules are those of `Plan.linked`. One graph cannot leave a part eager, or give it other settings."""
+    return [rule.settings and rule.selector for rule in plan.rules] == [PRESETS["linked"].selector]
+
+
+def with_rules(plan: Plan, rules: tuple[Rule, ...]) -> Plan:
+    """For editors: `plan` with other rules, linked for as long as these can be."""
+    return replace(plan, rules=rules, is_linked=plan.is_linked and is_linkable(Plan(rules)))
+
+
+def named_plan(name: str, settings: Settings) -> Plan:
+    """A preset that compiles something, as one rule."""
+    return Plan((Rule(PRESETS[name].selector, settings),), is_linked=PRESETS[name].is_linked)
+
+
 def _source(plan: Plan) -> str:
     """An expression that equals `plan` after `import compile_explorer as ce`."""
     start, rules = "ce.Plan()", plan.rules
     if rules and rules[0].settings and (shorthand := _SHORTHANDS.get(str(rules[0].selector))):
+        shorthand = "linked" if plan.is_linked else shorthand
         start = f"ce.Plan.{shorthand}({', '.join(keywords(rules[0].settings.changed()))})"
         rules = rules[1:]
     calls = [start, *map(_rule_call, rules)]

@@ -8,6 +8,7 @@ class Preset:
     title: str
     about: str
     selectors: tuple[str, ...]
+    is_linked: bool = False
 
     @property
     def selector(self) -> str:
@@ -20,6 +21,9 @@ PRESETS = {
     "regional": Preset("Regional", "Compile each repeated block", ("@repeated",)),
     "regional+rest": Preset(
         "Regional + rest", "Compile each repeated block, and the modules around them", ("@repeated", "@rest")
+    ),
+    "linked": Preset(
+        "Linked", "Trace the model into one graph, and compile each kind of block once", ("@repeated",), True
     ),
     "full": Preset("Whole model", "Compile the model as one region", ("@root",)),
 }

@@ -20,6 +20,8 @@ from compile_explorer.structure.tree import ModuleTree, Node, as_tree
 
 _TORCH_RECOMPILE_LIMIT = 8
 
+_NOT_LINKED = "Plain PyTorch cannot link blocks into one graph, so this compiles each of them as a region."
+
 _OWN_FRAME = """\
 # Module.compile misses stock layers, sharded ones and a model inside PEFT, so this replaces forward.
 # Unlike under ce.apply, a later copy or pickle of the model is not independent: make it before this."""
@@ -39,6 +41,8 @@ def plain_pytorch(model: Model | ModuleTree, plan: Plan) -> str:
     if not used:
         return "# This plan compiles nothing, so the model runs eager as it is.\n"
     blocks = [*_imports(used), "\n".join(map(_comment, _differences(regions, used)))]
+    if plan.is_linked:
+        blocks.append(_comment(_NOT_LINKED))
     blocks.append(_recompile_limit(regions))
     # get_submodule cannot reach a child whose own name holds a dot.
     has_dots = any("." in name for node in tree.nodes.values() for name in node.children)

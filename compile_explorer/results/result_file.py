@@ -132,4 +132,4 @@ def _with_callables_named(plan: Plan) -> Plan:
         return settings.model_copy(update={"backend": named(settings.backend), "options": options})
 
     rules = tuple(replace(rule, settings=savable(rule.settings)) for rule in plan.rules)
-    return Plan(rules, savable(plan.function_settings))
+    return replace(plan, rules=rules, function_settings=savable(plan.function_settings))

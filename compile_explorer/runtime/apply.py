@@ -34,6 +34,7 @@ from compile_explorer.runtime.attaching.side_entrances import (
 from compile_explorer.runtime.attaching.step_marks import StepHandler, StepMarks
 from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
 from compile_explorer.runtime.backends import check_settings, uses_cuda_graphs
+from compile_explorer.runtime.linking.linking import Linking
 from compile_explorer.runtime.observers import Observers, Watcher
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.entrances import entered_parts
@@ -82,6 +83,7 @@ class Applied:
                 uses_cuda_graphs(s, self._observers.choose_backend(s, d)[0]) for s, d in used
             ),
         )
+        self._linking = Linking(plan, tree, regions, self._runners, self._observers)
         self._attachments: list[Attachment] = []
         self._cleanup = ExitStack()
         self._was_on_already = self._is_undone = False
@@ -103,6 +105,7 @@ class Applied:
         for path, runner in self._runners.items():
             status = with_side_calls(runner.status(), [side.status() for side in self._sides[path]])
             status = with_other_methods(status, self._modules[runner], bool(self._sides[path]))
+            status = self._linking.applied_to(status)
             statuses[path] = changes.applied_to(status, runner.attachment)
         return statuses
 
@@ -115,7 +118,7 @@ class Applied:
             for graph in runner.graphs:
                 for title, text in graph.artifacts().items():
                     parts.setdefault(title, []).append(f"# Graph {graph.number}\n{text}")
-        return {title: "\n\n".join(texts) for title, texts in parts.items()}
+        return {title: "\n\n".join(texts) for title, texts in parts.items()} | self._linking.artifacts(path)
 
     def watch(self, watcher: Watcher) -> None:
         """Calls `watcher(status, compiling)` when a region starts to compile, and when its state may change."""
@@ -208,9 +211,11 @@ class Applied:
         otherwise = _device(self._module) or torch.device("cpu")
         return {path: _device(module) or otherwise for path, (module, _) in self._regions.items()}
 
-    def _already_runs(self, regions: Mapping[str, Region]) -> bool:
+    def _already_runs(self, plan: Plan, regions: Mapping[str, Region]) -> bool:
         is_intact = all(each.is_on and each.reach != "bypassed" for each in self._attachments)
         is_alike = self._observers.switched_off == support.switched_off()
+        if plan.is_linked or self.plan.is_linked:
+            is_alike &= (plan.is_linked, plan.rules) == (self.plan.is_linked, self.plan.rules)
         return is_intact and is_alike and self._regions == _modules_and_settings(regions)
 
     def _reaches(self, modules: set[nn.Module]) -> bool:
@@ -219,13 +224,15 @@ class Applied:
 
     def _start(self) -> None:
         modules = [module for module, _ in self._regions.values()]
+        runners = self._modules | self._linking.runners
+        modules += self._linking.runners.values()
         if self._cleanup.enter_context(without_user_compiles(self._module, around=modules)):
             message = (
                 "The plan reaches modules that torch.compile already holds; it replaces that until undo()."
             )
             warnings.warn(message, ExplorerWarning, stacklevel=4)
         self._cleanup.enter_context(without_lasting_marks(modules))
-        for runner, module in self._modules.items():
+        for runner, module in runners.items():
             handler: RegionRunner | StepHandler = runner
             if self._marks.is_needed and module in self._entered:
                 handler = StepHandler(self._marks, inner_forward(module), runner)
@@ -270,7 +277,7 @@ def apply_with_tree(model: nn.Module, tree: ModuleTree, plan: Plan) -> Applied:
     _check(model, regions)
     modules = set(model.modules())
     for earlier in list(_in_force):
-        if earlier.model is as_given(model) and earlier._already_runs(regions):
+        if earlier.model is as_given(model) and earlier._already_runs(plan, regions):
             earlier.plan, earlier._was_on_already = plan, True
             return earlier
         if earlier._reaches(modules):

@@ -94,6 +94,13 @@ def compiler_for(settings: Settings, name: str) -> compilers.Compiler:
     return partial(_function(settings, name), **_taken_keywords(settings, name))
 
 
+def compiler_without_cuda_graphs(settings: Settings, name: str) -> compilers.Compiler:
+    """For settings that use them, where the caller records a larger whole."""
+    if name == "cudagraphs":
+        return compilers.registered("aot_eager")
+    return compilers.without_cuda_graphs(_inductor(settings))
+
+
 def uses_cuda_graphs(settings: Settings, name: str) -> bool:
     if not isinstance(settings.backend, str):
         return False

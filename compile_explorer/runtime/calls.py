@@ -91,6 +91,10 @@ class CallRecord:
         ran = self.forward.graphs if self.forward else []
         return ran[len(self.graphs)] if len(self.graphs) < len(ran) else None
 
+    def links(self, runner: object) -> bool:
+        """Asked as Dynamo traces another region's `forward` in this call: whether that is a linked block."""
+        return False
+
     def start_compiling(self) -> None:
         if not self.has_compiled:
             self.has_compiled, self.spent_before = True, self.region.spent

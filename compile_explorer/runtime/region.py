@@ -16,7 +16,7 @@ from compile_explorer.runtime import nvtx_ranges
 from compile_explorer.runtime.attaching.attachment import Attachment, inner_forward
 from compile_explorer.runtime.calls import CallRecord, Failure, History
 from compile_explorer.runtime.compiling import recomputation, static_caches
-from compile_explorer.runtime.compiling.entry import GuardsChanged, LookAgain, entry_for
+from compile_explorer.runtime.compiling.entry import Entry, GuardsChanged, LookAgain, entry_for
 from compile_explorer.runtime.freezing import not_compiled
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.observers import Observers
@@ -33,6 +33,8 @@ _recording = threading.Lock()
 
 
 class RegionRunner:
+    _entry_kind = Entry
+
     def __init__(
         self,
         path: str,
@@ -56,7 +58,7 @@ class RegionRunner:
         self._history = History(
             path, settings, observers, device, identity, target is owner, self._on_compile
         )
-        self.entry = entry_for(owner, variant, self._history, has_twins)
+        self.entry = entry_for(owner, variant, self._history, has_twins, self._entry_kind)
         self._tally = Tally(self._history, self.entry.breaks)
         self._shortcut: Any = None
         self._hooks_at_failure: list[int] = []
@@ -91,7 +93,8 @@ class RegionRunner:
         self._history.notes[text] = None
 
     def traced(self) -> None:
-        self._tally.is_inlined = True
+        if not (current.call and current.call.links(self)):
+            self._tally.is_inlined = True
 
     def status(self) -> RegionStatus:
         if self._why_no_shortcut:
@@ -236,8 +239,10 @@ class RegionRunner:
         if call.failure or call.refusal:
             self._raise_if_asked(call.failure or Failure(call.refusal))
         if self._observers.freezes and (call.has_compiled or call.failure or not call.graphs):
-            what = "has compiled" if call.has_compiled else "ran eager"
-            raise not_compiled(history.name, what, self.status().reason)
+            self._raise_as_frozen("has compiled" if call.has_compiled else "ran eager")
+
+    def _raise_as_frozen(self, what: str) -> None:
+        raise not_compiled(self._history.name, what, self.status().reason)
 
     def _fall_back(self, failure: Failure) -> None:
         self._tally.failure = failure.reason

@@ -51,6 +51,11 @@ def uses_cuda_graphs(compiler: Any) -> bool:
     return bool(compiler.config.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
+def without_cuda_graphs(compiler: Any) -> Compiler:
+    compiler.config["triton.cudagraphs"] = False
+    return compiler  # type: ignore[no-any-return]
+
+
 def mark_static_address(tensor: torch.Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)
 

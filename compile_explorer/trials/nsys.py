@@ -100,4 +100,4 @@ def _with_nvtx(plan: Plan) -> Plan:
         return None if settings is None else settings.model_copy(update={"nvtx": True})
 
     rules = tuple(replace(rule, settings=marked(rule.settings)) for rule in plan.rules)
-    return Plan(rules, marked(plan.function_settings))
+    return replace(plan, rules=rules, function_settings=marked(plan.function_settings))

@@ -91,7 +91,7 @@ class Explorer:
         self._controls.editor.eager(selector)
 
     def preset(self, name: str) -> None:
-        """Start again from "eager", "regional", "regional+rest" or "full"."""
+        """Start again from "eager", "regional", "regional+rest", "linked" or "full"."""
         self._controls.editor.preset(name)
 
     def undo(self) -> None:

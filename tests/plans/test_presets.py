@@ -15,6 +15,7 @@ REGIONS = {
     "eager": set(),
     "regional": BLOCKS,
     "regional+rest": BLOCKS | {"model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"},
+    "linked": BLOCKS,
     "full": {""},
 }
 
@@ -26,3 +27,13 @@ def test_the_explorer_the_command_line_and_tuning_agree(name):
         ex.preset(name)
     plans = [ex.plan, load_plan(name, {}), *([plan_for(name, Settings())] if ex.plan.rules else [])]
     assert [set(resolve(model, plan)) for plan in plans] == [REGIONS[name]] * len(plans)
+    assert {plan.is_linked for plan in plans} == {name == "linked"}
+
+
+def test_the_explorer_keeps_the_link_until_some_blocks_differ():
+    with ce.explore(build("llama", num_hidden_layers=3), tokens(), in_process=True) as ex:
+        ex.preset("linked")
+        ex.compile("@repeated", backend="eager")
+        assert ex.plan == ce.Plan.linked(backend="eager")
+        ex.eager("model.layers.1")
+        assert ex.plan == ce.Plan.regional(backend="eager").eager("model.layers.1")

@@ -43,7 +43,8 @@ class Recorder:
             keep_inference_input_mutations=True,
         )(graph, inputs)
 
-    def cudagraphify(self, code, examples, static, *, original, is_backward, is_inference):
+    def cudagraphify(self, code, examples, static, *, is_backward, is_inference, original=None, **_):
+        original = original or code.__wrapped__
         seen = Counter()
 
         def run(inputs):

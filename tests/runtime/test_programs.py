@@ -1,6 +1,7 @@
 """Drawn programs run on a model under a plan and on its eager twin, and must not be able to tell them apart."""
 
 import copy
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -86,10 +87,12 @@ between_steps = precondition(lambda self: not self.losses)
 
 class Programs(RuleBasedStateMachine):
     inner_backend = "aot_eager"
+    new_model = Model
+    new_plan = ce.Plan.regional
 
     def __init__(self):
         super().__init__()
-        self.model, self.twin = self.both = Model(), Model()
+        self.model, self.twin = self.both = self.new_model(), self.new_model()
         self.backend = CountingBackend(self.inner_backend)
         self.applied = None
         self.swapped = set()
@@ -107,9 +110,9 @@ class Programs(RuleBasedStateMachine):
 
         def counted(x, **keywords):
             before = self.status()
-            output = self.model(x, lambda: self.backend.calls, **keywords)
-            self.check_status(before, self.model.ran_a_graph)
-            ran.extend(self.model.ran_a_graph)
+            output, ran_a_graph = self.call_model(x, **keywords)
+            self.check_status(before, ran_a_graph)
+            ran.extend(ran_a_graph)
             return output
 
         actual, expected = program(counted, rows(size)), program(self.twin, rows(size))
@@ -117,6 +120,9 @@ class Programs(RuleBasedStateMachine):
         was_served = self.served.setdefault((kind, size), ran)
         assert all(now or not then for then, now in zip(was_served, ran, strict=True)), "A graph was lost."
         return actual, expected
+
+    def call_model(self, x, **keywords):
+        return self.model(x, lambda: self.backend.calls, **keywords), self.model.ran_a_graph
 
     def status(self):
         return list(self.applied.status().values()) if self.applied else []
@@ -138,7 +144,7 @@ class Programs(RuleBasedStateMachine):
 
     @rule(limit=limits)
     def apply(self, limit):
-        self.applied = ce.apply(self.model, ce.Plan.regional(backend=self.backend, recompile_limit=limit))
+        self.applied = ce.apply(self.model, self.new_plan(backend=self.backend, recompile_limit=limit))
         self.swapped.clear()
         self.served.clear()
 
@@ -233,6 +239,46 @@ class Programs(RuleBasedStateMachine):
         assert_close(*outputs)
 
 
+class Plain(Model):
+    """Notes nothing, since a linked graph would take the notes in."""
+
+    def forward(self, x, cache=None, checkpointing=None):
+        x = x * 1.5
+        for layer in self.layers:
+            x = (
+                checkpoint(layer, x, use_reentrant=checkpointing == "reentrant")
+                if checkpointing
+                else layer(x, cache)
+            )
+        return x
+
+
+class LinkedPrograms(Programs):
+    new_model = Plain
+    new_plan = ce.Plan.linked
+
+    def call_model(self, x, **keywords):
+        """The backend's count checks the status: a run for each block, and one for the product if they are linked."""
+        before, runs = self.status(), self.backend.calls
+        output = self.model(x, **keywords)
+        pairs = list(zip(before, self.status(), strict=True))
+        ran = [now.calls - now.eager_calls > then.calls - then.eager_calls for then, now in pairs]
+        is_linked = bool(pairs) and all(
+            calls_not_linked(then) == calls_not_linked(now) for then, now in pairs
+        )
+        assert self.backend.calls - runs == sum(ran) + (is_linked and not self.swapped >= set(range(DEPTH)))
+        return output, ran or [False] * DEPTH
+
+    @initialize(limit=limits)
+    def start(self, limit):
+        super().start(limit)
+        assert not any(map(calls_not_linked, self.status()))
+
+
+def calls_not_linked(status):
+    return sum(int(count) for count in re.findall(r"Not linked in (\d+)", " ".join(status.notes)))
+
+
 def run_programs(machine, examples, steps):
     # Shrinking would compile for minutes. The failing program is printed as it was drawn.
     quick = {"phases": [Phase.generate], "suppress_health_check": list(HealthCheck)}
@@ -246,6 +292,11 @@ def run_programs(machine, examples, steps):
 def test_any_program_gets_eagers_results_and_a_true_status(disabled, examples, monkeypatch):
     monkeypatch.setenv("COMPILE_EXPLORER_DISABLE", disabled)
     run_programs(Programs, examples, steps=16)
+
+
+@pytest.mark.slow
+def test_so_it_does_under_a_linked_plan():
+    run_programs(LinkedPrograms, examples=8, steps=16)
 
 
 @pytest.mark.slow

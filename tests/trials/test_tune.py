@@ -35,8 +35,8 @@ def test_only_leaders_are_confirmed_and_a_wrong_backend_is_none(capfd):
     found = tuned([backend("slow", step_s=0.03), backend("wrong", error=0.1), refusing, QUICK])
     assert list(found.blocks) == ["slow", "wrong", "refusing", "quick"]
     assert all(list(blocks) == ["0"] for blocks in found.blocks.values())
-    assert set(found.results) <= {"regional quick", "full quick"}
-    assert found.plan in (ce.Plan.regional(backend=QUICK), ce.Plan.full(backend=QUICK))
+    assert set(found.results) <= {"regional quick", "linked quick", "full quick"}
+    assert found.plan in [way(backend=QUICK) for way in (ce.Plan.regional, ce.Plan.linked, ce.Plan.full)]
     assert (found.result.verdict, found.result.matches_eager, found.stopped) == ("faster", True, "finished")
     assert found.total_s[found.name] == min(found.total_s.values())
     assert repr(found).count("ruled out") == 2
@@ -58,14 +58,16 @@ def test_a_job_shorter_than_any_compile_compiles_nothing():
 def test_a_wider_plan_wins_where_time_goes_outside_the_blocks():
     model = nn.Sequential(waiting_stack(), Head(eager_s=0.03))
     found = tuned([QUICK], workload=ce.Workload(model, torch.ones(2, 8)))
-    assert {"regional quick", "full quick"} <= set(found.results)
-    assert found.name in ("regional+rest quick", "full quick")
+    assert "regional quick" in found.results
+    assert {"linked quick", "full quick"} & set(found.results)
+    assert found.name in ("regional+rest quick", "linked quick", "full quick")
 
 
 def test_the_rest_is_compiled_where_the_whole_model_cannot_be():
     def small_graphs_only(graph, example_inputs):
         is_large = sum(node.target is torch.tanh for node in graph.graph.nodes) > 1
-        return (refusing if is_large else QUICK)(graph, example_inputs)
+        is_linked = "input_0" in graph.code
+        return (refusing if is_large or is_linked else QUICK)(graph, example_inputs)
 
     model = nn.Sequential(waiting_stack(), Head(eager_s=0.03))
     found = tuned([small_graphs_only], workload=ce.Workload(model, torch.ones(2, 8)))
@@ -114,7 +116,7 @@ def test_blocks_that_cannot_run_alone_are_measured_in_the_model():
 
     with pytest.warns(ce.ExplorerWarning, match="cannot run outside its model"):
         found = tuned([QUICK], workload=ce.Workload(Outer(Waiting(), Waiting()), torch.ones(2, 8)))
-    assert (found.blocks, list(found.results)) == ({}, ["regional quick", "full quick"])
+    assert (found.blocks, list(found.results)) == ({}, ["regional quick", "linked quick", "full quick"])
 
 
 @pytest.mark.parametrize(
@@ -232,7 +234,7 @@ def test_trials_that_fail_are_no_evidence_for_eager(monkeypatch):
     monkeypatch.setattr(search, "MeasureJob", type("Dying", (search.MeasureJob,), {"run": die}))
     found = searched([QUICK])
     assert (found.confirmed, found.stopped, found.results) == (False, "finished", {})
-    assert "regional quick, full quick failed" in found.reason
+    assert "regional quick, full quick, linked quick failed" in found.reason
 
 
 def test_the_users_plan_is_tried_and_can_win():
@@ -250,7 +252,7 @@ def test_earlier_trials_of_this_workload_count_and_are_not_repeated():
     )
 
     assert found.results["trial 0"] is earlier
-    assert set(found.results) <= {"trial 0", "full quick"}
+    assert set(found.results) <= {"trial 0", "linked quick", "full quick"}
 
 
 def test_a_leader_is_confirmed_before_other_candidates_and_late_screening_is_never_stopped(monkeypatch):

@@ -32,25 +32,31 @@ class CompiledGraph:
         self.input_sources = compilers.input_sources(traced)
         self._unchanged = compilers.unchanged_parameters(traced)
         # Inductor and aot_eager turn what a mode does into operators; other backends may enter the mode.
-        is_functional = isinstance(region.settings.backend, str) and backend in ("inductor", "aot_eager")
-        self.enters_modes = compilers.may_change_modes(traced) and not is_functional
+        self._is_functional = isinstance(region.settings.backend, str) and backend in (
+            "inductor",
+            "aot_eager",
+        )
+        self.enters_modes = compilers.may_change_modes(traced) and not self._is_functional
         compilers.materialize(traced)
         # Backends rewrite the graph that they are given, and may replace its `forward`.
         self._eager = traced.forward
         self.graph = graph = Graph(region.identity, backend, device, traced.code.strip())
         self.traced_code = frames.traced_code()
         self._skips_marks = static_caches.skips_marks(self.traced_code)
-        build = partial(compiler_for(region.settings, backend), traced, inputs)
+        self._is_recorded = device.type in RECORDING_DEVICES and uses_cuda_graphs(region.settings, backend)
+        build = partial(self._build, traced, inputs, region)
         with (
             compilers.recording_generated_code(graph.generated_code),
             building(graph, region.observers.shipment),
         ):
-            is_recorded = device.type in RECORDING_DEVICES and uses_cuda_graphs(region.settings, backend)
-            self._compiled = CudaGraphed(build) if is_recorded else build()
+            self._compiled = CudaGraphed(build) if self._is_recorded else build()
         if not callable(self._compiled):
             raise BackendError(f"the backend returned {self._compiled!r:.80}, not a callable")
         if isinstance(self._compiled, ThunderGraph):
             graph.thunder = self._compiled
+
+    def _build(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> Callable[..., Any]:
+        return compiler_for(region.settings, self.graph.backend)(traced, inputs)
 
     def run(self, *inputs: Any) -> Any:
         call = current.call

@@ -18,7 +18,7 @@ from compile_explorer.runtime.compiling.admission import may_compile
 from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
 from compile_explorer.runtime.compiling.dynamic_dimensions import with_dimensions_marked
 from compile_explorer.runtime.compiling.inlined_methods import inlined_methods
-from compile_explorer.runtime.compiling.optimised_compile import compile_frame
+from compile_explorer.runtime.compiling.optimised_compile import Outcome, compile_frame
 from compile_explorer.runtime.compiling.recomputation import Replay, unrepeatable
 from compile_explorer.runtime.compiling.versions import Version, Versions
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
@@ -88,7 +88,7 @@ class Entry:
         if not any(node.op.startswith("call") for node in traced.graph.nodes):
             return traced.forward  # An empty graph must not count as having run compiled.
         try:
-            graph = CompiledGraph(traced, inputs, current.call.region)
+            graph = self._new_graph(traced, inputs, current.call.region)
         except frames.RESTART_SIGNALS:
             raise
         except Exception as error:
@@ -98,6 +98,15 @@ class Entry:
         self._new_graphs.append(graph)
         self._traced_code |= graph.traced_code
         return graph.run
+
+    def _new_graph(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> CompiledGraph:
+        return CompiledGraph(traced, inputs, region)
+
+    def _trace(self, frame: frames.Frame, region: History) -> Outcome:
+        is_entry = frame.code is self._code
+        return compile_frame(
+            frame, region, is_entry=is_entry, has_twins=self._has_twins, before_each_try=self._start_anew
+        )
 
     def _on_frame(self, frame: frames.Frame) -> None:
         call = current.call
@@ -152,9 +161,7 @@ class Entry:
             call.start_compiling()
         guard = self.versions.why_none_fits(frame, call)
         with with_dimensions_marked(call, frame.locals):
-            outcome = compile_frame(
-                frame, region, is_entry=is_entry, has_twins=self._has_twins, before_each_try=self._start_anew
-            )
+            outcome = self._trace(frame, region)
         if self._backend_error:
             raise self._backend_error
         breaks = {explain.describe_break(found, region.forward_code[-1]): found for found in frame.breaks}
@@ -220,7 +227,7 @@ class Entry:
             self.breaks[first] = region.breaks[first] = None
 
 
-def entry_for(owner: Any, variant: str, region: History, has_twins: bool) -> Entry:
+def entry_for(owner: Any, variant: str, region: History, has_twins: bool, kind: type[Entry] = Entry) -> Entry:
     """The same entry for as long as `owner` lives, so that going back to a setting compiles nothing."""
     settings = region.settings
     backend, _ = region.observers.choose_backend(settings, region.device)
@@ -231,7 +238,7 @@ def entry_for(owner: Any, variant: str, region: History, has_twins: bool) -> Ent
     key = (variant, settings.model_copy(update=ignored), has_twins, region.observers.switched_off)
     entries = _entries.setdefault(owner, {})
     if key not in entries:
-        entries[key] = Entry(settings, has_twins)
+        entries[key] = kind(settings, has_twins)
     return entries[key]
 
 

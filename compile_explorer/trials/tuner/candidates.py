@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from compile_explorer.errors import PlanError
-from compile_explorer.plans.plan import Plan, Rule
-from compile_explorer.plans.presets import PRESETS
+from compile_explorer.plans.plan import Plan, Rule, named_plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.results.ranking import Line, is_sound
 from compile_explorer.results.result import Result, eager_pace_ms
@@ -23,6 +22,8 @@ _REST_EXPECTED_GAIN, _REST_HOPED_GAIN = 0.1, 0.4
 _FULL_EXPECTED_STEP, _FULL_HOPED_STEP = 0.8, 0.5
 _FULL_EXPECTED_COMPILE, _FULL_HOPED_COMPILE = 0.25, 0.1
 """Each further block of a variant adds this share of the first one's compile time: kernels are reused."""
+_LINKED_COMPILE = 0.02
+"""The same share where blocks are linked. The code around them counts as one more block."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ def by_name(candidates: Iterable[Settings]) -> dict[str, Settings]:
 
 
 def plan_for(scope: str, settings: Settings) -> Plan:
-    return Plan((Rule(PRESETS[scope].selector, settings),))
+    return named_plan(scope, settings)
 
 
 def forecasts(
@@ -142,6 +143,15 @@ def forecasts(
             line.start_s + _FULL_HOPED_COMPILE * further_s, min(line.step_s, eager_s) * _FULL_HOPED_STEP
         )
         found.append(Forecast(f"full {name}", "full", plan_for("full", candidates[name]), expected, hoped))
+        if "linked" in survey.scopes:
+            start_s = line.start_s + _LINKED_COMPILE * further_s
+            expected, hoped = (
+                Line(start_s + blocks[0].compile_s, expected.step_s),
+                Line(start_s, hoped.step_s),
+            )
+            found.append(
+                Forecast(f"linked {name}", "linked", plan_for("linked", candidates[name]), expected, hoped)
+            )
 
     rules, changes = [], []
     for index, variant in enumerate(survey.variants):

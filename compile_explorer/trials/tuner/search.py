@@ -29,7 +29,7 @@ QUICKEST_COMPILE_S = 0.1
 """Tracing alone takes longer, so a job that is shorter than this needs no trial."""
 _SCREENING_SHARE = 0.6
 """Of the budget. No candidate is started after that, and the rest is kept for confirming."""
-_LEADERS = {"regional": 2, "regional+rest": 1, "full": 1}
+_LEADERS = {"regional": 2, "regional+rest": 1, "linked": 1, "full": 1}
 BLOCK_SAMPLING_S, MODEL_SAMPLING_S = 1.0, 3.0
 
 

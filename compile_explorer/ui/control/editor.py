@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from compile_explorer.errors import ExplorerError
-from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.plan import Plan, Rule, with_rules
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime.backends import check_settings
 from compile_explorer.structure.selector_syntax import Selector
@@ -48,7 +48,7 @@ class Editor:
         nodes = target(self.store, selector)[1]
         around = {region.node for region in self._regions_around(nodes)} - nodes
         off = Rule(editing.describe(outline, around), None)
-        self.edit(switching.switched_on(outline, replace(plan, rules=(*plan.rules, off)), selector, {}))
+        self.edit(switching.switched_on(outline, with_rules(plan, (*plan.rules, off)), selector, {}))
 
     @action
     def eager(self, selector: Selector | None = None) -> None:
@@ -92,13 +92,13 @@ class Editor:
         if index == len(plan.rules):
             self.edit(replace(plan, function_settings=None))
         else:
-            self.edit(replace(plan, rules=plan.rules[:index] + plan.rules[index + 1 :]))
+            self.edit(with_rules(plan, plan.rules[:index] + plan.rules[index + 1 :]))
 
     @action
     def move_rule(self, index: int, to: int) -> None:
         rules = list(self.store.state.plan.rules)
         rules.insert(to, rules.pop(index))
-        self.edit(replace(self.store.state.plan, rules=tuple(rules)))
+        self.edit(with_rules(self.store.state.plan, tuple(rules)))
 
     @action
     def undo(self) -> None:
@@ -130,6 +130,13 @@ class Editor:
             self.store.forgive()
         else:
             self.adopt(plan, undoable=(*state.undoable, state.plan), redoable=())
+            if (
+                state.plan.is_linked
+                and not plan.is_linked
+                and len(plan.rules) > 1
+                and plan.rules[0] == state.plan.rules[0]
+            ):
+                self._say("The plan is no longer linked: one graph has one setting for the whole model.")
 
     def adopt(self, plan: Plan, **history: tuple[Plan, ...]) -> None:
         """A plan that does not fit the model is refused, and the old one stays."""

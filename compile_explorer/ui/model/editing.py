@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby, pairwise
 from typing import Any
 
 from compile_explorer.errors import PlanError, did_you_mean
-from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.plan import Plan, Rule, named_plan, with_rules
 from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.regions import Region, regions_of, resolve
 from compile_explorer.plans.settings import Settings
@@ -31,6 +30,10 @@ def preset_plan(outline: Outline, name: str, regions: Iterable[Region]) -> Plan:
     shared = shared_settings(region.settings for region in regions)
     if "backend" not in shared:
         shared |= BACKENDS_OWN
+    if PRESETS[name].is_linked:
+        # Names of the blocks' arguments would keep it from being linked.
+        unnamed = {"dynamic": None} if Settings.of(**shared).dimensions else {}
+        return named_plan(name, Settings.of(**shared | unnamed))
     plan = Plan(tuple(Rule(selector, Settings.of(**shared)) for selector in selectors))
     if isinstance(shared.get("dynamic"), dict):
         try:
@@ -85,7 +88,7 @@ def with_rule(outline: Outline, plan: Plan, rule: Rule) -> Plan:
     best = min(
         map(without_idle_rules, candidates), key=lambda r: (len(r), sum(len(str(x.selector)) for x in r))
     )
-    return replace(plan, rules=best)
+    return with_rules(plan, best)
 
 
 def describe(outline: Outline, nodes: set[Node]) -> str | tuple[str, ...]:

@@ -105,6 +105,8 @@ def rule_texts(plan: Plan) -> list[tuple[str, str]]:
         return ", ".join([backend_name(settings), *other_settings(settings)]) if settings else "not compiled"
 
     texts = [(selector_text(rule.selector), outcome(rule.settings)) for rule in plan.rules]
+    if plan.is_linked:
+        texts[0] = texts[0][0], f"linked with the code around them, {texts[0][1]}"
     if plan.function_settings:
         texts.append(("functions, such as the loss", outcome(plan.function_settings)))
     return texts

@@ -17,6 +17,10 @@ from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps
 
 _THE_LOSS = "The whole step matches eager once the loss runs eager, so the proposal compiles no functions."
+_UNLINKED = "Each block was judged by itself, as under Plan.regional(). The whole step was compared linked."
+_THE_LINK = (
+    "The whole step matches eager once it is not linked, so the fault lies in the code around the blocks."
+)
 _BETWEEN_REGIONS = (
     "The whole step differs although no region left is wrong by itself. Small errors may add up, or what one "
     "region returns may be overwritten later. Try a smaller rtol, and look at the largest errors."
@@ -46,14 +50,18 @@ class BlameJob:
         context, regions = steps.context, resolve(steps.tree, self.plan)
         context.progress("Giving each region eager's inputs")
         with Pairing(steps) as pairing:
-            found = examine(pairing, self.plan, self.rtol)
+            found = examine(pairing, replace(self.plan, is_linked=False), self.rtol)
             statuses = pairing.applied.status()
             pairing.report = False
             context.progress("Comparing the whole step")
             matches = mended = self._matches(pairing, self.plan)
-            proposal, notes = _with_eager(self.plan, list(found.faults)), []
+            proposal, notes = _with_eager(self.plan, list(found.faults)), [_UNLINKED] * self.plan.is_linked
             if found.faults:
                 mended = self._matches(pairing, proposal)
+            if mended is False and proposal.is_linked:
+                unlinked = replace(proposal, is_linked=False)
+                if self._matches(pairing, unlinked):
+                    proposal, mended, notes = unlinked, True, [_THE_LINK]
             if mended is False and proposal.function_settings:
                 without = replace(proposal, function_settings=None)
                 if self._matches(pairing, without):
@@ -91,4 +99,5 @@ class BlameJob:
 def _with_eager(plan: Plan, paths: list[str]) -> Plan:
     if not paths:
         return plan
+    plan = replace(plan, is_linked=False)  # One graph cannot leave a part eager.
     return plan.eager(", ".join(path or "@root" for path in paths) if all(map(is_plain, paths)) else paths)

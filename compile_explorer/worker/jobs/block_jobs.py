@@ -140,7 +140,7 @@ def _scopes(model: nn.Module, variants: Sequence[Variant]) -> tuple[str, ...]:
     if not variants:
         return ("full",)
     has_rest = any(node.has_forward for top in rest_nodes(ModuleTree(model)) for node in top.walk())
-    return ("regional", "regional+rest", "full") if has_rest else ("regional", "full")
+    return ("regional", "regional+rest", "linked", "full") if has_rest else ("regional", "linked", "full")
 
 
 def _alone(steps: Steps, variants: Sequence[Variant]) -> Iterator[Context]:

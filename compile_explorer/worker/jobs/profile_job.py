@@ -93,9 +93,14 @@ class ProfileJob:
     def _record(self, pairing: Pairing, tree: ModuleTree) -> dict[str, Any]:
         steps = pairing.steps
         numbers = {path: number for number, path in enumerate(tree.nodes)}
-        regions = resolve(tree, self.plan).values()
+        units = {region.node for region in resolve(tree, self.plan).values()}
+        if self.plan.is_linked:
+            units = {model for model in tree.components if not units.isdisjoint(model.walk())}
+            steps.context.notice(
+                "A linked model is one graph, so only its whole time is known under the plan."
+            )
         # A range inside a region would break its graph.
-        inside = {node for region in regions for node in region.node.walk()} - {r.node for r in regions}
+        inside = {node for unit in units for node in unit.walk()} - units
 
         def record(name: str, nodes: Iterable[Node]) -> None:
             modules = {node.path: node.module for node in nodes if node.has_forward}

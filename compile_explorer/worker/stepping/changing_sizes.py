@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.plan import Plan, Rule, is_linkable
 from compile_explorer.plans.regions import Region, regions_of, resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.status import RegionStatus
@@ -34,6 +34,13 @@ def suggested_plan(pairing: Pairing, plan: Plan, statuses: Mapping[str, RegionSt
     }
     if not (changes := upset and _changes(pairing, [r for r in regions.values() if _kind(r) in upset])):
         return None
+    if plan.is_linked and is_linkable(
+        plan
+    ):  # Names of the blocks' arguments would keep it from being linked.
+        settings = next(iter(regions.values())).settings
+        return replace(
+            plan, rules=(replace(plan.rules[0], settings=settings.model_copy(update={"dynamic": True})),)
+        )
 
     def reached_by(rule: Rule) -> list[Region]:
         below = {node for selected in select_nodes(tree, rule.selector) for node in selected.walk()}

@@ -31,4 +31,9 @@ class PresetBar:
         self.undo.disabled, self.redo.disabled = not state.undoable, not state.redoable
         selectors = tuple(rule.selector if rule.settings else None for rule in state.plan.rules)
         for name, button in self.buttons.items():
-            set_class(button, "ce-chosen", selectors == PRESETS[name].selectors)
+            preset = PRESETS[name]
+            set_class(
+                button,
+                "ce-chosen",
+                selectors == preset.selectors and state.plan.is_linked == preset.is_linked,
+            )

@@ -1,0 +1,136 @@
+"""The graph of a linked model: each kind of piece is compiled once, and one function calls them in turn."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from compile_explorer.errors import BackendError
+from compile_explorer.runtime.backends import compiler_for, compiler_without_cuda_graphs
+from compile_explorer.runtime.calls import History
+from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
+from compile_explorer.runtime.graph import Graph
+from compile_explorer.torch_private import compilers, support
+from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.linking.pieces import CutGraph, Variant
+from compile_explorer.torch_private.linking.tracing import BlockCall
+from compile_explorer.torch_private.linking.twin_guards import getter
+
+
+@dataclass
+class LinkedBlockCall:
+    block: "weakref.ref[nn.Module]"
+    notes: tuple[str, ...]
+    graphs: list[Graph] = field(default_factory=list)
+    """Its piece's, unless it computes nothing."""
+
+
+@dataclass(eq=False)
+class Link:
+    """What runs when one graph of the model does."""
+
+    whole: Graph
+    block_calls: list[LinkedBlockCall]
+
+
+class LinkedGraph(CompiledGraph):
+    def __init__(
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: History, calls: Sequence[BlockCall]
+    ) -> None:
+        cut, read = CutGraph(traced), cache(getter)
+        # The first block of a variant has to be traced anyway.
+        later = {piece.block_call for variant in cut.variants for piece in variant.pieces[1:]}
+        self._calls = [
+            LinkedBlockCall(call.block, _notes(call) if number in later else ())
+            for number, call in enumerate(calls)
+        ]
+        self._weights = [
+            (block, read(tuple(expression for _, expression in ways)))
+            for block, ways in groupby(cut.weights, key=lambda way: way[0])
+        ]
+        pieces = {variant: cut.graph_of(variant) for variant in cut.variants}
+        self._parts = traced, cut, pieces
+        eager = {variant: _taking_a_list(module.forward) for variant, (module, _) in pieces.items()}
+        super().__init__(cut.joined(eager), inputs, region)
+        del self._parts  # They hold the trace, and with it the model.
+        self._changes_inputs |= compilers.changes_its_inputs(traced)
+        self.enters_modes = compilers.may_change_modes(traced) and not self._is_functional
+        whole = self.graph
+        for graph in (graph for call in self._calls for graph in call.graphs):
+            # `save_compiled` finds every piece through the blocks.
+            graph.build = whole.build
+            graph.is_from_file, graph.file_note = whole.is_from_file, whole.file_note
+        self._link = Link(self.graph, self._calls)
+
+    def run(self, *inputs: Any) -> Any:
+        current.call.link = self._link
+        weights: list[Any] = []
+        for block, read in self._weights:
+            weights += read(block())
+        return super().run(*inputs, *weights)
+
+    def _build(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> Callable[..., Any]:
+        whole, cut, pieces = self._parts
+        if not self._is_recorded:
+            compiler = compiler_for(region.settings, self.graph.backend)
+        else:
+            # `CudaGraphed` has checked its names by now.
+            from compile_explorer.torch_private.linking import recording
+
+            recording.require_recordable(whole, self.graph.device)
+            compiler = compiler_without_cuda_graphs(region.settings, self.graph.backend)
+        joined = cut.joined({v: self._compile(compiler, v, *piece, region) for v, piece in pieces.items()})
+        return recording.recorded(joined, self.graph.device) if self._is_recorded else joined.forward
+
+    def _compile(
+        self,
+        compiler: compilers.Compiler,
+        variant: Variant,
+        module: fx.GraphModule,
+        inputs: list[Any],
+        region: History,
+    ) -> Callable[[list[Any]], Any]:
+        calls = [self._calls[piece.block_call] for piece in variant.pieces if piece.block_call is not None]
+        builder = calls[0].block if calls else region.identity
+        graph = Graph(builder, self.graph.backend, self.graph.device, module.code.strip(), is_whole=True)
+        for call in calls:
+            call.graphs.append(graph)
+        direct = None
+        with compilers.recording_generated_code(graph.generated_code):
+            # Another backend may wrap AOTAutograd's code in work of its own.
+            if self._is_functional and _may_call_directly(region):
+                from compile_explorer.torch_private.linking.direct_calls import compile_for_direct_calls
+
+                compiled, direct = compile_for_direct_calls(partial(compiler, module, inputs), inputs)
+            else:
+                compiled = compiler(module, inputs)
+        if not callable(compiled):
+            raise BackendError(f"the backend returned {compiled!r:.80}, not a callable")
+        return direct or _taking_a_list(compiled)
+
+
+def _may_call_directly(region: History) -> bool:
+    if region.observers.why_off("shortcut"):
+        return False  # The blocks' notes say so already.
+    if problem := support.why_unusable("linking.direct_calls"):
+        note = f"Linked blocks are called through torch's wrappers, on torch {torch.__version__} ({problem})."
+        region.notes[note] = None
+    return not problem
+
+
+def _taking_a_list(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    def piece(given: list[Any]) -> Any:
+        return function(*given)
+
+    return piece
+
+
+def _notes(call: BlockCall) -> tuple[str, ...]:
+    if not call.why_traced:
+        return ()
+    return (f"It needed a trace of its own, which makes the first call longer: {call.why_traced}.",)

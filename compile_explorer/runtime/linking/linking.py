@@ -1,0 +1,88 @@
+"""Whether a linked plan can be linked on this model, and what its blocks' statuses say where it is not."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from compile_explorer.plans.plan import Plan, is_linkable
+from compile_explorer.plans.regions import Region
+from compile_explorer.runtime.observers import Observers
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.tree import ModuleTree, Node
+from compile_explorer.torch_private import support
+
+if TYPE_CHECKING:
+    from compile_explorer.runtime.linking.runner import ModelRunner
+    from compile_explorer.runtime.region import RegionRunner
+
+NOT_LINKED = "Not linked"
+_PAST_THE_MODEL = "It was called past the model's forward."
+
+
+class Linking:
+    """Each block keeps its own runner, which serves any call that is not linked. Other plans pass through."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        tree: ModuleTree,
+        regions: Mapping[str, Region],
+        runners: Mapping[str, "RegionRunner"],
+        observers: Observers,
+    ) -> None:
+        self.runners: dict[RegionRunner, nn.Module] = {}
+        """Those of the model, or of each model in a pipeline."""
+        self._of_block: dict[str, ModelRunner | str] = {}
+        for model in tree.components if plan.is_linked else ():
+            inside = set(model.walk())
+            blocks = {p: r for p, r in regions.items() if r.node in inside and p not in self._of_block}
+            if blocks and (why := _why_never(plan, model)):
+                observers.log_once(why, "The plan is not linked, and runs block by block.")
+                self._of_block |= dict.fromkeys(blocks, why)
+            elif blocks:
+                from compile_explorer.runtime.linking import runner  # It needs what was just checked.
+
+                linked = runner.ModelRunner(
+                    model, {r.node.module: runners[p] for p, r in blocks.items()}, observers
+                )
+                self.runners[linked] = model.module
+                self._of_block |= dict.fromkeys(blocks, linked)
+
+    def applied_to(self, status: RegionStatus) -> RegionStatus:
+        if (model := self._of_block.get(status.path)) is None:
+            return status
+        if isinstance(model, str):
+            return replace(status, notes=(*status.notes, f"{NOT_LINKED}. {model}"))
+        notes = status.notes
+        if apart := status.calls - model.linked_calls(status.path):
+            why = " ".join(model.reasons) or _PAST_THE_MODEL
+            notes += (
+                f"{NOT_LINKED} in {apart:,} of its {status.calls:,} calls, which ran block by block. {why}",
+            )
+        return replace(status, notes=notes, cuda_graphs=model.cuda_graphs(status))
+
+    def artifacts(self, path: str) -> dict[str, str]:
+        model = self._of_block.get(path)
+        graphs = () if model is None or isinstance(model, str) else model.graphs
+        text = "\n\n".join(f"# Graph {graph.number}\n{graph.fx_code}" for graph in graphs)
+        return {"Linked graph": text} if text else {}
+
+
+def _why_never(plan: Plan, model: Node) -> str:
+    settings = plan.rules[0].settings
+    if settings is None or not is_linkable(plan):
+        return "The plan has further rules, and one graph has one setting for the whole model."
+    if not model.has_forward:
+        return f"{model.class_name} has no forward that calls its blocks."
+    if settings.nvtx:
+        return "nvtx=True asks for a range around each block's call."
+    if settings.dimensions:
+        return "dynamic= names arguments of the blocks, which are no inputs of one graph. dynamic=True can be linked."
+    if settings.backend == "thunder":
+        return "Thunder compiles a graph only when it runs."
+    if problem := support.why_unusable("linking.tracing"):
+        return f"Linking does not fit torch {torch.__version__} ({problem})."
+    return ""

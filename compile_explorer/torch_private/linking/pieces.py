@@ -1,0 +1,225 @@
+"""Cutting a model's graph at its blocks. Alike pieces are compiled once, and one function calls them all in turn."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from compile_explorer.torch_private.linking import examples
+from compile_explorer.torch_private.linking.examples import example
+from compile_explorer.torch_private.linking.signals import Unlinkable
+from compile_explorer.torch_private.linking.templates import OWN_TENSOR
+from compile_explorer.torch_private.linking.tracing import BLOCK_CALL
+
+_SIZE_METHODS = ("size", "stride", "numel", "dim", "storage_offset")
+_RESHAPING_IN_PLACE = {
+    *("as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_"),
+    *("squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
+}
+
+
+@dataclass(eq=False)
+class Piece:
+    """A run of nodes: one call of a block, or what lies between two."""
+
+    block_call: int | None
+    nodes: list[fx.Node] = field(default_factory=list)
+    inputs: list[fx.Node] = field(default_factory=list)
+    symbolic: list[SymInt] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Variant:
+    """The pieces that run the same code."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+    """The positions of the nodes that are used after any of the pieces."""
+
+
+class CutGraph:
+    def __init__(self, traced: fx.GraphModule) -> None:
+        self._traced = traced
+        weights = [node for node in traced.graph.nodes if OWN_TENSOR in node.meta]
+        self.weights: list[tuple[Any, str]] = [node.meta[OWN_TENSOR] for node in weights]
+        """The way to each weight of the blocks that were not traced. These follow Dynamo's own inputs."""
+        self.inputs = [*traced.graph.find_nodes(op="placeholder"), *weights]
+        # Sizes belong to no piece: each works out those that it needs from the model's symbolic inputs.
+        self._sizes = {node for node in traced.graph.nodes if _is_size(node)}
+        self.pieces = self._cut()
+        variants: dict[Any, Variant] = {}
+        self._variant_of = {piece: variants.setdefault(self._key(piece), Variant()) for piece in self.pieces}
+        self.variants = list(variants.values())
+        for piece, variant in self._variant_of.items():
+            variant.pieces.append(piece)
+            examples.guard_equal(piece.symbolic, variant.pieces[0].symbolic)
+        for variant in self.variants:
+            variant.outputs = sorted({at for piece in variant.pieces for at in self._used_later(piece)})
+        # Every piece takes all of them, since compiling one may show that two are equal, and replace one.
+        used = free_symbols([size for variant in self.variants for size in variant.pieces[0].symbolic])
+        self._symbol_inputs = [node for symbol, node in self._symbols().items() if symbol in used]
+
+    def graph_of(self, variant: Variant) -> tuple[fx.GraphModule, list[Any]]:
+        """With example inputs for a backend."""
+        piece, graph = variant.pieces[0], fx.Graph()
+        nodes = {}
+        for position, node in enumerate((*self._symbol_inputs, *piece.inputs)):
+            nodes[node] = _placeholder(graph, f"input_{position}", node, source=None)
+        look_up = self._look_up(graph, nodes)
+        for node in piece.nodes:
+            nodes[node] = graph.node_copy(node, look_up)
+        graph.output(tuple(nodes[piece.nodes[position]] for position in variant.outputs))
+        module = fx.GraphModule(self._traced, graph)
+        # By these a backend tells which inputs are weights.
+        module.meta["dynamo_compile_id"] = self._traced.meta.get("dynamo_compile_id")
+        module._param_name_to_source = self._traced._param_name_to_source
+        mode: Any = torch._guards.TracingContext.get().fake_mode
+        return module, [_for_backend(example(node), mode) for node in (*self._symbol_inputs, *piece.inputs)]
+
+    def joined(self, compiled: dict[Variant, Callable[[list[Any]], Sequence[Any]]]) -> fx.GraphModule:
+        """Each of `compiled` takes a list, which it may empty."""
+        graph = fx.Graph()
+        nodes = {n: _placeholder(graph, n.name, n, getattr(n, "_dynamo_source", None)) for n in self.inputs}
+        look_up = self._look_up(graph, nodes)
+        for piece, variant in self._variant_of.items():
+            given = [nodes[node] for node in (*self._symbol_inputs, *piece.inputs)]
+            outputs = graph.call_function(compiled[variant], (given,))
+            for index, position in enumerate(variant.outputs):
+                nodes[piece.nodes[position]] = graph.call_function(operator.getitem, (outputs, index))
+        graph.output(fx.map_arg(self._traced.graph.output_node().args[0], look_up))
+        return fx.GraphModule(self._traced, graph)
+
+    def _symbols(self) -> dict[Any, fx.Node]:
+        """An input whose symbol was found equal to another has that one's expression."""
+        sizes = (node for node in reversed(self.inputs) if examples.is_symbolic(example(node)))
+        return {example(node).node.expr: node for node in sizes}
+
+    def _look_up(self, graph: fx.Graph, nodes: dict[fx.Node, fx.Node]) -> Callable[[fx.Node], Any]:
+        tracer = fx.proxy.GraphAppendingTracer(graph)
+        symbols = {s: fx.Proxy(nodes[node], tracer) for s, node in self._symbols().items() if node in nodes}
+        known: dict[Any, Any] = {}
+
+        def size(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(size, value))
+            if not examples.is_symbolic(value):
+                return int(value)
+            if (expression := value.node.expr) not in known:
+                known[expression] = sympy_interp(PythonReferenceAnalysis, symbols, expression).node
+            return known[expression]
+
+        def look_up(node: fx.Node) -> Any:
+            if node in self._sizes:
+                return size(example(node))
+            if node.op == "get_attr" and node not in nodes:
+                nodes[node] = graph.node_copy(node)
+            return nodes[node]
+
+        return look_up
+
+    def _cut(self) -> list[Piece]:
+        graph = self._traced.graph
+        apart = {*self._sizes, *self.inputs}
+        nodes = [node for node in graph.nodes if node.op.startswith("call") and node not in apart]
+        last_of = {node.meta[BLOCK_CALL]: node for node in nodes if BLOCK_CALL in node.meta}
+        pieces: list[Piece] = []
+        block_call = None
+        for node in nodes:
+            # Dynamo may have put nodes of its own among a block's.
+            block_call = node.meta.get(BLOCK_CALL, block_call)
+            if not pieces or pieces[-1].block_call != block_call:
+                pieces.append(Piece(block_call))
+            pieces[-1].nodes.append(node)
+            if last_of.get(block_call) is node:
+                block_call = None
+        for piece in pieces:
+            own = set(piece.nodes)
+            used = (each for node in piece.nodes for each in node.all_input_nodes if each not in own)
+            piece.inputs = [n for n in dict.fromkeys(used) if n not in self._sizes and n.op != "get_attr"]
+        _require_known_inputs(pieces, nodes)
+        return pieces
+
+    def _key(self, piece: Piece) -> Any:
+        """Equal for pieces that may run one compiled graph. It also collects the sizes that must then be equal."""
+        names = {node: f"%{position}" for position, node in enumerate((*piece.inputs, *piece.nodes))}
+
+        def name(node: fx.Node) -> Any:
+            if node in self._sizes:
+                return ("size", examples.describe(example(node), piece.symbolic))
+            return ("attribute", self._attribute_key(node)) if node.op == "get_attr" else (names[node],)
+
+        fakes = tuple(map(example, piece.inputs))
+        steps = [
+            (node.op, node.target, repr(fx.map_arg((node.args, node.kwargs), name))) for node in piece.nodes
+        ]
+        kinds = tuple(isinstance(fake, torch.nn.Parameter) for fake in fakes)
+        return tuple(steps), examples.describe(fakes, piece.symbolic), examples.sharing(fakes), kinds
+
+    def _attribute_key(self, node: fx.Node) -> Any:
+        """The body of an `autograd.Function` or a checkpoint has another name in each block that was traced."""
+        value = operator.attrgetter(str(node.target))(self._traced)
+        if not isinstance(value, fx.GraphModule) or value.graph.find_nodes(op="get_attr"):
+            return node.target
+        names = {each: (f"%{position}",) for position, each in enumerate(value.graph.nodes)}
+        targets = [(each.target, id(each.target)) for each in names if each.op == "call_function"]
+        methods = [each.target if each.op == "call_method" else each.op for each in names]
+        return targets, methods, [fx.map_arg((each.args, each.kwargs), names.__getitem__) for each in names]
+
+    def _used_later(self, piece: Piece) -> Iterable[int]:
+        inside = set(piece.nodes)
+        for position, node in enumerate(piece.nodes):
+            if any(user not in inside and user not in self._sizes for user in node.users):
+                yield position
+
+
+def _for_backend(fake: Any, mode: Any) -> Any:
+    if isinstance(fake, Tensor):
+        return mode.from_tensor(fake)
+    # Inductor names an input after the symbol that it was made with, and not after the one that has replaced that.
+    return mode.shape_env.create_symintnode(fake.node.expr, hint=fake.node.hint)
+
+
+def _placeholder(graph: fx.Graph, name: str, like: fx.Node, source: Any) -> fx.Node:
+    node = graph.placeholder(name)
+    node.meta = {key: like.meta[key] for key in ("example_value", "tensor_dict") if key in like.meta}
+    node._dynamo_source = source
+    return node
+
+
+def _is_size(node: fx.Node) -> bool:
+    value = example(node)
+    if not all(type(each) in (int, SymInt) for each in (value if isinstance(value, tuple) else [value])):
+        return False
+    if node.op != "call_function":
+        return node.op == "placeholder" or (node.op == "call_method" and node.target in _SIZE_METHODS)
+    name, module = getattr(node.target, "__name__", ""), getattr(node.target, "__module__", None)
+    return module in ("_operator", "builtins", math.__name__) or name.startswith("sym_")
+
+
+def _require_known_inputs(pieces: list[Piece], nodes: list[fx.Node]) -> None:
+    """A piece is compiled for the fake tensors that the trace ended with, and not for those that it is given."""
+    crossing = [node for piece in pieces for node in piece.inputs]
+    for node in crossing:
+        if type(fake := example(node)).__name__ != "FakeTensor" or fake.layout != torch.strided:
+            raise Unlinkable(
+                f"a {type(fake).__name__}, which is no plain tensor, passes into or out of a block"
+            )
+    identities = {id(example(node)) for node in crossing}
+    for node in nodes:
+        if node.meta.get("unbacked_bindings"):
+            raise Unlinkable("it has a size or a number that depends on a tensor's values")
+        is_reshaping = getattr(node.target, "__name__", node.target) in _RESHAPING_IN_PLACE
+        if is_reshaping and any(id(example(used)) in identities for used in node.all_input_nodes[:1]):
+            raise Unlinkable(f"it calls {node.target} on a tensor that passes into or out of a block")
+    for piece in pieces:
+        fakes = [example(node) for node in piece.inputs]
+        for position, first in enumerate(examples.sharing(fakes)):
+            if position != first and (fakes[first].is_inference() or fakes[first]._version):
+                raise Unlinkable("two views of a tensor that is written to pass into a block or out of it")
