@@ -2,17 +2,18 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from compile_explorer.monitoring.steps import Step
+from compile_explorer.torch_private import modes
 from compile_explorer.torch_private.enclosing import never_compile
-from compile_explorer.workloads.inputs import tensors_in
 
 _KEPT_FORWARDS = 64
-_MOST_OUTPUTS = 8
+_MOST_OUTPUTS, _MOST_LEVELS, _MOST_PARTS = 8, 5, 64
 
 
 class _Forward:
@@ -24,7 +25,8 @@ class _Forward:
         self.backwards, self.step, self.is_done = backwards, step, False
 
     def __call__(self, gradients: object) -> None:
-        self.is_done = self.backwards.has_seen_one = True
+        self.is_done = not modes.backward_keeps_graph()
+        self.backwards.has_seen_one = True
         self.step.kind = "train"
 
 
@@ -57,8 +59,22 @@ class Backwards:
         self._forwards.clear()
 
 
-def _tensors(output: Any) -> Iterator[Tensor]:
-    """Those at the top suffice where there are any; a KV cache has dozens."""
-    top = output.values() if isinstance(output, Mapping) else output if type(output) is tuple else (output,)
-    found = [value for value in top if isinstance(value, Tensor) and value.requires_grad]
-    return iter(found) if found else (tensor for _, tensor in tensors_in(output))
+def _tensors(output: Any) -> list[Tensor]:
+    """The outermost that have a gradient, in containers or any object, such as a distribution."""
+    level = [output]
+    for _ in range(_MOST_LEVELS):
+        if found := [value for value in level if isinstance(value, Tensor) and value.requires_grad]:
+            return found
+        level = [part for value in level for part in islice(_parts(value), _MOST_PARTS)][:_MOST_PARTS]
+    return []
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict | Mapping):
+        return value.values()
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, Tensor | nn.Module | type):
+        return ()
+    slots = (getattr(value, name, None) for name in getattr(value, "__slots__", ()))
+    return chain(getattr(value, "__dict__", {}).values(), slots)

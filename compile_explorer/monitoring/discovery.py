@@ -119,7 +119,7 @@ class Discovery:
             not self._why_unfit(pipeline) or all(map(self._why_unfit, as_module(pipeline).children()))
         ):
             model = pipeline
-        misfit, recorder = self._why_unfit(model), Recorder(model, keeps_calls=False)
+        misfit, recorder = self._why_unfit(model), Recorder(model, is_for_run=True)
         recorder.wanted = None if misfit else self.plan
         self.found.append(Found(Ranks(recorder), recorder.problems, misfit))
         return recorder

@@ -1,5 +1,6 @@
 """The gates through which a recorder hears of a model's calls."""
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ from compile_explorer.monitoring import own_compiles
 from compile_explorer.monitoring.own_compiles import OnCompile, Target
 from compile_explorer.runtime.attaching.gate import Listener, open_class_gate, open_gate
 from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.structure.entrances import USUAL_METHODS
 from compile_explorer.structure.pipelines import as_given
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.torch_private import compile_calls
@@ -27,13 +29,13 @@ class Entrances:
         self._compiled: list[nn.Module] = []
         self._unheard_call: FrameType | None = None
         self._unheard_is_counted = False
-        self._functions_seen = 0
+        self._compiles_seen = 0
         self._is_closed = False
 
     @property
     def is_outdated(self) -> bool:
-        """Whether something was compiled outside our gates, which may be a layer that has none yet."""
-        return self._functions_seen != own_compiles.count_functions()
+        """Whether a module has been handed to `torch.compile` since the gates were opened."""
+        return self._compiles_seen != own_compiles.wrapped.modules
 
     @contextmanager
     def renewed(self) -> Iterator[None]:
@@ -50,9 +52,9 @@ class Entrances:
         if (call := (id(frame), frame.f_code)) == self._last_late_call:
             return
         self._last_late_call = call
-        if frame.f_code.co_name in ("generate", "__call__"):
+        if frame.f_code.co_name in ("generate", "__call__", *USUAL_METHODS):
             self._unheard_call, self._unheard_is_counted = frame, False
-        # Under another method, such as `decode`, the first part that it calls starts each step.
+        # Under a method that has no gate, the first part that it calls starts each step.
         with self.renewed():
             self._parts[part] = None
 
@@ -78,7 +80,7 @@ class Entrances:
         self._gates.close()
 
     def _open(self) -> None:
-        self._functions_seen = own_compiles.count_functions()
+        self._compiles_seen = own_compiles.wrapped.modules
         self._compiled = list(dict.fromkeys(_outermost_compiled(self._model)))
         for module in self._compiled:
             node = self._tree.node_of(module)
@@ -99,8 +101,9 @@ class Entrances:
             [*held, *self._parts, *(level for top in tops for level in _levels(top))]
         ):
             self._open_calls(module, self._recorder)
-            if callable(getattr(type(module), "generate", None)):
-                self._gates.callback(open_gate(module, "generate", self._recorder))
+            for method in ("generate", *USUAL_METHODS):
+                if inspect.isfunction(inspect.getattr_static(type(module), method, None)):
+                    self._gates.callback(open_gate(module, method, self._recorder))
 
     def _open_calls(self, module: nn.Module, listener: Listener) -> None:
         for name in private.CALL_IMPLS:

@@ -34,6 +34,15 @@ class _Thread(threading.local):
     ran: "list[Attempt]"
 
 
+class _Wrapped:
+    modules = 0
+    """How many modules, or methods of one, have been handed to `torch.compile`."""
+
+    def count(self) -> None:
+        self.modules += 1
+
+
+wrapped = _Wrapped()
 _thread = _Thread()
 _numbers: "weakref.WeakKeyDictionary[Attempt, int]" = weakref.WeakKeyDictionary()
 _next_number = itertools.count(10**6)  # Apart from those of plans' graphs.
@@ -72,7 +81,10 @@ class Target:
         self._ran.update(dict.fromkeys(ran))
 
     def add(self, attempt: "Attempt") -> None:
-        guard = explain.describe_guard(attempt.guard, ()) if attempt.guard else None
+        # Alike layers share their code, and another's graphs may not fit for quite other reasons.
+        own = tuple(f"{each.name}: " for each in self._ran)
+        failed = min(attempt.guards, key=lambda reason: not reason.startswith(own), default=None)
+        guard = explain.describe_guard(failed, ()) if failed else None
         if guard and attempt.hit_limit:
             self._failure = (
                 f"Dynamo reached its recompile_limit, and would compile again because {guard.cause}."
@@ -155,7 +167,7 @@ def watching(on_compile: OnCompile) -> Iterator[None]:
     from compile_explorer.torch_private.watching import dynamo_compiles
 
     if not _listeners:
-        _patches.enter_context(dynamo_compiles.watching(_on_attempt, _on_run))
+        _patches.enter_context(dynamo_compiles.watching(wrapped.count, _on_attempt, _on_run))
         _patches.callback(_functions.clear)
         _patches.callback(_limits.clear)
     _listeners.append(on_compile)
@@ -171,10 +183,6 @@ def module_target(module: nn.Module, path: str, on_compile: OnCompile) -> Target
     from compile_explorer.torch_private.watching.dynamo_compiles import has_unwatched_graphs
 
     return Target(path, on_compile, has_unwatched_graphs(module))
-
-
-def count_functions() -> int:
-    return len(_functions)
 
 
 def function_statuses() -> dict[str, RegionStatus]:

@@ -3,7 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from compile_explorer.errors import WorkloadError
 from compile_explorer.monitoring.steps import Shapes, Step
+from compile_explorer.torch_private.modules import CALL_IMPLS
 from compile_explorer.workloads.inputs import Call, fresh_copy, innermost, tensors_in
 from compile_explorer.workloads.workload import Workload
 
@@ -21,7 +22,8 @@ _MOST_TENSORS = 16
 
 
 class _Kept(NamedTuple):
-    entrance: Any
+    entrance: tuple[Any, str]
+    """What was called, and by which method."""
     call: Call
     autocast: torch.dtype | None
     size: int
@@ -57,7 +59,7 @@ def _class_of(entrance: Any) -> type:
 
 @cache
 def _argument_names(cls: type, method: str) -> tuple[str, ...]:
-    function = inspect.unwrap(getattr(cls, "forward" if method.endswith("_impl") else method, None) or len)
+    function = inspect.unwrap(getattr(cls, "forward" if method in CALL_IMPLS else method, None) or len)
     code = getattr(function, "__code__", None)
     return code.co_varnames[1 : code.co_argcount] if code else ()
 
@@ -71,9 +73,9 @@ class RecentCalls:
         self._next_copy = 0.0
         self._why_none = "The model has not been called yet. Run some steps first."
 
-    def add(self, step: Step, entrance: Any, call: tuple[Any, Any], now: float) -> None:
+    def add(self, step: Step, entrance: tuple[Any, str], call: tuple[Any, Any], now: float) -> None:
         mode = (step.kind, torch.is_grad_enabled())
-        key = (mode, id(entrance), *step.shapes.items())
+        key = (mode, id(entrance[0]), entrance[1], *step.shapes.items())
         if key not in self._kept and (len(self._kept) < KEPT_SHAPES or now >= self._next_copy):
             self._next_copy = now + _REST_S
             self._keep(key, entrance, Call(*call))
@@ -90,17 +92,17 @@ class RecentCalls:
                 break
         else:
             raise WorkloadError(self._why_none)
-        entrance, _, autocast, _ = kept[-1]
-        batches = [each.call for each in kept if each.entrance is entrance]
+        (model, method), _, autocast, _ = kept[-1]
+        batches = [each.call for each in kept if each.entrance[0] is model and each.entrance[1] == method]
         if all(batch is batches[0] for batch in batches):
             batches = batches[:1]
-        if not isinstance(entrance, nn.Module):
-            return Workload(entrance, batches=batches, step=_call, autocast=autocast)
+        if method not in (*CALL_IMPLS, "generate"):
+            return Workload(model, batches=batches, step=partial(_call, method), autocast=autocast)
         is_training = has_gradients and (has_backward or kind == "train")
         step_kind: Any = "generate" if kind == "generate" else "train" if is_training else "forward"
-        return Workload(entrance, batches=batches, kind=step_kind, autocast=autocast)
+        return Workload(model, batches=batches, kind=step_kind, autocast=autocast)
 
-    def _keep(self, key: tuple[Any, ...], entrance: Any, call: Call) -> None:
+    def _keep(self, key: tuple[Any, ...], entrance: tuple[Any, str], call: Call) -> None:
         tensors = [tensor for _, tensor in tensors_in(call)]
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         if size > KEPT_BYTES:
@@ -126,5 +128,6 @@ def _autocast(tensors: list[Tensor]) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
-def _call(pipeline: Any, call: Call) -> Any:
-    return pipeline(*call.args, **call.kwargs)
+@torch.no_grad()
+def _call(method: str, model: Any, call: Call) -> Any:
+    return getattr(model, method)(*call.args, **call.kwargs)

@@ -31,6 +31,10 @@ from compile_explorer.torch_private.enclosing import never_compile
 LONGEST_WAIT_STEPS = 64
 """How long a change of plan waits for a backward that may never come."""
 _KEPT_CHANGES = 200
+_WRAPPED = (
+    "The model is called through a torch.compile wrapper that the monitor was not given, so the tree does not "
+    "show that compile, and a plan cannot replace it. Monitor what torch.compile returned, or leave it out."
+)
 
 _open: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 
@@ -50,16 +54,19 @@ class _Thread(threading.local):
 
 
 class Recorder:
-    def __init__(self, model: Model, keeps_calls: bool) -> None:
-        """It closes any other on the same modules, as when a cell is run again."""
+    def __init__(self, model: Model, is_for_run: bool = False) -> None:
+        """It closes any other of its sort on the same modules, as when a cell is run again."""
+        self.is_for_run = is_for_run
         self.model = as_module(model)
         self.tree = ModuleTree(self.model)
+        self.name = self.tree.root.inner.class_name
         self.modules = {node.module for node in self.tree.nodes.values()}
         for other in list(_open):
-            if not other.modules.isdisjoint(self.modules):
+            if other.is_for_run == is_for_run and not other.modules.isdisjoint(self.modules):
+                other.name += ", before it was wrapped" * is_for_run
                 other.close()
         self.timeline, self.backwards = Timeline(), Backwards()
-        self.recent = RecentCalls() if keeps_calls else None
+        self.recent = None if is_for_run else RecentCalls()
         self.changes: deque[Change] = deque(maxlen=_KEPT_CHANGES)
         self.wanted: Plan | None = None
         self.waited_steps = 0
@@ -88,10 +95,6 @@ class Recorder:
     def plan(self) -> Plan:
         """The one that runs."""
         return self.changes[-1].plan
-
-    @property
-    def name(self) -> str:
-        return self.tree.root.inner.class_name
 
     @property
     def is_in_call(self) -> bool:
@@ -142,8 +145,15 @@ class Recorder:
     def enter(self, module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         thread = self._thread
         try:
-            if thread.is_in_call or modes.is_replay():
+            if thread.is_in_call:
                 return None
+            if modes.is_replay():
+                if modes.is_in_backward() and (repeated := self.timeline.open):
+                    repeated.kind = "train"  # A reentrant checkpoint ran its forward without gradients.
+                return None
+            if modes.is_in_compile_wrapper() and not self.is_for_run and _WRAPPED not in self.problems:
+                self.problems.append(_WRAPPED)
+                log.warning(_WRAPPED)
             with self._lock:
                 is_training = torch.is_grad_enabled() and getattr(module, "training", False)
                 kind: Kind = "generate" if method == "generate" else "train" if is_training else "eval"
@@ -158,7 +168,7 @@ class Recorder:
                     began = perf_counter()
                     step.shapes = shapes_of(module, method, args, kwargs)
                     if self.recent:
-                        self.recent.add(step, module, (args, kwargs), began)
+                        self.recent.add(step, (module, method), (args, kwargs), began)
                     self.timeline.leave_out(perf_counter() - began)
         except Exception as error:  # noqa: BLE001 - it is reported
             self._give_up(error)

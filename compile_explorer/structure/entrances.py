@@ -7,7 +7,7 @@ from torch import nn
 
 from compile_explorer.structure.tree import ModuleTree, Node
 
-_USUAL = ("encode", "decode", "get_text_features", "get_image_features", "get_audio_features")
+USUAL_METHODS = ("encode", "decode", "get_text_features", "get_image_features", "get_audio_features")
 # Their classes have dozens of public methods that compute nothing.
 _LIBRARIES = ("torch", "transformers", "diffusers", "peft", "timm", "huggingface_hub", "builtins")
 
@@ -21,7 +21,7 @@ def other_methods(cls: type) -> tuple[str, ...]:
         for name, value in vars(base).items()
         if isinstance(value, FunctionType) and not name.startswith(("_", "init_", "reset_"))
     )
-    names = dict.fromkeys([*(name for name in _USUAL if callable(getattr(cls, name, None))), *own])
+    names = dict.fromkeys([*(name for name in USUAL_METHODS if callable(getattr(cls, name, None))), *own])
     return tuple(name for name in names if not hasattr(nn.Module, name))
 
 
@@ -32,7 +32,7 @@ def entered_parts(tree: ModuleTree, node: Node) -> list[Node]:
     """
     methods = other_methods(type(node.module))
     is_component = tree.is_pipeline and node in tree.components
-    if not (any(name in _USUAL for name in methods) or (methods and is_component)):
+    if not (any(name in USUAL_METHODS for name in methods) or (methods and is_component)):
         return []
     return list(dict.fromkeys(_callable_children(node)))
 

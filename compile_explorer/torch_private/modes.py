@@ -45,10 +45,24 @@ def why_eager() -> str | None:
     return None
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_keeps_graph() -> bool:
+    """Whether the one under way has `retain_graph` or `create_graph`, so that another may follow."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_in_compile_wrapper() -> bool:
+    """Whether a module that `torch.compile` returned is being called, on any thread."""
+    return getattr(eval_frame, "_in_optimized_module", False)
+
+
 def is_replay() -> bool:
     """Whether a call is none of the program's steps: a tracer's, a transform's, or a checkpoint's recomputation."""
     return (
-        torch._C._current_graph_task_id() != -1
+        is_in_backward()
         or peek_interpreter_stack() is not None
         or is_jit_tracing()
         or torch.compiler.is_exporting()

@@ -94,3 +94,21 @@ def test_the_programs_own_whole_model_compile_is_the_graph_that_it_would_have_be
     _, digests = watched(None, lambda: graphs(backend))
     assert [graph.code for graph in backend.graphs] == expected
     assert counts(digests) == [("LlamaForCausalLM", 2, 1)]
+
+
+def test_the_programs_own_monitor_goes_on_working():
+    model = stack()
+
+    def program():
+        with ce.monitor(model) as monitor:
+            train(model)
+        train(model)
+        assert len(monitor.steps) == 4
+
+    assert counts(watched(EAGER_BACKEND, program)[1]) == [("Sequential", 8, 3)]
+
+
+def test_a_model_that_is_wrapped_later_says_so():
+    model = stack()
+    _, digests = watched(None, lambda: [train(model, [4]), train(nn.Sequential(model))])
+    assert counts(digests) == [("Sequential, before it was wrapped", 1, 0), ("Sequential", 4, 0)]

@@ -12,7 +12,7 @@ import compile_explorer as ce
 from tests.models import build, tokens
 from tests.monitoring.loops import EAGER_BACKEND, traces, train
 from tests.pipelines import stable_diffusion
-from tests.toys import TRACED, stack
+from tests.toys import TRACED, rows, stack
 
 
 @pytest.fixture(autouse=True)
@@ -80,3 +80,30 @@ def test_a_pipelines_call_is_one_step():
     assert [status.calls for status in monitor.status().values()] == [2, 2]
     assert monitor.workload().batches[0].args == ("a cat",)
     assert vars(type(pipe))["__call__"] is call
+
+
+@pytest.mark.parametrize("unwraps_first", [True, False])
+def test_a_model_that_accelerate_prepared_under_a_plan_exports_afterwards(unwraps_first):
+    accelerator, model = accelerate.Accelerator(cpu=True, mixed_precision="bf16"), stack()
+    with ce.apply(model, ce.Plan.full(backend="eager")):
+        accelerator.prepare(model)
+        if unwraps_first:
+            accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    assert model.forward.__func__ is type(model).forward
+    assert torch.equal(torch.export.export(model, (rows(),)).module()(rows()), stack()(rows()))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("plan", [EAGER_BACKEND, ce.Plan.full(backend="eager")], ids=repr)
+def test_decode_is_a_step(plan, measured):
+    vae, latents = stable_diffusion().vae, torch.ones(1, 4, 4, 4)
+    expected = vae.decode(latents).sample
+    with ce.monitor(vae) as monitor:
+        monitor.plan = plan
+        torch.testing.assert_close(vae.decode(latents).sample, expected)
+        assert any(status.ran_compiled for status in monitor.status().values())
+        assert measured(monitor.workload(), ce.Plan()).matches_eager
+        torch.testing.assert_close(vae(torch.ones(1, 3, 4, 4)).sample.shape, (1, 3, 4, 4))
+    assert [step.shapes for step in monitor.steps] == [{"z": (1, 4, 4, 4)}, {"sample": (1, 3, 4, 4)}]
+    assert not any(status.breaks or status.eager_calls for status in monitor.status().values())

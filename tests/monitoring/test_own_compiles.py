@@ -110,9 +110,10 @@ def test_what_is_compiled_after_the_monitor_opened_is_seen_too():
         train(torch.compile(model, backend=backend), (4, 4))
         assert "forward() in test_own_compiles.py" in monitor.steps[0].compiles[0].path
         assert "1 of 1 ran compiled" in repr(monitor)
+        assert "wrapper that the monitor was not given" in repr(monitor)
         model.layers[1].compile(backend=backend)
         train(model, (4, 4, 4))
-        assert {path: status.state for path, status in monitor.status().items()} == {"layers.1": "reused"}
+        assert {path: status.state for path, status in monitor.status().items()} == {"layers.1": "compiled"}
     assert (len(monitor.steps), len(backend.graphs), backend.calls) == (5, 2, 5)
 
 
@@ -126,3 +127,24 @@ def test_the_users_apply_over_their_compile_leaves_no_gate_behind():
         train(model)
     applied.undo()
     assert (len(monitor.steps), model._compiled_call_impl) == (4, compiled)
+
+
+@pytest.mark.parametrize("compile_it", WAYS[:2])
+def test_a_compile_after_the_first_step_has_its_own_status_from_its_first_call(compile_it):
+    model = Net()
+    with ce.monitor(model) as monitor:
+        train(model, [4])
+        compile_it(model, "eager")
+        train(model, [4])
+    status = monitor.status()[""]
+    assert (status.state, status.calls, status.graphs_built, len(monitor.steps)) == ("compiled", 1, 1, 2)
+
+
+def test_a_recompiles_cause_is_what_changed_for_that_layer():
+    model = Net()
+    for layer in model.layers:
+        layer.compile(backend="eager", dynamic=False)
+    with ce.monitor(model) as monitor:
+        train(model, (4, 6))
+    causes = [status.recompiles[-1].cause for status in monitor.status().values() if status.recompiles]
+    assert causes == ["the size of x in dimension 0 changed from 4 to 6"] * 2

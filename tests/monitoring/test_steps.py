@@ -89,7 +89,7 @@ def test_a_recomputation_or_a_transform_is_no_step(reentrant):
         checkpoint(model, rows().requires_grad_(), use_reentrant=reentrant).sum().backward()
         torch.vmap(model)(rows())
         torch.export.export(model, (rows(),))
-    assert len(monitor.steps) == 1
+    assert [step.kind for step in monitor.steps] == ["train"]
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])

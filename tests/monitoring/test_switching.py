@@ -131,3 +131,34 @@ def test_a_fault_in_applying_leaves_the_plan_before_and_training_goes_on(monkeyp
         train(model)
         assert (monitor.plan, plans(monitor)) == (EAGER_BACKEND, [1] * 4)
         assert [status.calls for status in monitor.status().values()] == [4] * 3
+
+
+class Policy(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = stack()
+
+    def forward(self, x):
+        return {"action": torch.distributions.Categorical(logits=self.layers(x))}
+
+
+def test_a_backward_through_a_distribution_is_waited_for():
+    model = Policy()
+    with ce.monitor(model) as monitor:
+        first = model(rows())
+        monitor.plan = EAGER_BACKEND
+        (first["action"].entropy() + model(rows())["action"].entropy()).sum().backward()
+        model(rows())
+    assert plans(monitor) == [1, 1, 2]
+
+
+@pytest.mark.parametrize("keyword", ["retain_graph", "create_graph"])
+def test_a_backward_that_keeps_the_graph_is_not_the_last(keyword):
+    model, x = stack(), rows().requires_grad_()
+    with ce.monitor(model) as monitor:
+        score = model(x).sum()
+        torch.autograd.grad(score, x, **{keyword: True})
+        monitor.plan = EAGER_BACKEND
+        (score + model(x).sum()).backward()
+        model(x)
+    assert plans(monitor) == [1, 1, 2]

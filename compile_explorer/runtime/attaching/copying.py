@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from compile_explorer.runtime.attaching.stand_in import StandIn
+from compile_explorer.runtime.attaching.stand_in import StandIn, is_rebound
 from compile_explorer.torch_private.modules import REPLICATE
 
 UNDER_HOOK = "_old_forward"
 """Where accelerate keeps the `forward` that its hook wraps, and whence it puts that back."""
+_UNDER_AUTOCAST = "_original_forward"
 GATE_MARK = "compile_explorer_gate"
-"""On a gate's function: that function, since `wraps` copies marks, and the attribute that it hides."""
+"""On a gate's function: that function, since `wraps` copies marks, the attribute that it hides, and its listener."""
 _COPYING_METHODS = ("__getstate__", REPLICATE)
 
 
@@ -55,9 +56,11 @@ class _Copier:
 
 
 def take_out(stand_in: StandIn, attributes: dict[str, Any]) -> None:
+    if is_rebound(attributes.get("forward"), stand_in):
+        attributes["forward"] = stand_in
     if attributes.get("forward") is stand_in and stand_in.on_class_change:
         del attributes["forward"]
-    for name in ("forward", UNDER_HOOK):
+    for name in ("forward", UNDER_HOOK, _UNDER_AUTOCAST):
         if attributes.get(name) is stand_in:
             attributes[name] = stand_in.__wrapped__
 
@@ -69,7 +72,7 @@ def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
             take_out(kept[name], kept)
     for name in list(kept):
         while type(method := kept.get(name)) is MethodType:
-            function, shadowed = getattr(method, GATE_MARK, (None, None))
+            function, shadowed, _ = getattr(method, GATE_MARK, (None, None, None))
             if function is not method.__func__:
                 break
             if shadowed is None:

@@ -47,7 +47,7 @@ def open_gate(module: nn.Module, name: str, listener: Listener) -> Callable[[], 
             listener.leave(entered, output)
 
     never_compile(gate, callees_too=False)
-    setattr(gate, GATE_MARK, (gate, shadowed))
+    setattr(gate, GATE_MARK, (gate, shadowed, listening))
     attributes[name] = method = MethodType(gate, module)
     release = keep_out_of_copies(module)
 
@@ -55,12 +55,21 @@ def open_gate(module: nn.Module, name: str, listener: Listener) -> Callable[[], 
         listening.clear()
         release()
         if attributes.get(name) is method:
-            if shadowed is None:
+            if (earlier := _without_closed_gates(shadowed)) is None:
                 del attributes[name]
             else:
-                attributes[name] = shadowed
+                attributes[name] = earlier
 
     return close
+
+
+def _without_closed_gates(method: Any) -> Any:
+    while type(method) is MethodType and (mark := getattr(method, GATE_MARK, None)):
+        function, shadowed, listening = mark
+        if listening or function is not method.__func__:
+            break
+        method = shadowed
+    return method
 
 
 def open_class_gate(owner: object, name: str, listener: Listener) -> Callable[[], None]:

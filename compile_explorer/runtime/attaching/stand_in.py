@@ -86,7 +86,7 @@ class StandIn:
 class _Unbound:
     """A stand-in's `__func__`. Accelerate wraps that and binds it anew, so that a copy of the module runs itself.
 
-    It has no `__wrapped__`, so that taking such wrappers off again stops here and leaves the plan on.
+    While the plan is on it has no `__wrapped__`, so that taking such wrappers off again stops here.
     """
 
     __slots__ = ("__name__", "_function", "_stand_in")
@@ -102,12 +102,24 @@ class _Unbound:
             return stand_in(*args, **kwargs)
         return self._function(module, *args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        stand_in = self._stand_in()
+        if name == "__wrapped__" and (stand_in is None or stand_in.handler is None):
+            return self._function
+        raise AttributeError(f"A module's forward has no attribute {name!r}")
+
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self._function)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self._function,), 0)
+
+
+def is_rebound(forward: Any, stand_in: StandIn) -> bool:
+    """Whether `forward` is what accelerate leaves of the stand-in when it takes its wrappers off."""
+    inner = getattr(forward, "__func__", None) if isinstance(forward, MethodType) else None
+    return isinstance(inner, _Unbound) and inner._stand_in() is stand_in
 
 
 def leads_to(forward: Any, stand_in: StandIn) -> bool:

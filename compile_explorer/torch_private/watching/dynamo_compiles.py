@@ -16,6 +16,7 @@ import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame, external_utils, output_graph
+from torch._dynamo import eval_frame as contexts
 
 from compile_explorer.torch_private import frames, support
 from compile_explorer.torch_private.current import current
@@ -30,10 +31,11 @@ class Attempt:
     """Dynamo's work on one frame."""
 
     code: CodeType
+    name: str
     backend: str = ""
     seconds: float = 0.0
-    guard: str = ""
-    """The one that failed, if this is a recompile."""
+    guards: list[str] = field(default_factory=list)
+    """For a recompile, the one that failed in each earlier attempt, after that attempt's name."""
     has_graph: bool = False
     breaks: list[frames.Break] = field(default_factory=list)
     error: BaseException | None = None
@@ -49,6 +51,8 @@ def check() -> None:
             "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
             "torch._dynamo.convert_frame:_compile",
             "torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons",
+            "torch._C._autograd:_get_current_graph_task_keep_graph",
+            "torch._dynamo.eval_frame:_TorchDynamoContext",
             "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
         ]
     )
@@ -63,10 +67,13 @@ def has_unwatched_graphs(module: nn.Module) -> bool:
 
 
 @contextmanager
-def watching(on_attempt: Callable[[Attempt], None], on_run: Callable[[Attempt], None]) -> Iterator[None]:
-    """Neither function may raise, and graphs go on calling `on_run` afterwards. A plan's regions are left out."""
+def watching(
+    on_wrap: Callable[[], None], on_attempt: Callable[[Attempt], None], on_run: Callable[[Attempt], None]
+) -> Iterator[None]:
+    """None of them may raise, and graphs go on calling `on_run` afterwards. A plan's regions are left out."""
     compile_frame, call_backend = convert_frame._compile, output_graph.OutputGraph.call_user_compiler
     find_reasons = convert_frame.get_and_maybe_log_recompilation_reasons
+    wrap = contexts._TorchDynamoContext.__call__
     under_way: list[Attempt] = []  # Dynamo holds a lock while it compiles.
     is_on = True
 
@@ -74,7 +81,7 @@ def watching(on_attempt: Callable[[Attempt], None], on_run: Callable[[Attempt], 
     def timed(code: CodeType, *args: Any, **kwargs: Any) -> Any:
         if not is_on or current.call is not None or under_way or torch.compiler.is_exporting():
             return compile_frame(code, *args, **kwargs)
-        under_way.append(attempt := Attempt(code))
+        under_way.append(attempt := Attempt(code, str(kwargs.get("compile_id"))))
         started = time.perf_counter()
         try:
             with frames.recording_breaks(attempt.breaks):
@@ -88,10 +95,16 @@ def watching(on_attempt: Callable[[Attempt], None], on_run: Callable[[Attempt], 
             on_attempt(attempt)
             attempt.error = None  # Its traceback holds the frame's tensors, and graphs hold this.
 
+    @wraps(wrap)
+    def noticed(context: Any, function: Any) -> Any:
+        if isinstance(getattr(function, "__self__", function), nn.Module):
+            on_wrap()
+        return wrap(context, function)
+
     def with_reasons(*args: Any, **kwargs: Any) -> Any:
         reasons = find_reasons(*args, **kwargs)
         if under_way and reasons:
-            under_way[-1].guard = reasons[0]
+            under_way[-1].guards = list(reasons)
         return reasons
 
     def counted(graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -110,6 +123,7 @@ def watching(on_attempt: Callable[[Attempt], None], on_run: Callable[[Attempt], 
         return run
 
     with ExitStack() as patches:
+        patches.enter_context(patch.object(contexts._TorchDynamoContext, "__call__", noticed))
         patches.enter_context(patch.object(convert_frame, "_compile", timed))
         patches.enter_context(
             patch.object(convert_frame, "get_and_maybe_log_recompilation_reasons", with_reasons)

@@ -23,7 +23,7 @@ from compile_explorer.workloads.workload import Workload
 
 class Following:
     def __init__(self, model: Model) -> None:
-        self.recorder = recorder = Recorder(model, keeps_calls=True)
+        self.recorder = recorder = Recorder(model)
         self.on_cell_end: Callable[[], None] = lambda: None
         self._ranks = Ranks(recorder)
         # The tree and the editor are the explorer's. It runs no job here, so its step is never called.

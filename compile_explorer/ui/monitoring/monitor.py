@@ -79,6 +79,9 @@ class Monitor:
         found = digest(self._recorder)
         statuses = [*found.regions, *self._following.functions()]
         lines = [*words.region_lines(statuses), *self._recorder.problems]
+        lines += [words.NO_STEPS] * (not found.step_count)
+        if self._recorder.wanted not in (None, self._recorder.plan):
+            lines.append(f"Waiting for a step: {self._recorder.wanted!r}")
         return "\n".join([f"Monitor of {found.name}: {words.headline(found)}", *lines])
 
     def _ipython_display_(self) -> None:

@@ -86,6 +86,7 @@ def region_lines(statuses: Sequence[RegionStatus]) -> list[str]:
     if not statuses:
         return ["Nothing is compiled."]
     lines = [regions_in_words(statuses), *(f"{title}: {line}" for title, line in findings(statuses))]
+    lines = [line.removesuffix("; see .regions") for line in lines]
     eager = Counter({s.path or "@root": s.eager_calls for s in statuses if s.state in ("compiled", "reused")})
     if eager := +eager:
         lines.append(f"ran eager: {wording.count(eager.total(), 'call')} of {', '.join(eager):.200}")
