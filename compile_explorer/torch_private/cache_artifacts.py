@@ -66,7 +66,7 @@ class Build:
                     ):
                         built = getattr(module, name).__self__
                         key = _kernel_key(*map(ast.literal_eval, arguments))
-                        found[key] = Kernel(Path(built.__file__), built.__spec__.name)
+                        found[key] = Kernel(_present(Path(built.__file__)), built.__spec__.name)
         return found
 
 
@@ -148,6 +148,11 @@ def load(artifacts: bytes, libraries: Mapping[str, bytes], kernels: Mapping[str,
 def are_caches_off() -> bool:
     config = torch._inductor.config
     return bool(config.force_disable_caches or not config.fx_graph_cache)
+
+
+def _present(library: Path) -> Path:
+    """Torch 2.11 goes on using a library that it has imported from an earlier cache folder."""
+    return library if library.exists() else Path(cache_dir(), *library.parts[-2:])
 
 
 def _placed(library: bytes) -> Path:
