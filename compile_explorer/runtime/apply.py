@@ -267,7 +267,8 @@ def packed(applied: Applied, warn: Callable[[str], object]) -> bytes:
     """The content of the file that `save_compiled` writes."""
     from compile_explorer.runtime.shipping.saving import pack
 
-    graphs = list(dict.fromkeys(graph for runner in applied._modules for graph in runner.graphs))
+    runners = applied._modules | applied._linking.runners
+    graphs = list(dict.fromkeys(graph for runner in runners for graph in runner.graphs))
     return pack(applied.plan, graphs, set(applied._present_devices().values()), warn)
 
 

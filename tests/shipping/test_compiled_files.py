@@ -81,6 +81,22 @@ def test_other_weights_train_from_the_file_and_can_be_saved_again(saved, tmp_pat
             applied.save_compiled(tmp_path / "again.compiled")
 
 
+@torch.no_grad()
+def test_a_linked_plans_outer_graph_is_saved_too(tmp_path):
+    first, second = (stack(Block, Block, torch.nn.Softplus) for _ in range(2))
+    with ce.apply(first, ce.Plan.linked()) as applied:
+        expected = first(rows())
+        applied.save_compiled(tmp_path / "linked")
+    with (
+        without_caches_or_a_compiler(),
+        ce.apply(second, ce.Plan.linked(), compiled=tmp_path / "linked") as applied,
+    ):
+        assert torch.equal(second(rows()), expected)
+        assert [graph.is_from_file for runner in applied._linking.runners for graph in runner.graphs] == [
+            True
+        ]
+
+
 def test_changed_code_is_compiled_anew_and_the_status_says_so(saved):
     class Changed(Plain):
         def forward(self, x):
