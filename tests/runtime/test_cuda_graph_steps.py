@@ -179,6 +179,7 @@ def test_a_graph_that_inductor_gives_up_on_in_silence_has_a_reason(reasons, part
         partition_maps=partitions,
         fx_kwargs={"is_backward": False},
         current_callable=print,
+        device_types={"cuda"},
     )
     watch = cuda_graphs.Watch()
     with watch.compiling():

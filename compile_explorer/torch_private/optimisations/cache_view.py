@@ -287,7 +287,10 @@ class _View:
         is_in_cache = translator.f_globals.get("__name__") == self._cache_class.__module__ or (
             owner is not None and issubclass(type(peek(owner)), self._cache_class)
         )
-        is_none = position == -1 or (type(stack[-1]) is ConstantVariable and stack[-1].value is None)
+        # `isinstance` would make Dynamo read a value that it has not read yet.
+        is_none = position == -1 or (
+            issubclass(type(stack[-1]), ConstantVariable) and stack[-1].value is None
+        )
         if is_in_cache and is_none and trace.names.number(stack[position]):
             stack[position] = ConstantVariable.create(0)
         return False
