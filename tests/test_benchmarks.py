@@ -107,3 +107,15 @@ def test_a_step_target_inside_the_interval_is_neither_met_nor_missed():
 def test_a_contender_that_failed_gives_no_ratio(contender):
     found = targets({"bert": level_figures() | {contender: {"error": "boom"}}, "vit": level_figures()})
     assert {target.case for target in found if "accelerate" in target.what} == {"vit"}
+
+
+def test_the_page_keeps_its_own_text_between_the_parts_that_are_rewritten(tmp_path, monkeypatch):
+    results = json.loads((ROOT / "docs" / "performance.json").read_text())
+    (tmp_path / "docs" / "images").mkdir(parents=True)
+    path, end = tmp_path / "docs" / "performance.md", "<!-- make bench: end -->\n"
+    path.write_text(f"<!-- make bench: figures -->\n{end}## Method\n<!-- make bench: misses -->\n{end}")
+    monkeypatch.setattr(page, "ROOT", tmp_path)
+    page.write(results)
+    figures, misses = path.read_text(encoding="utf-8").split("## Method")
+    assert page.table(results) in figures
+    assert page.misses(results) in misses

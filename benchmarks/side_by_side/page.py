@@ -68,7 +68,7 @@ def write(results: Results) -> None:
     text = page.read_text(encoding="utf-8")
     for name, part in parts.items():
         between = rf"(?<=<!-- make bench: {name} -->\n).*?(?=<!-- make bench: end -->)"
-        text = re.sub(between, lambda _, part=part: f"{part}\n", text, flags=re.DOTALL)
+        text = re.sub(between, lambda _, part=part: f"{part}\n", text, count=1, flags=re.DOTALL)
     page.write_text(text, encoding="utf-8")
     _figure(results).savefig(ROOT / "docs" / "images" / "performance.png", dpi=110)
 
