@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import compile_explorer as ce
-from benchmarks.architectures import ARCHITECTURES
+from benchmarks.sweep.architectures import ARCHITECTURES
 from tests.diagnoses import faults
 from tests.models import build, tokens
 

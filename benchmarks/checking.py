@@ -17,7 +17,7 @@ import torch
 import transformers
 
 import compile_explorer as ce
-from benchmarks.architectures import ARCHITECTURES
+from benchmarks.sweep.architectures import ARCHITECTURES
 
 MOST_S, MOST_BYTES = 30, 2 * 2**30
 LLAMA_70B = {

@@ -16,7 +16,7 @@ from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.pipelines import Model, Pipeline, as_module
 from compile_explorer.workloads.demo import demo_workload
-from compile_explorer.workloads.libraries import missing_library
+from compile_explorer.workloads.named.libraries import missing_library
 from compile_explorer.workloads.workload import Workload
 
 DEMO = "demo"

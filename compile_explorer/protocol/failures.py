@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from compile_explorer.errors import ExplorerError, TrialError
 from compile_explorer.runtime.graph import is_out_of_memory
-from compile_explorer.workloads.libraries import missing_library
+from compile_explorer.workloads.named.libraries import missing_library
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -15,8 +15,8 @@ from compile_explorer.torch_private.modules import own_tensors
 from compile_explorer.workloads.cards import devices_of
 from compile_explorer.workloads.inputs import describe_batches, is_hugging_face, map_tensors, tensors_in
 from compile_explorer.workloads.made_up import made_up_inputs
+from compile_explorer.workloads.named.pretrained import load_pretrained, load_without_weights
 from compile_explorer.workloads.pipeline_calls import is_diffusers, made_up_call
-from compile_explorer.workloads.pretrained import load_pretrained, load_without_weights
 from compile_explorer.workloads.weightless import Weightless
 from compile_explorer.workloads.workload import Workload, check_pipeline_step
 

@@ -24,8 +24,8 @@ from compile_explorer.workloads.inputs import (
     is_hugging_face,
     tensors_in,
 )
+from compile_explorer.workloads.named.pretrained import load_skeleton
 from compile_explorer.workloads.pipeline_calls import is_diffusers
-from compile_explorer.workloads.pretrained import load_skeleton
 from compile_explorer.workloads.randomness import own_randomness
 from compile_explorer.workloads.room import SMALL_BYTES, free_bytes
 

@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from benchmarks import causal_models, causal_sweep, compatibility_page, sweep
+from benchmarks.sweep import __main__ as sweep
+from benchmarks.sweep import causal_models, causal_sweep, compatibility_page
 from compile_explorer.runtime.region import RegionRunner
 
 QUICK = ["mixtral", "jamba", "lfm2", "bart", "modernbert", "swin", "whisper", "DiTTransformer2DModel"]

@@ -25,7 +25,7 @@ from compile_explorer.workloads.clocks import Stopwatch, synchronize
 from compile_explorer.workloads.environment import lacks_bf16, main_dtype
 from compile_explorer.workloads.generation import FixedTokens, TokenTimer, generate, keep_generate_eager
 from compile_explorer.workloads.inputs import as_call, describe_inputs, fresh_copy, innermost, tensors_in
-from compile_explorer.workloads.libraries import missing_library
+from compile_explorer.workloads.named.libraries import missing_library
 from compile_explorer.workloads.pipeline_calls import arrays_in, without_progress_bar
 from compile_explorer.workloads.randomness import own_randomness, seed_step, users_random_state
 from compile_explorer.workloads.training import default_loss, make_optimizer, takes_target, with_labels

@@ -9,15 +9,15 @@ import torch
 
 from compile_explorer.errors import ModelError
 from compile_explorer.structure.pipelines import Model
-from compile_explorer.workloads.libraries import missing_library
-from compile_explorer.workloads.pipeline_folders import (
+from compile_explorer.workloads.named.libraries import missing_library
+from compile_explorer.workloads.named.pipeline_folders import (
     load_pipeline,
     pipeline_index,
     pipeline_skeleton,
     weightless_pipeline,
 )
+from compile_explorer.workloads.named.shallow import cut_to
 from compile_explorer.workloads.randomness import seed_step
-from compile_explorer.workloads.shallow import cut_to
 
 
 def load_skeleton(name: str, layers: int | None = None) -> Model:

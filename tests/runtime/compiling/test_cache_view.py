@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers.cache_utils import DynamicLayer
 
 import compile_explorer as ce
-from benchmarks import causal_models
+from benchmarks.sweep import causal_models
 from tests.models import CountingBackend, build, tokens
 from tests.runtime.blocks import states
 

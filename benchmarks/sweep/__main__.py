@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks import causal_models, causal_sweep, compatibility_page
-from benchmarks.architectures import ARCHITECTURES
-from benchmarks.causal_sweep import Outcome
-from benchmarks.findings import Finding, generation, observe
+from benchmarks.sweep import causal_models, causal_sweep, compatibility_page
+from benchmarks.sweep.architectures import ARCHITECTURES
+from benchmarks.sweep.causal_sweep import Outcome
+from benchmarks.sweep.findings import Finding, generation, observe
 from tests.models import CountingBackend
 
-PAGE = Path(__file__).parents[1] / "docs" / "compatibility.md"
+PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
 NEW_TOKENS = 4
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import torch
 import transformers
 
-from benchmarks import causal_sweep
-from benchmarks.architectures import ARCHITECTURES
-from benchmarks.causal_sweep import Outcome
-from benchmarks.findings import TOLERANCE, Finding
+from benchmarks.sweep import causal_sweep
+from benchmarks.sweep.architectures import ARCHITECTURES
+from benchmarks.sweep.causal_sweep import Outcome
+from benchmarks.sweep.findings import TOLERANCE, Finding
 
 _INTRODUCTION = """\
 # Compatibility

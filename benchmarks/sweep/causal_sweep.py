@@ -7,8 +7,8 @@ from unittest import mock
 
 import torch
 
-from benchmarks import causal_models
-from benchmarks.findings import EagerError, Finding, describe, generation, observe
+from benchmarks.sweep import causal_models
+from benchmarks.sweep.findings import EagerError, Finding, describe, generation, observe
 from tests.models import CountingBackend
 
 BACKEND = "eager"

@@ -1,0 +1,1 @@
+"""Many real architectures under a plan, for docs/compatibility.md."""

@@ -1,0 +1,1 @@
+"""Models and pipelines that are given by name or folder."""
