@@ -53,8 +53,10 @@ def seed_step(seed: int, device: torch.device) -> None:
 
 def users_random_state(device: torch.device) -> Any:
     """Changes with each draw from a generator that is left alone; None where the trial has its own."""
-    if not _left_alone.value:
-        return None
+    return generator_states(device) if _left_alone.value else None
+
+
+def generator_states(device: torch.device) -> Any:
     on_device = [] if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device).tolist()
     return (
         torch.get_rng_state().tolist(),

@@ -80,6 +80,11 @@ def test_dropout_hides_no_wrong_backend(measured):
     assert result.matches_eager is False
 
 
+def test_noise_that_the_step_starts_from_hides_no_wrong_backend(measured):
+    workload = stack_workload(step=lambda model, x: model(x + torch.randn_like(x)))
+    assert measured(workload, scaled(1.1)).matches_eager is False
+
+
 def test_random_numbers_from_python_and_numpy_are_the_same_on_both_sides(measured):
     workload = stack_workload(step=lambda model, x: model(x + random.random() + numpy.random.rand()))
     assert measured(workload, TRACED).matches_eager is True

@@ -16,6 +16,7 @@ from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.worker.stepping.steps import GRADIENT, Steps
 from compile_explorer.workloads.environment import main_dtype, uses_tf32
 from compile_explorer.workloads.pipeline_calls import PIXELS
+from compile_explorer.workloads.randomness import generator_states
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 """Of a difference's norm, relative to the norm of eager's tensor."""
@@ -43,12 +44,18 @@ _RANDOM = Agreement(
 )
 
 
-def compare_with_eager(pairing: Pairing, rtol: float | None = None) -> Agreement:
+def compare_with_eager(
+    pairing: Pairing, rtol: float | None = None, draws_as_eager: bool = False
+) -> Agreement:
+    """`draws_as_eager`: Inductor has been told to use eager's random numbers."""
     steps, largest, compared = pairing.steps, 0.0, False
     for index in range(len(steps.batches)):
         actual = steps.observe(index, seed=0)
+        drawn = generator_states(steps.subject.device)
         with pairing.eager():
             expected = steps.observe(index, seed=0)
+            # Then noise, such as a pipeline starts from, is no excuse.
+            has_same_draws = draws_as_eager and drawn == generator_states(steps.subject.device)
             compared |= bool(expected)
             largest = max(largest, _largest_difference(expected, actual))
             wrong = outside(steps, expected, actual, rtol)
@@ -56,7 +63,7 @@ def compare_with_eager(pairing: Pairing, rtol: float | None = None) -> Agreement
             if wrong and any(map(_is_output, outside(steps, expected, steps.observe(index, seed=0), rtol))):
                 return _RANDOM
             wrong = wrong and _beyond_rounding(steps, index, wrong, expected, actual)
-            if wrong and outside(steps, expected, steps.observe(index, seed=1), rtol):
+            if wrong and not has_same_draws and outside(steps, expected, steps.observe(index, seed=1), rtol):
                 return _RANDOM
         if wrong:
             more = f" and {len(wrong) - 1} more" if len(wrong) > 1 else ""
@@ -75,7 +82,7 @@ def compare_without_dropout(steps: Steps, plan: Plan, rtol: float | None = None)
     """Inductor draws other random numbers than eager, so this compiles the plan again without them."""
     with dropout_off(steps.model), eager_random_numbers(), Pairing(steps, report=False) as pairing:
         pairing.use(plan)
-        found = compare_with_eager(pairing, rtol)
+        found = compare_with_eager(pairing, rtol, draws_as_eager=True)
     note = (
         found.note or "The step is random, so outputs were compared in eval mode, with graphs built for that."
     )
