@@ -22,11 +22,9 @@ ex"""
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="", help="a Hugging Face name; by default the built-in one")
     parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="'' for the built-in one"
-    )
-    parser.add_argument(
-        "--tokens", default=4, type=int, help="fewer leave more of a step for compiling to gain"
+        "--tokens", default=32, type=int, help="fewer leave more of a step for compiling to gain"
     )
     parser.add_argument("--sampling-s", default=60, type=float)
     parser.add_argument("--theme", default="Light", choices=["Light", "Dark"])

@@ -61,6 +61,11 @@ class Backwards:
 
 def _tensors(output: Any) -> list[Tensor]:
     """The outermost that have a gradient, in containers or any object, such as a distribution."""
+    if isinstance(output, dict):
+        # Each hook costs microseconds, and a Hugging Face loss leads back through the logits.
+        logits = output.get("logits")
+        if isinstance(logits, Tensor) and logits.requires_grad and len(output) <= 3 and "loss" in output:
+            return [logits]
     level = [output]
     for _ in range(_MOST_LEVELS):
         if found := [value for value in level if isinstance(value, Tensor) and value.requires_grad]:

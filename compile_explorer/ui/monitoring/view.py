@@ -1,5 +1,6 @@
 """The monitor's widgets. They are drawn between two steps, and rest far longer than they work."""
 
+import threading
 import time
 from functools import partial
 
@@ -18,7 +19,7 @@ from compile_explorer.ui.monitoring.trial import Trial
 from compile_explorer.ui.widgets.view import TABS, View
 
 _INBOX_S = 0.05
-_LEAST_REST_S, _REST_PER_DRAWING = 0.5, 100
+_LEAST_REST_S, _LONGEST_REST_S, _REST_PER_DRAWING = 0.5, 5.0, 100
 _QUIET_S = 3.0
 _NO_INBOX = "This kernel holds clicks back until the running cell ends. ipykernel 6 and 7 do not."
 
@@ -28,6 +29,7 @@ class MonitorView:
         self._following, recorder = following, following.recorder
         self._next_inbox = self._next_drawing = self._last_step = 0.0
         self._inbox: Inbox | None = None
+        self._is_in_background = False
         following.read()
         following.controls.store.own_plot = lambda axes: draw_steps(axes, digest(recorder), LIGHT)
         self.trial = Trial(following)
@@ -65,6 +67,7 @@ class MonitorView:
 
     def _handle_clicks(self) -> None:
         self._last_step = now = time.monotonic()
+        self._is_in_background = threading.current_thread() is not threading.main_thread()
         if self._inbox and now >= self._next_inbox:
             self._next_inbox = now + _INBOX_S
             self.trial.must_wait = True
@@ -78,7 +81,7 @@ class MonitorView:
             started = time.thread_time()
             self._draw("now")
             rest_s = _REST_PER_DRAWING * (time.thread_time() - started)
-            self._next_drawing = time.monotonic() + max(_LEAST_REST_S, min(rest_s, _QUIET_S))
+            self._next_drawing = time.monotonic() + min(max(_LEAST_REST_S, rest_s), _LONGEST_REST_S)
 
     def _draw_compiling(self) -> None:
         """The next drawing is due as soon as the step ends, to take the mark off again."""
@@ -101,4 +104,5 @@ class MonitorView:
 
     def _pause_s(self, state: State) -> float:
         """The page asks to be drawn only for the end of a loop on another thread, which we would not notice."""
-        return _QUIET_S if time.monotonic() < self._last_step + 2 * _QUIET_S else 0
+        is_recent = time.monotonic() < self._last_step + 2 * _QUIET_S
+        return _QUIET_S if is_recent and self._is_in_background else 0
