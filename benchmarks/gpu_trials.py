@@ -10,7 +10,7 @@ import transformers
 
 import compile_explorer as ce
 from compile_explorer.results.result_file import result_to_data
-from compile_explorer.runtime.linking.linking import NOT_LINKED
+from compile_explorer.runtime.status import NOT_LINKED
 
 _OVERHEAD = {"backend": "inductor", "mode": "reduce-overhead"}
 TRIALS = {

@@ -5,6 +5,8 @@ from typing import Literal
 
 State = Literal["pending", "compiled", "reused", "partial", "no_graph", "fell_back"]
 INLINED = "An enclosing compiled call traced it into its own graph, so these settings did not apply."
+NOT_LINKED = "Not linked"
+"""How the note of a linked plan's block starts, if it ran by itself."""
 INLINED_NOTE = f"In other calls: {INLINED}"
 
 

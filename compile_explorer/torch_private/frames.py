@@ -17,7 +17,7 @@ from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert, trac
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from compile_explorer.errors import CompileError
-from compile_explorer.torch_private import backward, checkpoints, modes, support
+from compile_explorer.torch_private import backward, checkpoints, modes, module_keys, support
 from compile_explorer.torch_private.compiled_code import CompiledCode
 
 RESTART_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)
@@ -96,6 +96,7 @@ class Frame:
         with (
             _dynamo_settings(settings),
             backward.compiled_with_forward(),
+            module_keys.guarded_by_identity(),
             recording_breaks(self.breaks),
         ):
             self._converted = self._convert()

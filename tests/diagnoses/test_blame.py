@@ -13,6 +13,7 @@ from tests.diagnoses.blocks import Plain, Spare, rows, stack, workload
 from tests.diagnoses.faults import scaled, wrong_with
 from tests.models import build, tokens
 from tests.planted import refusing
+from tests.toys import changing_outputs
 
 
 def blame(model, plan, rtol=None, **keywords):
@@ -195,3 +196,10 @@ def test_inductor_is_not_blamed_for_rounding_or_for_its_own_random_numbers(sessi
     assert (found.culprits, list(found.errors)) == ([], ["0", "1"])
     assert judging.WITHOUT_DROPOUT in found.notes
     assert any(found.errors.values())
+
+
+def test_the_same_numbers_in_another_dtype_are_a_fault():
+    model = stack(Plain, Plain, Plain)
+    found = blame(model, ce.Plan().compile("1", backend=changing_outputs(torch.Tensor.double)))
+    assert found.culprits == ["1"]
+    assert "torch.float64" in found.faults["1"].detail

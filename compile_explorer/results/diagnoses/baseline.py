@@ -16,7 +16,15 @@ import pydantic
 from compile_explorer.errors import FileError
 from compile_explorer.files import FilePath, header_problem, read_json, write_atomically
 from compile_explorer.results import wording
-from compile_explorer.results.diagnoses.check import LOSS, Check, Problem, break_problem, problems_of
+from compile_explorer.results.diagnoses.check import (
+    LOSS,
+    UNLINKED,
+    Check,
+    Problem,
+    break_problem,
+    link_problems,
+    problems_of,
+)
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 FORMAT = "compile_explorer.check"
@@ -44,6 +52,7 @@ class _Region(_Record):
     graphs: pydantic.NonNegativeInt
     breaks: tuple[_Break, ...] = ()
     recompiles: tuple[str, ...] = ()
+    not_linked: bool = False
 
 
 class Baseline(_Record):
@@ -115,8 +124,12 @@ def _worse(path: str, status: RegionStatus, before: _Region | None) -> Iterator[
         yield from problems_of(path, status)
         return
     now = _region_of(status)
+    if not before.not_linked:
+        yield from link_problems(path, status)
     if _RANKS[now.state] > _RANKS[before.state]:
-        yield from (found for found in problems_of(path, status) if found.kind != "graph break")
+        yield from (
+            found for found in problems_of(path, status) if found.kind not in ("graph break", UNLINKED)
+        )
     if _RANKS[now.state] < _RANKS[before.state] and not before.breaks:
         return  # It ran eager before, so its breaks and its graphs could not show.
     new_breaks = list(_new_breaks(status.breaks, before.breaks))
@@ -169,6 +182,7 @@ def _region_of(status: RegionStatus) -> _Region:
         graphs=len(status.graphs),
         breaks=tuple(map(_break_of, status.breaks)),
         recompiles=tuple(causes),
+        not_linked=bool(link_problems(status.path, status)),
     )
 
 

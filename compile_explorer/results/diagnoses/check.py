@@ -7,9 +7,10 @@ from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results import wording
 from compile_explorer.results.findings import regions_in_words
-from compile_explorer.runtime.status import GraphBreak, RegionStatus
+from compile_explorer.runtime.status import NOT_LINKED, GraphBreak, RegionStatus
 
 LOSS = "@loss"
+UNLINKED = "not linked"
 _SHOWN = 12
 
 
@@ -77,7 +78,12 @@ class Check:
         return [found for path, status in self._statuses().items() for found in problems_of(path, status)]
 
 
+def link_problems(path: str, status: RegionStatus) -> list[Problem]:
+    return [Problem(path, UNLINKED, note) for note in status.notes if note.startswith(NOT_LINKED)]
+
+
 def problems_of(path: str, status: RegionStatus) -> Iterator[Problem]:
+    yield from link_problems(path, status)
     for found in status.breaks:
         yield break_problem(path, found)
     if status.state == "fell_back":
@@ -121,7 +127,11 @@ def rows_of(check: Check) -> list[tuple[str, str]]:
         ("graphs", f"{check.graphs:,}"),
         *_grouped(check._problems(), ".problems"),
         *_grouped(recompiles, ".regions"),
-        *(("note", wording.one_line(note)) for note in notes),
+        *(
+            ("note", wording.one_line(note))
+            for note in notes
+            if not (note.startswith(NOT_LINKED) and check.regressions is None)
+        ),
     ]
 
 

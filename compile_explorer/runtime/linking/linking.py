@@ -10,7 +10,7 @@ from torch import nn
 from compile_explorer.plans.plan import Plan, is_linkable
 from compile_explorer.plans.regions import Region
 from compile_explorer.runtime.observers import Observers
-from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.runtime.status import NOT_LINKED, RegionStatus
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.torch_private import support
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from compile_explorer.runtime.linking.runner import ModelRunner
     from compile_explorer.runtime.region import RegionRunner
 
-NOT_LINKED = "Not linked"
 _PAST_THE_MODEL = "It was called past the model's forward."
 
 

@@ -70,6 +70,8 @@ class ModelRunner(RegionRunner):
         )
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
+        if self._hooks_at_failure and self._hooks_at_failure != modes.global_hooks():
+            self._broken, self._hooks_at_failure = "", []
         if why := self._broken or modes.why_eager() or _why_hooks_forbid():
             self._step_aside(why)
             return self._eager(*args, **kwargs)
@@ -87,7 +89,7 @@ class ModelRunner(RegionRunner):
         except BaseException:
             self._hand_over_compiles()
             if call.failure and call.failure_is_certain:
-                self._broken = call.failure.reason
+                self._break(call.failure)
             raise
         if call.link and call.graphs:
             self._count(call.link)
@@ -120,7 +122,13 @@ class ModelRunner(RegionRunner):
     def _explain(self, call: LinkedCall, args: Args, kwargs: Kwargs, has_new_hooks: bool) -> None:
         """Only now is it known that the model accepts these inputs, and so that they were not at fault."""
         if call.failure and call.link:
-            self._broken = call.failure.reason
+            self._break(call.failure)
+            # The graph's own Python served this call, so no block has heard of it.
+            for runner, _ in (self._uses.get(call.link) or self._first_use(call.link)).block_calls:
+                eager = CallRecord(runner._history)
+                eager.why_eager = call.failure.reason
+                runner._history.calls += 1
+                runner._tally.add(eager)
         elif call.failure:
             self._failures += 1
             # Hugging Face installs its hooks for `output_hidden_states` in the first call, which breaks the graph.
@@ -132,6 +140,10 @@ class ModelRunner(RegionRunner):
             self._observers.log_once(
                 why, "The model is not linked for calls like this, and runs block by block."
             )
+
+    def _break(self, failure: Failure) -> None:
+        """Global hooks also see torch's own graph modules, so the failure may end with them."""
+        self._broken, self._hooks_at_failure = failure.reason, modes.global_hooks()
 
     def _step_aside(self, why: str) -> None:
         if why not in self.reasons:

@@ -60,6 +60,10 @@ class Judge:
         differing = [name for name in expected | actual if not _is_same(expected.get(name), actual.get(name))]
         expected, actual = ({n: seen[n] for n in differing if n in seen} for seen in (expected, actual))
         errors = {name: _relative(name, expected, actual) for name in differing}
+        for name, ours in actual.items():
+            if name in expected and ours.dtype != expected[name].dtype:
+                detail = f"its dtype is {ours.dtype}, and eager's is {expected[name].dtype}"
+                return Judgement(math.inf, _fault(recorded, name, math.inf, detail))
         suspects, exact = agreement.outside(self._steps, expected, actual, self._rtol), None
         wrong = suspects
         if suspects:
