@@ -15,7 +15,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import UnspecializedNNModuleVariable
 
 _TORCH = str(Path(torch.__file__).parent / "nn")
-_HASHING_METHODS = ("hash_impl", "get_python_hash")
+_HASHING_METHODS = ("get_python_hash", "hash_impl", "tp_hash_impl")  # Torch 2.11, 2.13 and 2.16.
 
 
 @contextmanager
