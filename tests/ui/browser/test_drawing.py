@@ -70,7 +70,7 @@ with mock.patch("compile_explorer.ui.widgets.view.View.draw"):
     expect(explorer.get_by_role("treeitem").first).to_have_attribute("aria-checked", "mixed")
     expect(selector_box(explorer)).to_be_visible()
     button(explorer, "Whole model").click()
-    expect(rules(explorer)).to_have_text("@root → aot_eager")
+    expect(rules(explorer)).to_have_text(["@root → aot_eager"])
 
 
 def test_after_a_kernel_restart_it_says_to_run_the_cell_again(jupyter):

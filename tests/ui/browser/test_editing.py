@@ -58,7 +58,7 @@ def test_tab_leaves_a_finished_selector_and_enter_compiles_it(jupyter):
     expect(button(explorer, "Compile matches")).to_be_focused()
     expect(box).to_have_value("layers.2")
     box.press("Enter")
-    expect(rules(explorer)).to_have_text("layers.2 → auto")
+    expect(rules(explorer)).to_have_text(["layers.2 → auto"])
 
 
 def test_a_selector_that_would_do_nothing_says_so_and_offers_what_works(jupyter):
@@ -103,7 +103,7 @@ def test_rules_are_moved_and_removed_and_rows_show_their_settings(jupyter):
     expect(explorer.get_by_role("listitem").first).to_contain_text("no effect")
     expect(row(explorer, "1").locator(".ce-tag-settings")).to_be_hidden()
     button(explorer, "Remove rule 2").press("Enter")
-    expect(rules(explorer)).to_have_text("layers.1 → auto, fullgraph=True")
+    expect(rules(explorer)).to_have_text(["layers.1 → auto, fullgraph=True"])
 
 
 def test_the_form_keeps_an_edit_when_another_row_is_clicked_and_refuses_a_fraction(jupyter):
@@ -140,7 +140,7 @@ def test_paste_upload_save_and_copy(jupyter):
     with jupyter.page.expect_file_chooser() as chooser:
         button(explorer, "Upload…").click()
     chooser.value.set_files(file)
-    expect(rules(explorer)).to_have_text("layers.1 → auto")
+    expect(rules(explorer)).to_have_text(["layers.1 → auto"])
 
     button(explorer, "Export").click()
     path = explorer.get_by_role("textbox", name="Plan")
@@ -163,4 +163,4 @@ def test_paste_upload_save_and_copy(jupyter):
     )
     explorer.get_by_role("textbox", name="File").fill(file.name)
     jupyter.page.keyboard.press("Enter")
-    expect(rules(explorer)).to_have_text("layers.1 → auto")
+    expect(rules(explorer)).to_have_text(["layers.1 → auto"])

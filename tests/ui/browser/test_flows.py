@@ -74,7 +74,7 @@ def test_the_selector_box_completes_counts_and_explains(jupyter):
     box.press_sequentially("[:2]")
     expect(explorer.locator(".ce-count")).to_have_text("2 matches")
     button(explorer, "Compile matches").click()
-    expect(rules(explorer)).to_have_text("layers[:2] → auto")
+    expect(rules(explorer)).to_have_text(["layers[:2] → auto"])
 
     row(explorer, "layers").get_by_text("2 matches").click()
     look = (
@@ -101,9 +101,9 @@ def test_a_large_tree_is_used_by_keyboard_and_draws_only_what_is_in_view(jupyter
     expect(explorer.locator(".ce-detail .ce-title")).to_have_text("layers.499")
     assert explorer.get_by_role("treeitem").count() < 40
     row(explorer, "499").get_by_role("combobox").select_option("aot_eager")
-    expect(rules(explorer)).to_have_text("layers.499 → aot_eager")
+    expect(rules(explorer)).to_have_text(["layers.499 → aot_eager"])
     button(explorer, "Undo").click()
-    expect(rules(explorer)).to_have_text("layers.499 → auto")
+    expect(rules(explorer)).to_have_text(["layers.499 → auto"])
 
     explorer.get_by_role("searchbox").fill("317")
     expect(explorer.get_by_role("treeitem")).to_have_count(3)

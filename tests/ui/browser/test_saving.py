@@ -41,7 +41,7 @@ def test_the_saved_picture_is_of_the_screen_also_after_a_reload(jupyter):
 
     jupyter.reload()
     button(explorer, "Whole model").click()
-    expect(rules(explorer)).to_have_text("@root → aot_eager")
+    expect(rules(explorer)).to_have_text(["@root → aot_eager"])
     second, notebook = saved_picture(jupyter)
     assert second != first
     assert "[x]   + layers Block × 3" in notebook.cells[0].outputs[0].data["text/plain"]
