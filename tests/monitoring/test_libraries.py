@@ -94,6 +94,7 @@ def test_a_model_that_accelerate_prepared_under_a_plan_exports_afterwards(unwrap
     assert torch.equal(torch.export.export(model, (rows(),)).module()(rows()), stack()(rows()))
 
 
+@pytest.mark.slow
 @torch.no_grad()
 @pytest.mark.parametrize("plan", [EAGER_BACKEND, ce.Plan.full(backend="eager")], ids=repr)
 def test_decode_is_a_step(plan, measured):

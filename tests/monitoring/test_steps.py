@@ -132,6 +132,7 @@ def test_it_reads_no_value_so_nothing_waits_for_a_device():
     assert seen.count("clone.default") == 1
 
 
+@pytest.mark.slow
 def test_after_close_nothing_is_left_and_copies_never_had_it():
     model, dynamo = build("llama"), dict(vars(torch._dynamo.convert_frame))
     before, keys = traces(model), list(model.state_dict())

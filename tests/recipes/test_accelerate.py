@@ -38,6 +38,7 @@ def test_the_regions_are_those_of_accelerate(name):
     assert len(ours(model)) > 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "depth", "inputs"),
     [

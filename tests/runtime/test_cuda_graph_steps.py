@@ -199,6 +199,7 @@ def test_kernels_outside_the_recorded_pieces_are_found_in_inductors_code():
     assert not cuda_graphs.runs_kernels_outside_partitions(recorded)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "plan", [ce.Plan.regional(backend="eager"), ce.Plan.full(backend="eager")], ids=["regional", "full"]
 )

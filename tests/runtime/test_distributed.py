@@ -31,6 +31,7 @@ def ranks(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_one_graph_and_eagers_gradients_with_the_plan_applied_before_or_after_wrapping(ranks, case):
     for rank in ranks:

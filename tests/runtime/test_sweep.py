@@ -12,6 +12,7 @@ from compile_explorer.runtime.region import RegionRunner
 QUICK = ["mixtral", "jamba", "lfm2", "bart", "modernbert", "swin", "whisper", "DiTTransformer2DModel"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK)
 def test_no_silent_eager_layer_and_no_wrong_output(name):
     for finding in sweep.examine(name, "eager"):
@@ -35,6 +36,7 @@ def test_the_sweep_catches_a_wrong_output():
     assert not finding.is_equal
 
 
+@pytest.mark.slow
 def test_a_model_of_the_registry_shares_graphs(tmp_path, capsys):
     path = tmp_path / "figures.json"
     assert sweep.main(["--registry", "gemma2", "--json", str(path)]) == 0
@@ -44,6 +46,7 @@ def test_a_model_of_the_registry_shares_graphs(tmp_path, capsys):
     assert "1 of 1 models ran, and 1 of them share graphs" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_page_says_why_a_model_is_left_out_or_shares_nothing(monkeypatch):
     registry = {"rwkv": causal_sweep.examine("rwkv")}
     monkeypatch.setattr(causal_models, "MOST_VALUES", 1000)

@@ -80,6 +80,7 @@ def test_a_recomputation_gets_the_graph_that_its_forward_got():
     assert set(states(applied)) == {"compiled", "reused"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("selector", "regions"), [("model.layers.*.self_attn", 3), ("@root", 1)])
 def test_a_plan_for_the_bare_model_runs_under_pefts_generate(selector, regions):
     model, backend = with_lora(llama()).eval(), CountingBackend()

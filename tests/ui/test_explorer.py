@@ -165,6 +165,7 @@ def test_a_model_that_was_rebuilt_under_the_tree_is_not_run(explore):
         ex.run()
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_the_text_tree_of_the_built_in_model_without_a_download():
     code = "import compile_explorer as ce; ce.explore(in_process=True)"
     shell = [sys.executable, "-m", "IPython", "--quick", "--HistoryManager.enabled=False", "-c"]

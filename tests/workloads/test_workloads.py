@@ -26,6 +26,7 @@ def in_process(workload, plan=TRACED):
     return ce.measure(workload, plan, sampling_s=0, warm_compile=False, in_process=True)
 
 
+@pytest.mark.slow
 def test_generate_gives_first_token_time_and_tokens_a_second(measured):
     inputs = {"input_ids": tokens(batch=2), "max_new_tokens": 3}
 

@@ -57,6 +57,7 @@ def test_twelve_layers_with_the_default_cache_run_one_graph_for_each_kind(name, 
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "builders"),
     [
@@ -295,6 +296,7 @@ def beside_eager(habit, new_cache, **settings):
     return applied
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", CACHES)
 @pytest.mark.parametrize("habit", ANY_HABITS)
 def test_whatever_a_block_does_with_its_cache_gives_eagers_result(habit, cache):
