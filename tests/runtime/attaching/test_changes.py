@@ -332,7 +332,7 @@ def test_nesting_up_to_the_limit_is_applied_and_past_it_refused():
 def test_applying_visits_each_module_a_fixed_number_of_times(monkeypatch):
     visits, named_modules = [], nn.Module.named_modules
     monkeypatch.setattr(
-        nn.Module, "named_modules", lambda *a, **k: visits.append(1) or named_modules(*a, **k)
+        nn.Module, "named_modules", lambda *a, **k: visits.append(a[0]) or named_modules(*a, **k)
     )
 
     def count(blocks):
@@ -340,6 +340,7 @@ def test_applying_visits_each_module_a_fixed_number_of_times(monkeypatch):
         model = nn.Sequential(*(nn.Sequential(nn.ReLU(), nn.ReLU()) for _ in range(blocks)))
         with ce.apply(model, ce.Plan.regional(backend="eager")) as applied:
             applied.status()
-        return len(visits)
+        own = set(model.modules())  # Plans that other tests left on their models are looked at too.
+        return sum(module in own for module in visits)
 
     assert count(80) <= 4 * count(20)
