@@ -192,6 +192,9 @@ class WorkloadPickler(cloudpickle.Pickler):
         elif type(value).__name__ == "ConvertOutputsToFp32":
             # Accelerate forbids pickling this, to keep mixed precision out of checkpoints. We want it kept.
             return type(value), (value.model_forward,)
+        elif type(value).__name__ == "GradientState" and "_dataloader_references_ref" in vars(value):
+            # Accelerate's optimizer knows every loader that was left before its end. A trial reads from none.
+            return object.__new__, (type(value),), vars(value) | {"_dataloader_references_ref": [None]}
         return parameter_of_subclass(value) or super().reducer_override(value)
 
 

@@ -97,12 +97,15 @@ def test_a_model_prepared_by_accelerate_keeps_its_autocast(measured, session):
     try:
         accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
         model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
-        expected = model(rows()).tolist()
-        workload = ce.Workload(model, rows(), "train", loss=lambda y: y.mean(), optimizer=optimizer)
+        loader = accelerator.prepare(torch.utils.data.DataLoader([rows()] * 3, batch_size=None))
+        batch = next(iter(loader))  # The optimizer now holds a weak reference to the loader.
+        expected = model(batch).tolist()
+        workload = ce.Workload(model, batch, "train", loss=lambda y: y.mean(), optimizer=optimizer)
         result = measured(workload, TRACED)
         actual = in_worker(session, lambda context: context.subject.model(rows()).tolist())
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.state.GradientState._reset_state()
 
     assert result.environment.autocast == "bfloat16"
     assert actual == expected != stack()(rows()).tolist()
