@@ -72,7 +72,9 @@ def test_arguments_output_and_exit_code_are_the_scripts(tmp_path):
     ],
 )
 def test_the_report_is_written_however_a_module_ends(tmp_path, ending, code, said):
-    source = f"import signal\nmodel(torch.ones(2, 8)); model(torch.ones(2, 8))\n{ending}"
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    source = "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    source += f"model(torch.ones(2, 8)); model(torch.ones(2, 8))\n{ending}"
     ran = python(tmp_path, source, *RUN, "--report", "run.html", "-m", "train")
     assert ran.returncode == code
     assert ran.stderr.count("Traceback") == (code != -signal.SIGTERM)

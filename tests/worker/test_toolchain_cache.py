@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from torch._inductor import cpp_builder
+from torch._inductor import config, cpp_builder
 from torch._inductor.cpu_vec_isa import VecAVX2, VecISA
 
 import compile_explorer as ce
@@ -119,12 +119,11 @@ def test_a_second_worker_builds_no_toolchain_file_and_every_kernel_again(tmp_pat
     log, compiler = tmp_path / "log", tmp_path / "g++"
     compiler.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\nexec "{shutil.which("g++")}" "$@"\n')
     compiler.chmod(0o755)
-    monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("COMPILE_EXPLORER_CACHE_DIR", str(tmp_path))
 
     def builds_of_a_new_worker():
         log.write_text("")
-        with Session(stack_workload(), warm=False) as session:
+        with config.patch({"cpp.cxx": (str(compiler),)}), Session(stack_workload(), warm=False) as session:
             result = session.start(MeasureJob(ce.Plan.regional(backend="inductor"), 0, False)).wait()
         assert (result.matches_eager, result.notes) == (True, ())
         commands = [line.split() for line in log.read_text().splitlines()]
