@@ -1,13 +1,12 @@
 """The manual's examples run, its links lead somewhere, and it names the whole API."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 import compile_explorer as ce
+from tests.forked import run_script
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -32,8 +31,7 @@ def anchors(page):
 @pytest.mark.slow
 def test_a_pages_examples_run_from_top_to_bottom(name, tmp_path):
     (tmp_path / "examples.py").write_text(examples(PAGES[name]), encoding="utf-8")
-    done = subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert run_script(tmp_path / "examples.py") == 0
 
 
 @pytest.mark.parametrize("name", [*PAGES, "CONTRIBUTING.md"])
