@@ -55,8 +55,15 @@ def test_selector_switch_run_and_live_plots_on_the_built_in_model(jupyter):
     expect(button(explorer, "Cancel")).to_be_enabled()
     assert jupyter.python("print(ex.running)") == "True"  # The kernel is free.
     expect(explorer.get_by_text("match eager")).to_be_visible()
-    assert jupyter.page.evaluate("plots.size") > 2
+    assert jupyter.page.evaluate("plots.size") >= 2  # Empty, then with the first samples.
     expect(row(explorer, "0")).to_contain_text("✓ compiled")
+
+    # A clear verdict may end a Run before another drawing is due. Live goes on.
+    jupyter.page.evaluate("plots.clear()")
+    button(explorer, "Live").click()
+    jupyter.page.wait_for_function("plots.size > 3")
+    button(explorer, "Stop").click()
+    expect(explorer.locator(".ce-status")).to_contain_text("Stopped")
 
     # Running the cell again leaves no worker behind.
     worker = psutil.Process(int(jupyter.python("other = ex; print(ex._controls.jobs.session.worker_pid)")))
