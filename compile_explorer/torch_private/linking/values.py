@@ -80,7 +80,7 @@ def _form(value: Any, flat: Flat, as_own: Callable[[Variable], str | None]) -> F
     if kind in (kinds.TupleVariable, kinds.ListVariable, kinds.lists.SizeVariable):
         flat.containers.append(variable)
         return kind, _form(tuple(variable.items), flat, as_own)
-    if kind is kinds.ConstDictVariable and variable.user_cls is dict:
+    if kind is kinds.ConstDictVariable and variable.python_type() is dict:
         if not all(key.vt.is_python_constant() for key in variable.items):
             raise Unrepeatable("it takes or gives a dict whose keys are no constants")
         flat.containers.append(variable)
@@ -118,5 +118,5 @@ def _rebuilt(
     items = _rebuilt(parts[0], leaves, objects, own)
     if kind is kinds.ConstDictVariable:
         keyed = {kinds.ConstantVariable.create(key): item for key, item in items.items()}
-        return kind(keyed, dict, mutation_type=ValueMutationNew())
+        return kind(keyed, mutation_type=ValueMutationNew())
     return kind(list(items), mutation_type=ValueMutationNew())
