@@ -9,7 +9,7 @@ from torch._dynamo import variables as kinds
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
 
 from compile_explorer.torch_private.linking.signals import Unrepeatable
-from compile_explorer.torch_private.linking.values import Flat, Variable
+from compile_explorer.torch_private.linking.values import Flat, Variable, is_plain_constant
 from compile_explorer.torch_private.variables import is_unread, peek
 
 NEW = (AttributeMutationNew, ValueMutationNew)
@@ -29,10 +29,7 @@ def constant_in(target: Variable, attribute: str, side_effects: Any) -> str | No
     """The `repr` of an attribute's value at this point of the trace, if that is a constant."""
     pending = side_effects.store_attr_mutations.get(target, {})
     if attribute in pending:
-        if (
-            not is_unread(pending[attribute])
-            and type(pending[attribute].unwrap()) is not kinds.ConstantVariable
-        ):
+        if not is_unread(pending[attribute]) and not is_plain_constant(pending[attribute].unwrap()):
             return None
         value = peek(pending[attribute])
     elif type(target) is kinds.UserDefinedObjectVariable and target.source:

@@ -68,6 +68,7 @@ def check() -> None:
             "torch._dynamo.side_effects:SideEffects.store_attr",
             "torch._dynamo.symbolic_convert:InstructionTranslatorBase.push",
             "torch._dynamo.variables:UserMethodVariable.call_function",
+            "torch._dynamo.variables:UserMethodVariable.self_args",
             "torch._dynamo.variables.nn_module:guard_to_detect_forward_monkeypatching",
             "torch._dynamo.variables.lists:SizeVariable",
             "torch._dynamo:config.use_lamba_guard_for_object_aliasing",
@@ -303,7 +304,7 @@ class Tracer:
     def _calling_methods(self, usual: Callable[..., Variable]) -> Callable[..., Variable]:
         def call(method: Variable, translator: Any, args: Any, kwargs: Any) -> Variable:
             if _extends_a_slice(method, args):
-                modules = translator.output.side_effects.load_attr(method.obj, "_modules")
+                modules = translator.output.side_effects.load_attr(_owner(method), "_modules")
                 return modules.call_method(translator, "__setitem__", args, {})
             trace, output = self.trace, translator.output
             template = trace.open if trace and trace.output is output else None
@@ -328,7 +329,7 @@ class Tracer:
         return call
 
     def _is_cache(self, template: Template, method: Variable) -> bool:
-        owner = method.obj.unwrap()
+        owner = _owner(method).unwrap()
         is_given = any(owner is given for given in template.arguments.objects)
         return is_given and issubclass(owner.python_type(), self._cache_class)
 
@@ -369,6 +370,10 @@ def _watching(footprint: Footprint) -> Iterator[None]:
         yield
 
 
+def _owner(method: Variable) -> Variable:
+    return method.self_args()[0]
+
+
 def _extends_a_slice(method: Variable, args: Any) -> bool:
     """`self.layers[:n]` builds a `ModuleList`, and checking each name takes longer than copying a block's trace.
 
@@ -380,7 +385,7 @@ def _extends_a_slice(method: Variable, args: Any) -> bool:
         or nn.modules.module._global_module_registration_hooks
     ):
         return False
-    is_new_list = method.obj.source is None and method.obj.python_type() is nn.ModuleList
+    is_new_list = _owner(method).source is None and _owner(method).python_type() is nn.ModuleList
     name = args[0].as_python_constant() if args[0].is_python_constant() else None
     is_later = type(name) is str and name.isdigit() and name != "0"
     return is_new_list and is_later and isinstance(args[1], kinds.UnspecializedNNModuleVariable)

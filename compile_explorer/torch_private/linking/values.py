@@ -62,6 +62,12 @@ def flatten(value: Any, as_own: Callable[[Variable], str | None] = lambda _: Non
     return flat
 
 
+def is_plain_constant(variable: Variable) -> bool:
+    """Torch 2.16 has a subclass for each built-in type. Those for the user's types are defined elsewhere."""
+    kind = type(variable)
+    return issubclass(kind, kinds.ConstantVariable) and kind.__module__ == kinds.ConstantVariable.__module__
+
+
 def _form(value: Any, flat: Flat, as_own: Callable[[Variable], str | None]) -> Form:
     if type(value) is tuple:
         return tuple, tuple(_form(item, flat, as_own) for item in value)
@@ -71,7 +77,7 @@ def _form(value: Any, flat: Flat, as_own: Callable[[Variable], str | None]) -> F
         return "own", expression
     variable = value.realize()
     kind = type(variable)
-    if kind is kinds.ConstantVariable:
+    if is_plain_constant(variable):
         return "constant", repr(variable.value), variable.value
     if kind in (kinds.TensorVariable, kinds.SymNodeVariable):
         _require_plain(examples.example(variable.as_proxy().node))
