@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from traceback import FrameSummary
 from types import CodeType, FunctionType
@@ -168,16 +168,21 @@ def optimize(
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
         return Optimized(function, function)
     convert = context.callback
-    for hook in [
-        hook for hook in context.enter_exit_hooks if hook.__name__ == "call_on_enter" and not is_a_step
-    ]:
+    for hook in [] if is_a_step else _take_hooks(context, "call_on_enter"):
         hook()  # The first call also sets Dynamo up.
-        context.enter_exit_hooks.remove(hook)
+    # Torch 2.11 sets `dynamic` for the whole process during each call, so calls that overlap leave it set.
+    setting_dynamic = _take_hooks(context, "change")
+
+    def convert_with_dynamic(frame: Any, *state: Any) -> ConvertFrameReturn:
+        with ExitStack() as changes:
+            for change in setting_dynamic:
+                changes.callback(change())
+            return convert(frame, *state)  # type: ignore[no-any-return]
 
     def callback(frame: Any, *state: Any) -> ConvertFrameReturn:
         if is_library_code(frame.f_code):
             return convert(frame, *state)  # type: ignore[no-any-return]
-        new_frame = Frame(frame, lambda: convert(frame, *state))
+        new_frame = Frame(frame, lambda: convert_with_dynamic(frame, *state))
         on_frame(new_frame)
         return new_frame.answer
 
@@ -194,6 +199,13 @@ def optimize(
     # `convert` still refuses graph breaks. This only stops Dynamo from raising after a frame ran eager.
     context.fullgraph = False
     return Optimized(context(function), context(with_our_callback))
+
+
+def _take_hooks(context: Any, name: str) -> list[Callable[[], Callable[[], None]]]:
+    """Removes those of this name from what Dynamo runs around each call."""
+    taken = [hook for hook in context.enter_exit_hooks if hook.__name__ == name]
+    context.enter_exit_hooks[:] = [hook for hook in context.enter_exit_hooks if hook not in taken]
+    return taken
 
 
 def is_library_code(code: CodeType) -> bool:

@@ -172,6 +172,7 @@ def test_a_forward_that_bypasses_the_plan_is_reported_and_applying_again_mends_i
 
 @pytest.mark.parametrize("how", ["wrapper", "in place"])
 def test_a_plan_takes_over_from_the_users_compile_until_undo(how):
+    torch.compiler.reset()  # Torch 2.11 skips a `forward` for good once any test has broken a graph in its loop.
     model, ours, theirs = stack(), CountingBackend(), CountingBackend()
     if how == "wrapper":
         model = torch.compile(model, backend=theirs)

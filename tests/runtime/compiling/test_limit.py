@@ -82,6 +82,7 @@ def test_threads_that_make_the_first_call_together_build_each_graph_once(block, 
     assert [(status.eager_calls, status.recompiles) for status in applied.status().values()] == [(0, ())] * 3
     assert_close(model(rows(6)), stack(block)(rows(6)))
     assert len(backend.graphs) == 2 * pieces
+    assert torch._dynamo.config.automatic_dynamic_shapes
 
 
 @pytest.mark.parametrize("disabled", ["", "shortcut"])
