@@ -140,7 +140,7 @@ class _Writer(pickle.Pickler):
         if kind is weakref.ReferenceType:
             is_inside = id(value()) in self.copied or isinstance(value(), nn.Module | torch.optim.Optimizer)
             return (weakref.ref, (value(),)) if is_inside else _same(value)
-        if issubclass(kind, torch.jit.ScriptModule):
+        if issubclass(kind, getattr(torch.jit, "ScriptModule", ())):  # Torch is dropping TorchScript.
             twin = copy.deepcopy(value)
             self._twins |= {id(a): (a, b) for a, b in zip(value.parameters(), twin.parameters(), strict=True)}
             return _same(twin)

@@ -172,6 +172,7 @@ def test_a_copy_keeps_ties_views_classes_hooks_and_weak_references():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_the_optimizer_of_a_copy_holds_its_scripted_parameters():
     model = nn.Sequential(torch.jit.script(nn.Linear(16, 16)))
     workload = ce.Workload(model, rows(), "train", optimizer=torch.optim.SGD(model.parameters()))

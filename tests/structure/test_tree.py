@@ -69,13 +69,17 @@ def test_the_tree_tells_what_is_compiled_or_repeated_and_what_holds_such_modules
     assert paths(holders(tree, repeated).__contains__) == ["", "model", "model.layers"]
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_only_modules_that_are_called_have_a_forward():
     model = Block(hooked=nn.ModuleList([linear()]), bare=nn.Module(), given=nn.Module())
     model.hooked.forward = model.given.forward = torch.neg
-    model.scripted = torch.jit.script(linear())
     nodes = ModuleTree(model).nodes
-    assert [path for path in nodes if nodes[path].has_forward] == ["", "hooked.0", "given", "scripted"]
+    assert [path for path in nodes if nodes[path].has_forward] == ["", "hooked.0", "given"]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_module_has_a_forward():
+    assert ModuleTree(Block(scripted=torch.jit.script(linear()))).nodes["scripted"].has_forward
 
 
 @pytest.mark.parametrize(
