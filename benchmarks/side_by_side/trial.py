@@ -29,7 +29,7 @@ from compile_explorer.results.events import Sample
 from compile_explorer.results.statistics import FEWEST_PAIRS, paired_speedup
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.runtime.status import NOT_LINKED
-from compile_explorer.torch_private import frames
+from compile_explorer.torch_private.dynamo import frames
 from compile_explorer.worker.stepping.toolchain import compile_a_block
 from compile_explorer.workloads.clocks import Stopwatch
 

@@ -22,8 +22,9 @@ from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.runtime.tally import Tally
-from compile_explorer.torch_private import checkpoints, frames, modes, support
+from compile_explorer.torch_private import checkpoints, modes, support
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.dynamo import frames
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -17,7 +17,7 @@ def never_compile(function: Callable[..., Any], callees_too: bool = True) -> Non
     """Keeps an enclosing compiled call from treating `function`, or what it calls, as its own frames."""
     # Without the hook no plan is applied, and `ce.apply` says why.
     if support.why_no_frame_hook() is None:
-        from compile_explorer.torch_private import frames
+        from compile_explorer.torch_private.dynamo import frames
 
         frames.never_compile(function, callees_too)
 
@@ -29,7 +29,7 @@ def tell_if_traced(listener: Any) -> None:
 
 
 def _tell_listener(context: Any) -> None:
-    from compile_explorer.torch_private.variables import peek
+    from compile_explorer.torch_private.dynamo.variables import peek
 
     translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     peek(translator.symbolic_locals["listener"]).traced()

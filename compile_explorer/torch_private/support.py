@@ -29,7 +29,7 @@ _COSTS = {
 
 def why_no_frame_hook() -> str | None:
     """Why no plan can run on this torch."""
-    if problem := why_unusable("frames"):
+    if problem := why_unusable("dynamo.frames"):
         return (
             f"Plans need Dynamo's frame hook, and torch {torch.__version__} does not have it as we know it "
             f"({problem}). They work on torch {TESTED_TORCH}: install one of those, or a newer compile_explorer."

@@ -4,7 +4,8 @@ from compile_explorer.runtime.calls import CallRecord
 from compile_explorer.runtime.compiling.versions import Versions
 from compile_explorer.runtime.freezing import FROZEN
 from compile_explorer.runtime.status import Recompile
-from compile_explorer.torch_private import frames, modes
+from compile_explorer.torch_private import modes
+from compile_explorer.torch_private.dynamo import frames
 
 
 def may_compile(frame: frames.Frame, call: CallRecord, versions: Versions) -> bool:

@@ -16,8 +16,9 @@ from compile_explorer.runtime.cuda_graphs import CudaGraphed
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
 from compile_explorer.runtime.shipping.shipment import building
 from compile_explorer.runtime.thunder import ThunderGraph
-from compile_explorer.torch_private import checkpoints, compilers, frames, modes
+from compile_explorer.torch_private import checkpoints, compilers, modes
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.dynamo import frames
 
 RECORDING_DEVICES = ("cuda",)
 

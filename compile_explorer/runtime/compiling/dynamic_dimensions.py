@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from compile_explorer.runtime.calls import CallRecord
 from compile_explorer.runtime.compiling.inlined_methods import arguments
 from compile_explorer.structure.arguments import by_name, signature_of, tensors_in
-from compile_explorer.torch_private.shape_marks import marked_dynamic
+from compile_explorer.torch_private.dynamo.shape_marks import marked_dynamic
 
 
 def with_dimensions_marked(call: CallRecord, frame_locals: dict[str, Any]) -> AbstractContextManager[None]:

@@ -24,10 +24,11 @@ from compile_explorer.runtime.compiling.versions import Version, Versions
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
 from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.torch_private import current as current_module
-from compile_explorer.torch_private import frames, support
-from compile_explorer.torch_private.compiled_code import CompiledCode
+from compile_explorer.torch_private import support
 from compile_explorer.torch_private.compilers import make_tracing_safe_for_threads
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.dynamo import frames
+from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode
 
 _numbers = itertools.count(1)
 _entries: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], "Entry"]] = weakref.WeakKeyDictionary()

@@ -12,7 +12,8 @@ import torch
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.runtime.status import GraphBreak, Recompile
-from compile_explorer.torch_private import frames, support
+from compile_explorer.torch_private import support
+from compile_explorer.torch_private.dynamo import frames
 
 _OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", _OURS)

@@ -10,8 +10,9 @@ from torch import nn
 
 from compile_explorer.runtime.calls import History
 from compile_explorer.runtime.compiling.versions import Bind
-from compile_explorer.torch_private import frames, support
-from compile_explorer.torch_private.compiled_code import CompiledCode
+from compile_explorer.torch_private import support
+from compile_explorer.torch_private.dynamo import frames
+from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode
 
 
 @dataclass(frozen=True)

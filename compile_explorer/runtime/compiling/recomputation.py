@@ -17,7 +17,7 @@ from compile_explorer.runtime.calls import CallRecord
 from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
 from compile_explorer.runtime.compiling.versions import Bind
 from compile_explorer.torch_private import checkpoints
-from compile_explorer.torch_private.compiled_code import CompiledCode, Locals
+from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode, Locals
 
 _ATTRIBUTE = "compile_explorer_ledger"
 

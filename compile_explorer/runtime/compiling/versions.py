@@ -15,9 +15,10 @@ from compile_explorer.runtime.compiling import explain
 from compile_explorer.runtime.compiling.inlined_methods import Method, arguments
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.status import Recompile
-from compile_explorer.torch_private import frames, modes
-from compile_explorer.torch_private.compiled_code import CompiledCode, Locals
+from compile_explorer.torch_private import modes
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.dynamo import frames
+from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode, Locals
 
 Bind = Callable[[Locals], str | None]
 

@@ -12,8 +12,8 @@ from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
 from compile_explorer.runtime.compiling.entry import Entry
 from compile_explorer.runtime.compiling.optimised_compile import Outcome
 from compile_explorer.runtime.linking.linked_graph import Link, LinkedGraph
-from compile_explorer.torch_private import frames
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.dynamo import frames
 from compile_explorer.torch_private.linking.block_guard import BlockGuard
 from compile_explorer.torch_private.linking.signals import Unlinkable
 from compile_explorer.torch_private.linking.tracing import Tracer

@@ -8,9 +8,9 @@ from torch import fx
 from torch._dynamo import variables as kinds
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
 
+from compile_explorer.torch_private.dynamo.variables import is_unread, peek
 from compile_explorer.torch_private.linking.signals import Unrepeatable
 from compile_explorer.torch_private.linking.values import Flat, Variable, is_plain_constant
-from compile_explorer.torch_private.variables import is_unread, peek
 
 NEW = (AttributeMutationNew, ValueMutationNew)
 """Each object that traced code makes gets one of these."""

@@ -15,12 +15,12 @@ from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._subclasses import FakeTensor
 
+from compile_explorer.torch_private.dynamo.variables import peek
 from compile_explorer.torch_private.linking import examples
 from compile_explorer.torch_private.linking.footprints import Footprint
 from compile_explorer.torch_private.linking.signals import Misfit, Unrepeatable
 from compile_explorer.torch_private.linking.twin_guards import GuardsOnBlock, Rerooting, getter
 from compile_explorer.torch_private.linking.values import Flat, Variable, flatten
-from compile_explorer.torch_private.variables import peek
 
 OWN_TENSOR = "linked_own_tensor"
 """In the `meta` of a node that stands for a weight of a block that was not traced: the block and an expression."""

@@ -9,9 +9,9 @@ from torch._dynamo import variables as kinds
 from torch._dynamo.variables.base import ValueMutationNew
 from torch._subclasses import FakeTensor
 
+from compile_explorer.torch_private.dynamo.variables import is_unread
 from compile_explorer.torch_private.linking import examples
 from compile_explorer.torch_private.linking.signals import Unrepeatable
-from compile_explorer.torch_private.variables import is_unread
 
 Variable = Any
 Form = tuple[Any, ...]

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from compile_explorer.torch_private import frames
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.dynamo import frames
 
 
 class Write:

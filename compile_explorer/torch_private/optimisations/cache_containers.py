@@ -10,8 +10,8 @@ from torch._dynamo.variables import ConstantVariable, LazyVariableTracker, ListV
 
 from compile_explorer.torch_private import current as current_module
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.dynamo.variables import is_unread, origin, peek
 from compile_explorer.torch_private.optimisations.cache_bindings import Bindings, Write
-from compile_explorer.torch_private.variables import is_unread, origin, peek
 
 
 class NotProven(BaseException):

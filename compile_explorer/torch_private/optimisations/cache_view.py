@@ -26,8 +26,9 @@ from torch._dynamo.variables import ConstantVariable, LambdaVariable, builder
 from torch._dynamo.variables.builder import VariableBuilder
 
 from compile_explorer.torch_private import support
-from compile_explorer.torch_private.compiled_code import CompiledCode, Locals
-from compile_explorer.torch_private.frames import Frame
+from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode, Locals
+from compile_explorer.torch_private.dynamo.frames import Frame
+from compile_explorer.torch_private.dynamo.variables import is_unread, origin, peek
 from compile_explorer.torch_private.optimisations.cache_bindings import Bindings
 from compile_explorer.torch_private.optimisations.cache_containers import (
     Container,
@@ -35,7 +36,6 @@ from compile_explorer.torch_private.optimisations.cache_containers import (
     NotProven,
     is_within_item,
 )
-from compile_explorer.torch_private.variables import is_unread, origin, peek
 
 
 class ViewFailed(BaseException):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list as cache_entries
 
-from compile_explorer.torch_private.compiled_code import CompiledCode
+from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode
 
 
 class Shortcut:

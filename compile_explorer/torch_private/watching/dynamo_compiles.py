@@ -18,8 +18,9 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame, external_utils, output_graph
 from torch._dynamo import eval_frame as contexts
 
-from compile_explorer.torch_private import frames, support
+from compile_explorer.torch_private import support
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.dynamo import frames
 from compile_explorer.torch_private.modules import without_compile_wrapper
 
 _LIMIT_HIT = ("recompile limit exceeded", "Hard failure due to")

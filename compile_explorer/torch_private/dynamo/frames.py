@@ -17,8 +17,9 @@ from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert, trac
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from compile_explorer.errors import CompileError
-from compile_explorer.torch_private import backward, checkpoints, modes, module_keys, support
-from compile_explorer.torch_private.compiled_code import CompiledCode
+from compile_explorer.torch_private import checkpoints, modes, support
+from compile_explorer.torch_private.dynamo import backward, module_keys
+from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode
 
 RESTART_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)
 """What a backend raises to steer Dynamo; these are no failures."""

@@ -1,0 +1,1 @@
+"""Having Dynamo compile one frame, and reading what it made."""
