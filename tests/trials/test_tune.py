@@ -96,7 +96,7 @@ def test_a_plan_past_the_memory_limit_does_not_win():
     hungry = backend("hungry", scratch_floats=2**20)
     found = tuned([hungry, backend("lean", step_s=0.005)], max_memory="1 MiB")
     assert found.results["regional hungry"].peak_memory_bytes > 2**22
-    assert found.name in ("regional lean", "full lean")
+    assert found.name in ("regional lean", "linked lean", "full lean")
 
 
 def test_when_nothing_fits_it_says_so():
