@@ -2,9 +2,12 @@
 
 import copy
 import gc
+import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -206,6 +209,24 @@ def test_cuda_graphs_on_chained_blocks_match_eager(measured, kind):
 
     assert states(result) == ["compiled", "reused", "reused"]
     assert (result.matches_eager, result.environment.in_process) == (True, False)
+
+
+def test_a_thread_that_may_use_cuda_graphs_gives_back_only_the_references_that_it_took():
+    from torch._inductor import cudagraph_trees
+
+    def own_managers():
+        allow_cuda_graphs_in_this_thread()
+        managers = cudagraph_trees.local.tree_manager_containers
+        kept.extend([managers] * 10)  # So that a wrong count fails the test, and not the process.
+        return threading.get_native_id()
+
+    kept, untouched = [], [{}] * 10
+    with ThreadPoolExecutor(1) as thread:
+        identity = thread.submit(own_managers).result()
+    # Torch lets go only after Python has called the thread ended.
+    while identity in {each.id for each in psutil.Process().threads()}:
+        time.sleep(0.01)
+    assert sys.getrefcount(kept[0]) == sys.getrefcount(untouched[0])
 
 
 def test_a_trial_in_this_process_can_use_cuda_graphs_from_its_thread():

@@ -1,5 +1,6 @@
 """The private parts of torch and transformers that measuring needs."""
 
+import ctypes
 import importlib
 import inspect
 import sys
@@ -125,7 +126,14 @@ def allow_cuda_graphs_in_this_thread() -> None:
     for name, empty in (("tree_manager_containers", {}), ("tree_manager_locks", defaultdict(threading.Lock))):
         if not hasattr(cudagraph_trees.local, name):
             setattr(cudagraph_trees.local, name, empty)
-            torch._C._stash_obj_in_tls(name, empty)  # For autograd's threads.
+            _share_with_autograds_threads(name, empty)
+
+
+def _share_with_autograds_threads(name: str, value: object) -> None:
+    references = sys.getrefcount(value)
+    torch._C._stash_obj_in_tls(name, value)
+    if sys.getrefcount(value) == references:  # Torch 2.11 takes none, yet drops one when the thread ends.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def memory_of(value: object) -> torch.UntypedStorage | None:
