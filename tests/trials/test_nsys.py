@@ -37,7 +37,7 @@ def test_a_shell_runs_the_command_on_a_model_from_a_notebook(tmp_path):
     (tmp_path / "nsys").chmod(0o755)
     environment = os.environ | {
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
-        "PYTHONPATH": str(Path(ce.__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join([str(Path(ce.__file__).parents[1]), os.environ.get("PYTHONPATH", "")]),
     }
     output = subprocess.check_output(command, shell=True, cwd=tmp_path, env=environment)
     assert [region["state"] for region in json.loads(output)["regions"].values()] == ["compiled", "compiled"]
