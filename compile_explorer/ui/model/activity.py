@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
+from statistics import median
 from typing import Literal
 
 from compile_explorer.plans.plan import Plan
@@ -47,6 +48,8 @@ class Activity:
     """The region that is compiling, and since when."""
     samples: tuple[Sample, ...] = ()
     changes: tuple[PlanChange, ...] = ()
+    earlier_steps_ms: tuple[float | None, ...] = ()
+    """Kept apart, since only the latest samples are."""
     log: tuple[str, ...] = ()
     """A line for each trial that tuning has finished."""
     expected_trials: int = 0
@@ -71,15 +74,16 @@ class Activity:
     @property
     def current_samples(self) -> tuple[Sample, ...]:
         """Those taken under `plan`."""
-        return self.samples_of(len(self.changes)) if self.changes else self.samples
+        first = self.changes[-1].index if self.changes else 0
+        return self.samples[bisect_left(self.samples, first, key=lambda sample: sample.index) :]
 
-    def samples_of(self, number: int) -> tuple[Sample, ...]:
-        """Those of a live job's plan with this number, counted from 1."""
-        first, *after = (
-            bisect_left(self.samples, change.index, key=lambda sample: sample.index)
-            for change in self.changes[number - 1 : number + 1]
-        )
-        return self.samples[first : after[0] if after else None]
+    @property
+    def steps_ms(self) -> tuple[float | None, ...]:
+        """The median step under each plan of a live job."""
+        if not self.changes:
+            return ()
+        times = [sample.plan_ms for sample in self.current_samples]
+        return (*self.earlier_steps_ms, median(times) if times else None)
 
     @property
     def quickest_pair_s(self) -> float:
@@ -128,7 +132,13 @@ class Activity:
                 changes = (*self.changes, event)
                 regions = resolve(tree, plan)
                 return replace(
-                    self, plan=plan, regions=regions, statuses=statuses, changes=changes, compiling=None
+                    self,
+                    plan=plan,
+                    regions=regions,
+                    statuses=statuses,
+                    changes=changes,
+                    earlier_steps_ms=self.steps_ms,
+                    compiling=None,
                 )
         return self
 

@@ -124,9 +124,8 @@ def short_plan(plan: Plan) -> str:
 def live_plans(activity: Activity) -> tuple[list[str], list[list[str]]]:
     """Titles, and a line for each plan that a live job has numbered, the newest first."""
     lines = []
-    for number, change in enumerate(activity.changes, 1):
-        samples = activity.samples_of(number)
-        step = wording.milliseconds(median(sample.plan_ms for sample in samples)) if samples else "–"
+    for number, (change, step_ms) in enumerate(zip(activity.changes, activity.steps_ms, strict=True), 1):
+        step = "–" if step_ms is None else wording.milliseconds(step_ms)
         lines.append([str(number), short_plan(change.plan), step])
     return ["Plan", "Rules", "Step"], lines[::-1]
 
