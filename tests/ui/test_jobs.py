@@ -149,7 +149,7 @@ def test_live_mode_follows_switches_and_compiles_only_what_changed(explore):
     assert [*graphs, len(backend.graphs)] == [1, 1, 2, 2, 2]
     assert all(status.ran_compiled for status in ex.status().values())
     assert "Step, plan 5" in text(ex)
-    numbered = re.findall(r" (\d) (\S+) → CountingBackend\(\)[^.]* [\d.]+ .s", text(ex))
+    numbered = re.findall(r" (\d) (\S+) → CountingBackend\(\)[^.]*? [\d.]+ .s", text(ex))
     assert numbered[-3:] == [("3", "@repeated"), ("2", "@repeated"), ("1", "0")]
     with pytest.raises(errors.TrialError, match="cancel it first"):
         ex.run()
