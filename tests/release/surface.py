@@ -15,6 +15,7 @@ from compile_explorer import errors
 from compile_explorer.cli.answers import Exit
 from compile_explorer.cli.main import app
 from compile_explorer.cli.options import StepKind
+from tests.release.programs import CHECKED, checked_workload
 
 PROTOCOLS = {"__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}
 PROTOCOLS |= {"_ipython_display_", "_repr_html_"}
@@ -49,7 +50,17 @@ def returned_objects():
     result, profile = comparison["plan"], ce.profile(workload, plan, repeats=1, **quietly)
     with ce.explore(workload, in_process=True) as explorer, ce.apply(model, plan) as applied:
         pass
+    with ce.monitor(model) as monitor:
+        model(x)
+    check = ce.check(checked_workload(), CHECKED, **quietly)
     return {
+        "check": check,
+        "break": check.regions["1"].breaks[0],
+        "recompile": check.regions["1"].recompiles[0],
+        "blame": ce.blame(workload, plan, **quietly),
+        "monitor": monitor,
+        "step": monitor.steps[0],
+        "batch": result.batches[0],
         "plan": plan,
         "rule": plan.rules[0],
         "workload": workload,

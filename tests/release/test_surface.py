@@ -1,4 +1,4 @@
-"""Code and scripts written for the release go on working. Never edit its record to make these pass."""
+"""Code and scripts written for a release go on working. Never edit its record to make these pass."""
 
 import json
 import sys
@@ -10,12 +10,15 @@ from typer.testing import CliRunner
 from compile_explorer.cli.main import app
 from tests.release.surface import broken_promises, parameters, surface
 
-RELEASED = json.loads((Path(__file__).parent / "de117fd" / "surface.json").read_bytes())
+RELEASES = ("de117fd", "e963c1d")
 MODEL = "tests.planted:waiting_workload"
 
 
 def test_every_released_name_signature_flag_and_exit_code_is_kept():
-    assert broken_promises(RELEASED, surface()) == []
+    present = surface()
+    for release in RELEASES:
+        released = json.loads((Path(__file__).parent / release / "surface.json").read_bytes())
+        assert broken_promises(released, present) == [], release
 
 
 @pytest.mark.parametrize(
