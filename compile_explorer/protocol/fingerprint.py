@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Container
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,24 +12,25 @@ from torch import Tensor, nn
 from compile_explorer.protocol.surroundings import Surroundings
 from compile_explorer.protocol.transfer import WorkloadPickler, refusing
 from compile_explorer.torch_private.measuring.trials import memory_of
+from compile_explorer.workloads.room import bytes_by_device
 from compile_explorer.workloads.workload import Workload
 
 _CHUNK_BYTES = 2**24
 
 
-def fingerprint(workload: Workload, model: nn.Module, lent: Container[int] = ()) -> bytes:
-    """It reads every weight, since a fused optimizer and `.data` write without torch counting it.
+@dataclass(frozen=True)
+class Fingerprint:
+    digest: bytes
+    sizes: dict[torch.device, int]
+    """The bytes of the workload's tensors on each device."""
 
-    The tensors whose ids are `lent` are not read: the worker sees their very memory.
-    """
+
+def fingerprint(workload: Workload, model: nn.Module) -> Fingerprint:
+    """It reads every weight, since a fused optimizer and `.data` write without torch counting it."""
     checksums: dict[int, tuple[torch.UntypedStorage, int]] = {}
 
     class Describing(WorkloadPickler):
         def persistent_id(self, value: Any) -> str | None:
-            if id(value) in lent:
-                return (
-                    f"{value.data_ptr()} {value.dtype} {value.shape} {value.stride()} {value.requires_grad}"
-                )
             if (memory := memory_of(value)) is None:
                 return None
             if id(memory) not in checksums:
@@ -41,7 +42,7 @@ def fingerprint(workload: Workload, model: nn.Module, lent: Container[int] = ())
     digest = hashlib.blake2s()
     with refusing("The workload cannot be pickled"):
         Describing(SimpleNamespace(write=digest.update)).dump((workload, Surroundings.of(workload, model)))
-    return digest.digest()
+    return Fingerprint(digest.digest(), bytes_by_device(memory for memory, _ in checksums.values()))
 
 
 def _checksum(memory: torch.UntypedStorage) -> int:

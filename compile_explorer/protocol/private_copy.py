@@ -8,7 +8,6 @@ import copyreg
 import io
 import pickle
 import weakref
-from collections import Counter
 from dataclasses import dataclass
 from enum import Enum
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -17,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compile_explorer.errors import TrialError
+from compile_explorer.errors import TrialError, WorkloadError
 from compile_explorer.protocol import closures
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.protocol.surroundings import gradient_hooks
@@ -26,7 +25,7 @@ from compile_explorer.protocol.user_code import cells_of, globals_used_by, is_us
 from compile_explorer.torch_private.measuring import hook_tables
 from compile_explorer.torch_private.measuring.trials import memory_of, storage_like
 from compile_explorer.torch_private.modules import method_compiled_in
-from compile_explorer.workloads.room import SMALL_BYTES, free_bytes
+from compile_explorer.workloads.room import bytes_by_device, require_room_for_copy
 from compile_explorer.workloads.workload import Workload
 
 _PROTOCOL = 4
@@ -51,7 +50,7 @@ def private_copy(workload: Workload) -> PrivateCopy:
     try:
         return _copy(workload)
     except Exception as error:
-        if ran_out_of_memory(error):
+        if isinstance(error, WorkloadError) or ran_out_of_memory(error):
             raise
         risk = (
             f"The workload cannot be copied ({summary(error)}), so the trial runs on your own objects. Weights, "
@@ -71,11 +70,12 @@ def _copy(workload: Workload) -> PrivateCopy:
         if not writer.has_missed_a_closure():
             break
         known = writer.copied
-    crowded = _crowded_devices(writer, workload)
+    storages = (memory for memory in map(memory_of, writer.references) if memory is not None)
+    require_room_for_copy(workload.name, bytes_by_device(storages))
     file.seek(0)
-    twin, hooks = _Reader(file, writer.references, crowded).load()
+    twin, hooks = _Reader(file, writer.references).load()
     hook_tables.register_again(hooks)
-    risks = list(crowded.values())
+    risks = []
     if left_open := _open_variables(writer):
         risks.append(
             f"Your code reaches {_listed(left_open)} through a closure, a global or a class, where the trial "
@@ -198,16 +198,16 @@ class _Writer(pickle.Pickler):
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, references: list[Any], crowded: dict[torch.device, str]) -> None:
+    def __init__(self, file: io.BytesIO, references: list[Any]) -> None:
         super().__init__(file)
-        self._references, self._crowded = references, crowded
+        self._references = references
         self._clones: dict[int, torch.UntypedStorage] = {}
 
     def persistent_load(self, reference: tuple[int, bool]) -> Any:
         index, is_memory = reference
         value = self._references[index]
         memory = memory_of(value) if is_memory else None
-        if memory is None or (memory.device in self._crowded and memory.nbytes() > SMALL_BYTES):
+        if memory is None:
             return value
         if id(memory) not in self._clones:
             self._clones[id(memory)] = memory.clone()
@@ -220,24 +220,6 @@ def _same(value: Any) -> Any:
 
 def _identity(value: Any) -> Any:
     return value
-
-
-def _crowded_devices(writer: _Writer, workload: Workload) -> dict[torch.device, str]:
-    """Those on which large tensors are not copied, each with what to tell the user."""
-    sizes: Counter[torch.device] = Counter()
-    for memory in {id(m): m for m in map(memory_of, writer.references) if m is not None}.values():
-        sizes[memory.device] += memory.nbytes()
-    # A step that trains has the first values of its weights kept as well, to start again from them.
-    copies = 2 if workload.step or workload.kind == "train" else 1
-    return {
-        device: (
-            f"A copy of the workload needs {copies * size / 2**30:.1f} GiB on {device}, which has "
-            f"{free_bytes(device) / 2**30:.1f} GiB free. So your large weights and buffers are shared. Those that "
-            "the first step writes are copied; any that only a later step writes may change."
-        )
-        for device, size in sizes.items()
-        if copies * size > free_bytes(device)
-    }
 
 
 def _remarks(writer: _Writer, workload: Workload, left_open: list[str]) -> tuple[str, ...]:

@@ -7,8 +7,7 @@ import operator
 import pickle
 import sys
 import weakref
-from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib import import_module
@@ -28,44 +27,19 @@ from compile_explorer.protocol.namespaces import Namespace
 from compile_explorer.protocol.surroundings import Surroundings
 from compile_explorer.torch_private.measuring import trials as private
 from compile_explorer.torch_private.modules import method_compiled_in
-from compile_explorer.workloads.room import free_bytes
 from compile_explorer.workloads.workload import Workload
 
 
 class NotTransferable(TrialError):
-    """Something cannot be pickled, shared or unpickled. The trial then runs in the caller's process."""
+    """Something cannot be pickled or unpickled. The trial then runs in the caller's process."""
 
 
-def lendable(workload: Workload) -> tuple[set[int], str]:
-    """The ids of the tensors whose GPU memory the worker may open, and a warning if a step might write them.
-
-    Our own steps write to parameters only after copying them. A custom step may write to anything at any time.
-    """
-    parameters = () if isinstance(workload.model, str) else workload.skeleton.parameters()
-    found = [parameter for parameter in parameters if _can_be_lent(parameter)]
-    if not workload.step:
-        return set(map(id, found)), ""
-    sizes: Counter[torch.device] = Counter()
-    for parameter in found:
-        sizes[parameter.device] += parameter.nbytes
-    if all(2 * size <= free_bytes(device) for device, size in sizes.items()):
-        return set(), ""
-    return set(map(id, found)), (
-        "A copy of the weights does not fit on the GPU, so the worker shares yours. Those that your step trains, "
-        "or writes in its first call, are copied; any that it writes only later may change."
-    )
-
-
-def write_workload(workload: Workload, path: Path, lent: Container[int] = ()) -> list[Tensor]:
-    """The tensors whose ids are `lent` are written as handles to their memory, which one process may open.
-
-    It gives those tensors. Keep them for as long as that process may use them.
-    """
+def write_workload(workload: Workload, path: Path) -> None:
+    """Every tensor is written by value: a process that could open the user's memory could also write to it."""
     model = workload.skeleton
-    shared: list[Tensor] = []
     cells: dict[str, Any] = {}
 
-    class Sharing(WorkloadPickler):
+    class WithCells(WorkloadPickler):
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, FunctionType):
                 self.globals_ref.setdefault(id(value.__globals__), Namespace(value.__globals__))
@@ -74,17 +48,12 @@ def write_workload(workload: Workload, path: Path, lent: Container[int] = ()) ->
                 if _is_in_no_file(lines := linecache.cache.get(value.co_filename, ())):
                     cells[value.co_filename] = lines
                 return marshal.loads, (marshal.dumps(value),)
-            if id(value) not in lent:
-                return super().reducer_override(value)
-            shared.append(value.detach())
-            arguments = (*private.lend_cuda_memory(shared[-1]), type(value), value.requires_grad)
-            return _open_shared, arguments, vars(value) or None, None, None, _fill
+            return super().reducer_override(value)
 
-    pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=Sharing)
-    with refusing("The workload cannot be shared with another process"), path.open("wb") as file:
+    pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=WithCells)
+    with refusing("The workload cannot be sent to another process"), path.open("wb") as file:
         content = (workload, Surroundings.of(workload, model), cells)  # Pickling the workload fills `cells`.
         torch.save(content, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
-    return shared
 
 
 def read_workload(path: Path, device: torch.device | None = None) -> Workload:
@@ -217,18 +186,6 @@ def _is_in_no_file(cached_lines: tuple[Any, ...]) -> bool:
 
 def _is_imported(module: ModuleType) -> bool:
     return sys.modules.get(module.__name__) is module
-
-
-def _can_be_lent(tensor: Tensor) -> bool:
-    is_plain = (
-        type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
-    )
-    return is_plain and tensor.is_cuda
-
-
-def _open_shared(rebuild: Callable[..., Tensor], handle: tuple[Any, ...], cls: type, grad: bool) -> Tensor:
-    tensor = rebuild(*handle)
-    return nn.Parameter(tensor, grad) if cls is nn.Parameter else tensor.requires_grad_(grad)
 
 
 def _fill(tensor: Tensor, attributes: dict[str, Any]) -> None:

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from compile_explorer.errors import Cancelled, ExplorerError, TrialError
 from compile_explorer.protocol.context import Heartbeat, Job, Outcome
 from compile_explorer.protocol.fingerprint import fingerprint
-from compile_explorer.protocol.transfer import Courier, NotTransferable, lendable, write_workload
+from compile_explorer.protocol.transfer import Courier, NotTransferable, write_workload
 from compile_explorer.results.events import Event, Notice, Progress, Sample
 from compile_explorer.sessions.in_process import InProcess
 from compile_explorer.sessions.run import Request
@@ -40,8 +39,6 @@ class Dispatcher:
         self._loaded: bytes | None = None
         self._refusal = (b"", "")
         self._file: Path | None = None
-        self._shared: list[Tensor] = []
-        """GPU memory that the worker reads, which must not be freed under it."""
 
     @property
     def worker_pid(self) -> int | None:
@@ -69,7 +66,6 @@ class Dispatcher:
         if self._worker:
             self._worker.stop()
         self._worker = self._loaded = None
-        self._shared = []
 
     def _leave_as_spare(self, request: Request) -> Outcome:
         """A worker that has used an accelerator would go on holding some of its memory."""
@@ -84,11 +80,10 @@ class Dispatcher:
 
     def _load_in_worker(self, request: Request) -> Outcome:
         release_cached_memory()
-        lent, risk = lendable(request.workload)
-        wanted = fingerprint(request.workload, request.workload.skeleton, lent)
+        found = fingerprint(request.workload, request.workload.skeleton)
+        wanted = found.digest
         if wanted == self._refusal[0]:
             raise NotTransferable(self._refusal[1])
-        request.accept([risk] if risk else [], lambda text: request.run.emit(Notice(text)))
         if self._worker is None or not self._worker.is_alive:
             self.close()
             request.run.emit(Progress("Starting the worker"))
@@ -99,11 +94,11 @@ class Dispatcher:
         earlier, self._file = self._file, self._worker.folder / f"workload-{time.monotonic_ns()}.pt"
         self._loaded = None
         try:
-            shared = write_workload(request.workload, self._file, lent)
-            self._shared += shared
+            write_workload(request.workload, self._file)
+            on_cards = {device: size for device, size in found.sizes.items() if device.type != "cpu"}
             # The user's limit is for compiles and steps, not for imports and downloads.
             patient = replace(request, time_limit_s=max(request.time_limit_s, _LOADING_LIMIT_S))
-            outcome = self._exchange(LoadJob(self._file), patient)
+            outcome = self._exchange(LoadJob(self._file, request.workload.name, on_cards), patient)
         except NotTransferable as error:
             self._refusal = (wanted, str(error))
             self._file.unlink(missing_ok=True)
@@ -116,7 +111,7 @@ class Dispatcher:
                 if earlier:
                     earlier.unlink()
         if not outcome.error:
-            self._loaded, self._shared = wanted, shared
+            self._loaded = wanted
         return outcome
 
     def _exchange(self, job: Job[Any], request: Request) -> Outcome:

@@ -2,7 +2,8 @@
 
 import gc
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from compile_explorer.torch_private.measuring.trials import (
 )
 from compile_explorer.worker.stepping.toolchain_cache import ToolchainCache, cache_folder
 from compile_explorer.workloads.randomness import own_randomness
+from compile_explorer.workloads.room import require_room_for_copy
 from compile_explorer.workloads.subject import Subject, load_subject
 from compile_explorer.workloads.workload import Workload
 
@@ -31,11 +33,16 @@ from compile_explorer.workloads.workload import Workload
 @dataclass(frozen=True)
 class LoadJob:
     source: Workload | Path
+    name: str = ""
+    needs: Mapping[torch.device, int] = field(default_factory=dict)
+    """The bytes that loading takes on each device, once the earlier workload is gone."""
     plans = ()
 
     def run(self, context: Context) -> None:
         context.progress("Loading the model")
         context.host.trials = context.host.first_size = 0
+        _unload(context.host)
+        require_room_for_copy(self.name, self.needs)
         _load(context.host, self.source)
 
 
@@ -104,7 +111,7 @@ def _load_again_if_changed(host: Host) -> None:
 
 def _fingerprint(subject: Subject) -> bytes:
     try:
-        return fingerprint(subject.workload, subject.model)
+        return fingerprint(subject.workload, subject.model).digest
     except NotTransferable:  # A step has stored something that cannot be pickled, so it has changed.
         return os.urandom(8)
 

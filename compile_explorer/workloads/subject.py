@@ -47,6 +47,8 @@ def load_subject(workload: Workload) -> Subject:
         model = load_without_weights(model, workload.dtype, device, workload.layers, random=not is_weightless)
     elif isinstance(model, str):
         model = load_pretrained(model, workload.dtype, device)
+    elif workload.device and not is_weightless:
+        _move(workload, device)
     given, model = model, as_module(model)
     if isinstance(model, Pipeline):
         check_pipeline_step(workload, given)
@@ -56,11 +58,20 @@ def load_subject(workload: Workload) -> Subject:
             batches[0]["output_type"] = "pt"  # An array would need values.
     elif not batches:
         batches = (made_up_inputs(model, workload) if is_hugging_face(model) else None,)
-    if isinstance(workload.model, str) or not workload.batches:
+    if isinstance(workload.model, str) or workload.device or not workload.batches:
         batches, targets = map_tensors(lambda t: t if t.is_meta else t.to(device), (batches, targets))
     if workload.kind == "generate" and not hasattr(model, "generate"):
         raise ModelError(f'{type(model).__name__} has no generate method. Use kind="forward", or pass step=.')
     return Subject(workload, model, batches, targets, device)
+
+
+def _move(workload: Workload, device: torch.device) -> None:
+    """The workload is the trial's own copy."""
+    for part in (workload.model, workload.loss):
+        if hasattr(part, "to"):
+            part.to(device)
+    if isinstance(optimizer := workload.optimizer, torch.optim.Optimizer):
+        optimizer.load_state_dict(optimizer.state_dict())  # That puts the state where its parameter is.
 
 
 def device_of(workload: Workload) -> torch.device:
@@ -75,5 +86,7 @@ def device_of(workload: Workload) -> torch.device:
         raise ModelError(
             f"{workload.name} is on the meta device, so it cannot run. Load its weights first; a check needs none."
         )
+    if workload.device:
+        return workload.device
     devices = chain(weights, (tensor.device for _, tensor in tensors_in(workload.batches)))
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))

@@ -49,7 +49,8 @@ class Workload:
         optimizer: For training, an optimizer, or a function from parameters to one. The default is AdamW.
         autocast: The dtype to autocast to.
         dtype: For a model given by name. The default is float32 on the CPU, else the checkpoint's.
-        device: For a model given by name. The default is the accelerator, if there is one.
+        device: Where a trial puts its copy of the model; yours stays where it is. For a model given by name, the
+            default is the accelerator, if there is one.
         batch_size: For made-up inputs. The default is 1.
         sequence_length: For made-up inputs, the number of tokens. The default is 32.
         layers: For a model given by name: build only its first layers, with random weights, and download none.
@@ -203,8 +204,12 @@ class Workload:
                 )
         if isinstance(self.model, str):
             return
-        if self.dtype or self.device:
-            raise WorkloadError("dtype= and device= are for a model given by name. Use model.to(...) first.")
+        if self.dtype:
+            raise WorkloadError("dtype= is for a model given by name. Use model.to(...) first.")
+        if self.device and not hasattr(self.model, "to"):
+            raise WorkloadError(
+                f"device= moves a copy with its to method, and {self.name} has none. Leave it out."
+            )
         if isinstance(self.skeleton, Pipeline):
             check_pipeline_step(self, self.model)
         elif not self.batches and not self.step and not self._can_make_up_inputs():

@@ -198,23 +198,6 @@ def test_a_real_model_under_adapters_and_a_plan_is_copied_without_a_word():
     assert {status.calls for status in applied.status().values()} == {0}
 
 
-def test_where_no_copy_fits_it_warns_and_still_swaps_no_weight_of_the_users(monkeypatch):
-    monkeypatch.setattr("compile_explorer.protocol.private_copy.free_bytes", lambda device: 2**20)
-    model = stack(1024)
-    before, address = weights(model), model[0].linear.weight.data_ptr()
-    addresses = set()
-    workload = ce.Workload(model, rows(width=1024), "train", loss=torch.mean)
-
-    with Session(workload, in_process=True) as session:
-        job = MeasureJob(ce.Plan(), 0, False)
-        result = session.start(job, lambda _: addresses.add(model[0].linear.weight.data_ptr())).wait()
-
-    assert "large weights and buffers are shared" in result.notes[0]
-    assert private_copy(workload).workload.model[0].linear.weight.data_ptr() == address
-    assert addresses == {address}
-    assert_unchanged(model, before)
-
-
 def test_a_caller_that_asks_first_gets_the_question_before_any_step():
     log = []
     with Session(stack_workload(step=lambda model, x: log.append(1) or model(x)), in_process=True) as session:

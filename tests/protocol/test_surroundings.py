@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import compile_explorer as ce
-from compile_explorer.protocol import transfer
 from compile_explorer.protocol.fingerprint import folded
 from tests import toys
 from tests.toys import CallJob, Scaled, rows, stack, stack_workload
@@ -125,19 +124,3 @@ def test_autocast_around_the_call_is_said_not_to_apply():
     with pytest.warns(ce.ExplorerWarning, match="Autocast is on around this call"), torch.autocast("cpu"):
         result = ce.measure(stack_workload(), ce.Plan(), sampling_s=0, in_process=True)
     assert result.environment.autocast is None
-
-
-def test_only_parameters_are_lent_and_to_a_custom_step_only_with_a_warning(monkeypatch):
-    monkeypatch.setattr(transfer, "_can_be_lent", lambda tensor: True)  # As on a GPU.
-    model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16))
-    optimizer = torch.optim.Adam(model.parameters())
-    model(rows()).sum().backward()
-    optimizer.step()
-    custom = ce.Workload(model, rows(), step=lambda model, x: optimizer.step())
-    parameters = set(map(id, model.parameters()))
-
-    assert transfer.lendable(ce.Workload(model, rows(), "train", optimizer=optimizer)) == (parameters, "")
-    assert transfer.lendable(custom) == (set(), "")
-    monkeypatch.setattr(transfer, "free_bytes", lambda device: 0)
-    lent, warning = transfer.lendable(custom)
-    assert (lent, warning.endswith("may change.")) == (parameters, True)

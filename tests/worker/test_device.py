@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 import compile_explorer as ce
-from compile_explorer.errors import TrialError
-from compile_explorer.sessions.session import Session
+from compile_explorer.errors import TrialError, WorkloadError
 from compile_explorer.torch_private.measuring.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.worker import execution
 from compile_explorer.worker.jobs.profile_job import ProfileJob, retire_after_profiling
-from compile_explorer.worker.stepping import steps
+from compile_explorer.worker.stepping import scratch, steps
+from compile_explorer.workloads import room
 from compile_explorer.workloads.clocks import Stopwatch
 from compile_explorer.workloads.environment import lacks_bf16
 from tests.models import build, tokens
@@ -178,24 +178,116 @@ def test_after_a_dead_context_the_next_trial_gets_a_new_worker(measured, session
     assert measured(on_device(), TRACED).matches_eager is True
 
 
+class WritesLate(nn.Linear):
+    """No probe of the first steps sees its write."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls > 9:
+            self.weight.data.mul_(0.5)
+        return super().forward(x)
+
+
+def writing_late(**keywords):
+    return ce.Workload(WritesLate(1024, 1024).to(DEVICE), rows(width=1024).to(DEVICE), **keywords)
+
+
+STEPS = [pytest.param(None, id="forward"), pytest.param(lambda model, x: model(x), id="custom")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", STEPS)
+def test_a_late_write_in_the_worker_misses_the_users_weights(measured, step):
+    workload = writing_late(step=step)
+    before = workload.model.weight.clone()
+
+    assert not measured(workload, ce.Plan()).environment.in_process
+    assert torch.equal(workload.model.weight, before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("step", STEPS)
+def test_weights_that_do_not_fit_twice_in_this_process_are_refused(step, monkeypatch):
+    workload = writing_late(step=step)
+    monkeypatch.setattr(room, "free_bytes", lambda device: 3 * MIB)
+
+    with pytest.raises(WorkloadError, match=rf"copy of WritesLate.* on {DEVICE}.*name or folder"):
+        ce.measure(workload, ce.Plan(), in_process=True)
+    assert workload.model.calls == 0
+
+
 @needs_cuda
-def test_weights_on_a_gpu_are_shared_and_can_be_freed_afterwards():
-    def look(context):
-        return context.subject.model[0].linear.bias.sum().item(), torch.cuda.memory_allocated()
-
+@pytest.mark.parametrize("step", STEPS)
+def test_weights_that_do_not_fit_twice_on_the_card_are_refused_and_the_remedy_works(step):
     gc.collect()
-    before = torch.cuda.memory_allocated()
-    with Session(on_device(2048), warm=False) as session:
-        session.start(CallJob(look)).wait()
-        session.workload.model[0].linear.bias.data.fill_(1)  # Through `.data`, so nothing is sent again.
-        torch.cuda.synchronize()
-        total, allocated_in_worker = session.start(CallJob(look)).wait()
-    del session
-    gc.collect()
+    torch.cuda.empty_cache()
+    workload = writing_late(step=step)
+    model = workload.model
+    model.large = nn.Parameter(torch.zeros(2**30, device=DEVICE), requires_grad=False)
+    before = model.weight.clone()
+    filler = torch.empty(torch.cuda.mem_get_info()[0] - 3 * 2**30, dtype=torch.uint8, device=DEVICE)
+    try:
+        with pytest.raises(WorkloadError, match=r"needs 4\.0 GiB on cuda:0.*device='cuda:0'"):
+            ce.measure(workload, ce.Plan())
+        moved = ce.Workload(model.cpu(), rows(width=1024), step=step, device=DEVICE)
+        result = ce.measure(moved, ce.Plan(), sampling_s=0)
+    finally:
+        del filler
+        torch.cuda.empty_cache()
 
-    assert total == 2048
-    assert allocated_in_worker < MIB
-    assert torch.cuda.memory_allocated() == before
+    assert (result.environment.device, result.environment.in_process) == ("cuda:0", False)
+    assert torch.equal(model.weight, before.cpu())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_process", [False, True])
+def test_device_moves_the_trials_copy_with_its_optimizer(measured, in_process):
+    model = stack()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(rows()).sum().backward()
+    optimizer.step()
+    workload = ce.Workload(model, rows(), "train", loss=torch.mean, optimizer=optimizer, device=DEVICE)
+
+    result = (
+        ce.measure(workload, TRACED, sampling_s=0, in_process=True)
+        if in_process
+        else measured(workload, TRACED)
+    )
+
+    assert (result.environment.device, result.matches_eager) == (str(DEVICE), True)
+    assert all(p.is_cpu and optimizer.state[p]["exp_avg"].is_cpu for p in model.parameters())
+
+
+@needs_cuda
+def test_on_a_crowded_card_the_first_weights_are_kept_on_the_host(monkeypatch):
+    monkeypatch.setattr(scratch, "free_bytes", lambda device: 4 * MIB if device.type == "cuda" else 2**40)
+    model = stack(512).to(DEVICE)
+    weight, allocated = model[0].linear.weight, torch.cuda.memory_allocated()
+    first = weight.detach().cpu()
+
+    with scratch.scratch(model) as state:
+        state.copy(model.parameters())
+        assert torch.cuda.memory_allocated() <= allocated
+        weight.data.add_(1)
+        state.rewind()
+        assert torch.equal(weight.cpu(), first)
+        weight.data.add_(1)
+
+    assert weight.is_cuda
+    assert torch.equal(weight.cpu(), first)
+
+
+@needs_cuda
+def test_a_write_to_weights_on_a_card_reaches_the_worker(session):
+    def total(context):
+        return context.subject.model[0].linear.bias.sum().item()
+
+    session.workload = on_device(2048)
+    session.start(CallJob(total)).wait()
+    session.workload.model[0].linear.bias.data.fill_(1)  # Torch counts no write through `.data`.
+    assert session.start(CallJob(total)).wait() == 2048
 
 
 @pytest.mark.parametrize("kind", ["forward", "generate", "train"])

@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib
-import inspect
 import sys
 import tempfile
 import threading
@@ -15,7 +14,6 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
@@ -102,21 +100,6 @@ def register_backend_again(name: str, backend: Callable[..., Any]) -> None:
     registry._lazy_import()
     registry._BACKENDS[name] = None
     registry._COMPILER_FNS[name] = backend
-
-
-def lend_cuda_memory(tensor: Tensor) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
-    """A function and its arguments, which open `tensor` in another process. The caller keeps it alive.
-
-    Torch would keep the memory until that process gives it back, which a killed worker never does: the user
-    could not free their model again. So it is given back now, and the worker is told of no counter.
-    """
-    rebuild, values = reduce_tensor(tensor)
-    arguments = dict(zip(inspect.signature(rebuild).parameters, values, strict=True))
-    if counter := arguments["ref_counter_handle"]:
-        torch.UntypedStorage._release_ipc_counter_cuda(counter, arguments["ref_counter_offset"])
-        # Torch ignores a counter that it cannot open, since its owner may have exited.
-        arguments["ref_counter_handle"] = counter + b"_released"
-    return rebuild, tuple(arguments.values())
 
 
 def allow_cuda_graphs_in_this_thread() -> None:

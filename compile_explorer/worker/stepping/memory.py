@@ -14,7 +14,7 @@ from compile_explorer.workloads.inputs import tensors_in
 def peak_memory_bytes(steps: Steps) -> int | None:
     """Weights and optimizer state, plus the most that a step allocates. None where torch does not count.
 
-    The allocator's own total would count our copy of the weights, and miss those that are shared.
+    The allocator's own total would count the first values of the weights, which we keep.
     """
     device = steps.subject.device
     growth = [_growth(steps, index) for index in range(len(steps.batches)) if device.type in _COUNTED]

@@ -1,8 +1,6 @@
-"""Lets steps start again from a model's first weights: what they write to is swapped for a copy.
+"""Lets steps start again from a model's first weights. The model is the trial's own, never the user's."""
 
-The model is the worker's or a private copy, but on a GPU, or where no copy fits, its memory is the user's own.
-"""
-
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -23,6 +21,7 @@ class Scratch:
         loose = (value for m in model.modules() for value in vars(m).values() if isinstance(value, Tensor))
         self._tensors = list(chain(model.parameters(), model.buffers(), loose))
         self._originals: dict[Tensor, Tensor] = {}
+        self._kept_on_host: dict[Tensor, torch.device] = {}
         self._slots = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
 
     @property
@@ -31,10 +30,14 @@ class Scratch:
 
     def copy(self, tensors: Iterable[Tensor]) -> None:
         wanted = [tensor for tensor in dict.fromkeys(tensors) if tensor not in self._originals]
-        _check_room(wanted)
+        crowded = _crowded_cards(wanted)
         for tensor in wanted:
-            self._originals[tensor] = tensor.data
-            tensor.data = tensor.data.clone()
+            if tensor.device in crowded:
+                self._originals[tensor] = tensor.data.cpu()
+                self._kept_on_host[tensor] = tensor.device
+            else:
+                self._originals[tensor] = tensor.data
+                tensor.data = tensor.data.clone()
 
     def copy_what_is_written_by(self, step: Callable[[], object]) -> None:
         """Run `step`. Each time it is about to write to an original, copy that and start over."""
@@ -73,7 +76,7 @@ class Scratch:
 
     def release(self) -> None:
         for tensor, original in self._originals.items():
-            tensor.data = original
+            tensor.data = original.to(self._kept_on_host.get(tensor, original.device))
 
     def _with_gradients(self) -> list[Tensor]:
         return [parameter for parameter in self._model.parameters() if parameter.grad is not None]
@@ -114,12 +117,21 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if is_plain else 0
 
 
-def _check_room(tensors: list[Tensor]) -> None:
-    for device in {tensor.device for tensor in tensors}:
-        needed = sum(tensor.nbytes for tensor in tensors if tensor.device == device)
-        if needed > (free := free_bytes(device)):
-            raise TrialError(
-                f"The step writes to {needed / 2**30:.1f} GiB of weights. They are copied so that yours stay as "
-                f"they are, but {device} has only {free / 2**30:.1f} GiB free. Freeze what you do not train, "
-                "use a smaller dtype, or measure a model with fewer layers."
-            )
+def _crowded_cards(tensors: list[Tensor]) -> set[torch.device]:
+    """Those that need their room for the step, so that the first values of `tensors` are kept on the host."""
+    sizes: Counter[torch.device] = Counter()
+    for tensor in tensors:
+        sizes[tensor.device] += tensor.nbytes
+    host = torch.device("cpu")
+    # Gradients and Adam's state take three times as much again, and activations come on top.
+    crowded = {
+        device for device, size in sizes.items() if device.type == "cuda" and 8 * size > free_bytes(device)
+    }
+    needed = sum(size for device, size in sizes.items() if device.type != "cuda" or device in crowded)
+    if needed and needed > (free := free_bytes(host)):
+        raise TrialError(
+            f"The step writes to {needed / 2**30:.1f} GiB of weights. Their first values are kept, so that plan "
+            f"and eager start alike, but the host has only {free / 2**30:.1f} GiB free. Freeze what you do not "
+            "train, use a smaller dtype, or measure a model with fewer layers."
+        )
+    return crowded
