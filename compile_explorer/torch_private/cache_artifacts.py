@@ -20,7 +20,7 @@ from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache, w
 from torch._inductor.runtime.runtime_utils import cache_dir
 from torch.compiler._cache import CacheArtifactFactory, CacheArtifactManager
 
-from compile_explorer.torch_private import support
+from compile_explorer.torch_private import cache_keys, support
 
 _GRAPH, _AUTOTUNING = "inductor", "autotune"
 
@@ -35,7 +35,8 @@ class Kernel(NamedTuple):
 class Loaded:
     """What a file has brought into this process."""
 
-    keys: frozenset[str]
+    graphs: Mapping[str, list[Any]]
+    """Inductor's cache entries by key. One goes into its cache only once a graph that was traced here has that key."""
     kernels: Mapping[str, Callable[..., Any]]
 
 
@@ -46,6 +47,7 @@ class Build:
     """The Python that Inductor generated, which holds the kernels."""
     has_generated_code: bool = False
     """Whether any part of it was in no cache."""
+    why_uncached: list[str] = field(default_factory=list)
 
     @property
     def keys(self) -> set[str]:
@@ -53,7 +55,7 @@ class Build:
         return {artifact.key for artifact in self.artifacts if artifact.type() == _GRAPH}
 
     def came_from(self, loaded: Loaded) -> bool:
-        return bool(self.keys) and self.keys <= loaded.keys and not self.has_generated_code
+        return bool(self.keys) and self.keys <= loaded.graphs.keys() and not self.has_generated_code
 
     def kernels(self) -> dict[str, Kernel]:
         """By a digest of their source."""
@@ -71,10 +73,13 @@ class Build:
 
 
 def check() -> None:
+    cache_keys.check()
     support.require_names(
         [
             "torch.compiler._cache:CacheArtifactManager.record_artifact",
             "torch.compiler._cache:CacheArtifactManager.with_fresh_cache",
+            "torch.compiler._cache:CacheArtifactManager.deserialize",
+            "torch.compiler._cache:CacheArtifact.populate_cache",
             "torch.compiler._cache:CacheArtifactManager._seen_artifacts",
             "torch.compiler._cache:CacheArtifactFactory.encode_create",
             "torch._inductor.async_compile:AsyncCompile.cpp_pybinding",
@@ -100,7 +105,12 @@ def recording(loaded: Loaded | None) -> Iterator[Build]:
 
     def record_too(kind: str, key: str, content: Any) -> None:
         record(kind, key, content)
-        build.artifacts.append(CacheArtifactFactory.encode_create(kind, key, content))
+        if kind in (_GRAPH, _AUTOTUNING):
+            build.artifacts.append(CacheArtifactFactory.encode_create(kind, key, content))
+
+    def supply(key: str) -> None:
+        for artifact in loaded.graphs.get(key, ()) if loaded else ():
+            artifact.populate_cache()
 
     def load_and_keep(*args: Any, **kwargs: Any) -> ModuleType:
         build.modules.append(module := load(*args, **kwargs))
@@ -108,11 +118,14 @@ def recording(loaded: Loaded | None) -> Iterator[Build]:
 
     def bind_built(self: Any, argtypes: list[str], source_code: str) -> Any:
         # A graph's key covers the settings that decide the compiler's flags, and a kernel's source does not.
-        is_known = loaded is not None and not loaded.keys.isdisjoint(build.keys)
+        is_known = loaded is not None and not build.keys.isdisjoint(loaded.graphs)
         kernel = loaded.kernels.get(_kernel_key(argtypes, source_code)) if loaded and is_known else None
         return kernel or bind(self, argtypes, source_code)
 
     with (
+        cache_keys.keyed_by_trace(
+            always_trace=loaded is not None, on_key=supply, on_uncached=build.why_uncached.append
+        ),
         patch.object(CacheArtifactManager, "record_artifact", staticmethod(record_too)),
         patch.object(PyCodeCache, "load_by_key_path", staticmethod(load_and_keep)),
         patch.object(AsyncCompile, "cpp_pybinding", bind_built),
@@ -136,13 +149,17 @@ def serialized(builds: Iterable[Build]) -> bytes:
 
 
 def load(artifacts: bytes, libraries: Mapping[str, bytes], kernels: Mapping[str, tuple[str, str]]) -> Loaded:
-    """Fills Inductor's cache folder. `kernels` gives each one's library and module."""
-    info = torch.compiler.load_cache_artifacts(artifacts) if artifacts else None
-    if artifacts and info is None:
+    """`kernels` gives each one's library and module. AOTAutograd's entries, which may be stale, are left out."""
+    if (by_kind := CacheArtifactManager.deserialize(artifacts)) is None:
         raise ValueError("torch cannot read its graphs")
+    graphs: dict[str, list[Any]] = {}
+    for artifact in by_kind.get(_GRAPH, ()):
+        graphs.setdefault(artifact.key, []).append(artifact)
+    for artifact in by_kind.get(_AUTOTUNING, ()):
+        artifact.populate_cache()
     paths = {name: _placed(content) for name, content in libraries.items()}
     functions = {key: _function(paths[library], module) for key, (library, module) in kernels.items()}
-    return Loaded(frozenset(info.artifacts[_GRAPH] if info else ()), functions)
+    return Loaded(graphs, functions)
 
 
 def are_caches_off() -> bool:

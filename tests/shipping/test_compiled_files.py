@@ -1,9 +1,11 @@
 import json
-import random
-import warnings
+import os
+import subprocess
+import sys
 import zipfile
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from typer.testing import CliRunner
 import compile_explorer as ce
 from compile_explorer.cli.main import app
 from compile_explorer.errors import CompileError, ExplorerWarning, FileError, TrialError
+from compile_explorer.runtime.shipping import compiled_file, origin, shipment
 from compile_explorer.torch_private import cache_artifacts
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from tests.diagnoses.blocks import Plain, rows, stack
@@ -67,6 +70,8 @@ def with_manifest(saved, path, change):
         change(manifest)
         for name in old.namelist():
             new.writestr(name, json.dumps(manifest) if name == "manifest.json" else old.read(name))
+        new.comment = old.comment
+    path.write_bytes(compiled_file.with_digest(path.read_bytes()))
     return path
 
 
@@ -139,28 +144,73 @@ def test_another_plan_costs_a_normal_compile(saved):
     assert caught[0].filename == __file__
 
 
-def test_damage_anywhere_gives_a_warning_or_changes_nothing_that_is_read(saved, tmp_path, monkeypatch):
-    loaded, content, chance = [], saved.read_bytes(), random.Random(0)
-    monkeypatch.setattr(cache_artifacts, "load", lambda *parts: loaded.append(parts))
-    model, _ = build()
-    ce.apply(model, PLAN, compiled=saved).undo()
-    places = [
-        *chance.sample(range(len(content)), 30),
-        *range(0, 60, 3),
-        *range(len(content) - 300, len(content), 3),
-    ]
-    flipped = (content[:at] + bytes([content[at] ^ 0xFF]) + content[at + 1 :] for at in places)
-    for damaged in (b"", b"{}", content[:-30], content[100:], *flipped):
-        (tmp_path / "damaged").write_bytes(damaged)
-        del loaded[1:]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            ce.apply(model, PLAN, compiled=tmp_path / "damaged").undo()
-        assert (len(caught), loaded[1:]) in ((1, []), (0, loaded[:1]))
+def test_every_flipped_byte_and_every_truncation_is_noticed(monkeypatch):
+    manifest = compiled_file.Manifest(origin={}, threads=1, kernels={"source": ("library.so", "kernel")})
+    contents = compiled_file.Contents(manifest, b"graphs" * 9, {"library.so": b"code" * 9})
+    content = compiled_file.packed(contents)
+
+    def read(content):
+        monkeypatch.setattr(compiled_file, "read_bytes", lambda *_, **__: content)
+        return compiled_file.read("file")
+
+    assert read(content) == contents
+    for at, byte in enumerate(content):
+        flipped = [content[:at] + bytes([byte ^ mask]) + content[at + 1 :] for mask in (1, 3, 0x20, 0xFF)]
+        for damaged in (*flipped, content[:at], content[at + 1 :], content + content[at : at + 1]):
+            with pytest.raises(FileError):
+                read(damaged)
+
+
+def test_a_damaged_file_gives_a_warning_and_nothing_of_it_is_loaded(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_artifacts, "load", lambda *_: pytest.fail("it was loaded"))
+    content = bytearray(saved.read_bytes())
+    content[10] ^= 1  # A member's time, which no checksum of zip's covers.
+    (tmp_path / "damaged").write_bytes(content)
+    with pytest.warns(ExplorerWarning, match="damaged.*digest"):
+        ce.apply(build()[0], PLAN, compiled=tmp_path / "damaged").undo()
+
+
+def test_a_file_fits_every_card_of_its_kind_and_a_miss_names_the_index(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda card: "Other" if card.index == 2 else "Same")
+    saved, alike, other = (origin.origin_of(PLAN, [torch.device("cuda", index)]) for index in range(3))
+    assert origin.difference(saved, alike, has_cpp_kernels=False) is None
+    assert "another device" in origin.difference(saved, other, has_cpp_kernels=False)
+    graph = SimpleNamespace(device=torch.device("cuda", 1), build=cache_artifacts.Build())
+    assert "CUDA_VISIBLE_DEVICES" in shipment._why_not(graph, shipment.Shipment("", None, 1, ("cuda:0",)))
+
+
+ON_A_CARD = """
+import sys, torch, compile_explorer as ce
+from tests.shipping.test_compiled_files import Block, is_all_from_the_file, rows, stack
+
+role, file, device = sys.argv[1:]
+model, x = stack(Block, Block).to(device), rows().to(device).requires_grad_()
+
+def step():
+    output = model(x)
+    return output, torch.autograd.grad(output.sum(), [x, *model.parameters()])
+
+expected = step()
+applied = ce.apply(model, ce.Plan.regional(backend="inductor"), compiled=file if role == "load" else None)
+torch.testing.assert_close(step(), expected, rtol=1e-3, atol=1e-4)
+if role == "load":
+    assert is_all_from_the_file(applied), applied.status()
+else:
+    applied.save_compiled(file)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_new_process_trains_on_a_card_from_the_file(tmp_path):
+    for role in ("save", "load"):
+        empty = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path / role))
+        command = [sys.executable, "-c", ON_A_CARD, role, tmp_path / "file", "cuda"]
+        subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | empty, check=True)
 
 
 def test_a_missing_or_newer_file_and_caches_that_are_off_are_named(saved, tmp_path):
-    newer = with_manifest(saved, tmp_path / "newer", lambda manifest: manifest.update(version=2))
+    newer = with_manifest(saved, tmp_path / "newer", lambda manifest: manifest.update(version=99))
     for path, cause in ((tmp_path / "absent", "No such file"), (newer, "Upgrade"), (saved, "switched off")):
         with config.patch(fx_graph_cache=False), pytest.warns(ExplorerWarning, match=cause):
             ce.apply(build()[0], PLAN, compiled=path).undo()

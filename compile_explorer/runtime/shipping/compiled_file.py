@@ -1,4 +1,7 @@
-"""The file: a zip archive of a manifest, torch's cache artifacts, and the libraries that hold C++ kernels."""
+"""The file: a zip archive of a manifest, torch's cache artifacts, and the libraries that hold C++ kernels.
+
+The archive's comment, which ends the file, is the SHA-256 of all that stands before it.
+"""
 
 import hashlib
 import io
@@ -14,14 +17,17 @@ from compile_explorer.errors import FileError
 from compile_explorer.files import FilePath, header_problem, parse_json, read_bytes
 
 FORMAT = "compile_explorer.compiled"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 4 * 2**30
 _MANIFEST, _ARTIFACTS, _LIBRARIES = "manifest.json", "cache_artifacts.bin", "kernels/"
+_DIGEST_BYTES = 64
 
 
 class Manifest(pydantic.BaseModel):
     origin: dict[str, str]
     threads: int
+    cards: tuple[str, ...] = ()
+    """Such as "cuda:0". They only explain a miss: any card of the same kind may load the file."""
     kernels: dict[str, tuple[str, str]]
     """For the digest of each kernel's source: its library, and its module in that."""
 
@@ -45,11 +51,18 @@ def packed(contents: Contents) -> bytes:
         archive.writestr(_ARTIFACTS, contents.artifacts)
         for name, content in contents.libraries.items():
             archive.writestr(_LIBRARIES + name, content)
-    return file.getvalue()
+        archive.comment = bytes(_DIGEST_BYTES)
+    return with_digest(file.getvalue())
+
+
+def with_digest(content: bytes) -> bytes:
+    """With its last bytes replaced by the digest of the others."""
+    body = content[:-_DIGEST_BYTES]
+    return body + hashlib.sha256(body).hexdigest().encode()
 
 
 def read(path: FilePath) -> Contents:
-    """Nothing in it runs yet. Each member's checksum is tested."""
+    """Nothing in it runs yet."""
     content = read_bytes(path, max_bytes=MAX_BYTES)
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -58,6 +71,9 @@ def read(path: FilePath) -> Contents:
             data = parse_json(archive.read(_MANIFEST), "Its manifest")
             if problem := header_problem(data, FORMAT, VERSION, "save_compiled writes one."):
                 raise FileError(problem)
+            # The first version has only each member's checksum, which covers all that is read.
+            if data["version"] != 1 and with_digest(content) != content:
+                raise ValueError("its SHA-256 digest differs")
             manifest = Manifest.model_validate(data)
             libraries = {name: archive.read(_LIBRARIES + name) for name, _ in set(manifest.kernels.values())}
             return Contents(manifest, archive.read(_ARTIFACTS), libraries)

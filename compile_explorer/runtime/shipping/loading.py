@@ -33,4 +33,4 @@ def load(path: FilePath, plan: Plan, devices: Iterable[torch.device], backends: 
         loaded = cache_artifacts.load(contents.artifacts, contents.libraries, manifest.kernels)
     except Exception as error:
         raise FileError(f"Loading it failed with {support.one_line(error)}") from error
-    return Shipment(str(path), loaded, manifest.threads)
+    return Shipment(str(path), loaded, manifest.threads, manifest.cards)

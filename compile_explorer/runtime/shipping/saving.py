@@ -26,12 +26,11 @@ def pack(
     if left_out := [graph for graph in graphs if not (graph.build and graph.build.keys)]:
         if others := sorted({graph.backend for graph in left_out if not graph.build}):
             why = f"only Inductor's code can be saved, and not that of {', '.join(others)}"
+        elif cache_artifacts.are_caches_off():
+            why = "torch's caches are switched off"
         else:
-            why = (
-                "torch's caches are switched off"
-                if cache_artifacts.are_caches_off()
-                else "torch cannot cache them"
-            )
+            causes = (cause for graph in left_out for cause in graph.build.why_uncached)
+            why = next(causes, "torch cannot cache them")
         warn(f"{len(left_out)} of {len(graphs)} graphs are not in the file, and will compile again: {why}.")
     try:
         kernels = {key: kernel for build in builds for key, kernel in build.kernels().items()}
@@ -50,6 +49,7 @@ def pack(
     manifest = Manifest(
         origin=origin_of(plan, devices),
         threads=torch.get_num_threads(),
+        cards=tuple(sorted({str(graph.device) for graph in graphs if graph.device.index is not None})),
         kernels={key: (names[kernel.library], kernel.module) for key, kernel in kernels.items()},
     )
     libraries = {names[library]: content for library, content in contents.items()}

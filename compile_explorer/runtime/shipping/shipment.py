@@ -20,6 +20,7 @@ class Shipment:
     loaded: "Loaded"
     threads: int
     """How many its CPU kernels were generated for."""
+    cards: tuple[str, ...]
 
 
 @contextmanager
@@ -41,8 +42,16 @@ def building(graph: Graph, shipment: Shipment | None) -> Iterator[None]:
 
 
 def _why_not(graph: Graph, shipment: Shipment) -> str:
+    if graph.build.why_uncached:
+        return str(graph.build.why_uncached[0])
+    if graph.device.index is not None and shipment.cards and str(graph.device) not in shipment.cards:
+        return (
+            f"Inductor writes a card's index into its code, and the file's is for {', '.join(shipment.cards)}, "
+            f"not {graph.device}. Show each process only its own card, with CUDA_VISIBLE_DEVICES"
+        )
     if graph.device.type == "cpu" and (threads := torch.get_num_threads()) != shipment.threads:
         return f"the file is for torch.set_num_threads({shipment.threads}), and here it is {threads}"
     return (
-        "the model's code, a shape, a dtype, a mode or one of torch's settings differs from when it was saved"
+        "the code of the model or of an operator, a shape, a dtype, a mode or one of torch's settings differs "
+        "from when it was saved"
     )
