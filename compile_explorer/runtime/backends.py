@@ -18,6 +18,8 @@ Device = torch.device | str
 STOCK_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
 GUARD_FILTER = "guard_filter_fn"
 """The one option that `torch.compile` gives to Dynamo, and not to the backend."""
+IN_PLACE_OF = "in_place_of"
+"""The option under which `ce.check` keeps the settings that it only traces for."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,11 @@ def compiler_without_cuda_graphs(settings: Settings, name: str) -> compilers.Com
     return compilers.without_cuda_graphs(_inductor(settings))
 
 
+def as_planned(settings: Settings) -> Settings:
+    """What would keep a plan from linking also does so in `ce.check`."""
+    return (settings.options or {}).get(IN_PLACE_OF, settings)  # type: ignore[no-any-return]
+
+
 def uses_cuda_graphs(settings: Settings, name: str) -> bool:
     if not isinstance(settings.backend, str):
         return False
@@ -143,7 +150,8 @@ def _function(settings: Settings, name: str) -> Callable[..., Any]:
 
 
 def _options(settings: Settings) -> dict[str, Any]:
-    return {name: value for name, value in (settings.options or {}).items() if name != GUARD_FILTER}
+    given = (settings.options or {}).items()
+    return {name: value for name, value in given if name not in (GUARD_FILTER, IN_PLACE_OF)}
 
 
 def _keywords(settings: Settings) -> dict[str, Any]:

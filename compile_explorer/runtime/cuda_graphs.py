@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -87,6 +88,17 @@ class Usage:
         return CudaGraphs(self._recorded, self._replays[False], self._replays[True], " ".join(reasons))
 
 
+@dataclass(frozen=True)
+class Unrecorded:
+    """Compiled code that runs without a CUDA graph, though the settings ask for one."""
+
+    run: Callable[..., Any]
+    why: str
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.run(*inputs)
+
+
 class CudaGraphed:
     """Copies a graph's outputs and gradients out of the CUDA-graph pool, where the next step would overwrite them.
 
@@ -101,11 +113,14 @@ class CudaGraphed:
             )
         from compile_explorer.torch_private import cuda_graphs
 
-        self._begin_step = cuda_graphs.begin_step
+        self._begin_step, self._copied = cuda_graphs.begin_step, cuda_graphs.copied_together
         self._watch = cuda_graphs.Watch()
         with self._watch.compiling():
             self._graph = compile_graph()
-        self._is_in_pool: list[bool] | None = None
+        self._pooled: list[list[int]] | None = None
+        """The positions of the outputs that are in the pool, grouped by the memory that they share."""
+        if isinstance(self._graph, Unrecorded):
+            self._watch.refusals[self._graph.why], self._pooled = None, []
 
     def __call__(self, *inputs: Any) -> Any:
         region = current.call.region
@@ -113,21 +128,28 @@ class CudaGraphed:
         if not _step.has_begun:
             _step.has_begun = _step.is_open
             self._begin_step()
-        outputs = self._graph(*inputs)
+        outputs = list(self._graph(*inputs))
         usage.add(self._watch, is_backward=False)
-        if self._is_in_pool is None:
-            given = storage_addresses(inputs)  # Views of inputs are not in the pool.
-            self._is_in_pool = [
-                isinstance(value, Tensor) and given.isdisjoint(storage_addresses([value]))
-                for value in outputs
-            ]
-        pairs = list(zip(outputs, self._is_in_pool, strict=True))
+        if self._pooled is None:
+            self._pooled = _pooled_positions(outputs, inputs)
         if _step.held == []:
-            pooled = (value for value, is_in_pool in pairs if is_in_pool and value.numel())
+            pooled = (outputs[first] for first, *_ in self._pooled if outputs[first].numel())
             _step.held += sorted(pooled, key=Tensor.numel)[:1]
         if node := _backward_node(outputs, inputs):
             node.register_hook(partial(_after_backward, self._watch, usage))
-        return tuple(value.clone() if is_in_pool else value for value, is_in_pool in pairs)
+        for positions in self._pooled:
+            for at, copy in zip(positions, self._copied([outputs[at] for at in positions]), strict=True):
+                outputs[at] = copy
+        return tuple(outputs)
+
+
+def _pooled_positions(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[list[int]]:
+    given = storage_addresses(inputs)  # Views of inputs are not in the pool.
+    groups: dict[Any, list[int]] = {}
+    for at, value in enumerate(outputs):
+        if isinstance(value, Tensor) and given.isdisjoint(addresses := storage_addresses([value]) - {0}):
+            groups.setdefault(frozenset(addresses) or at, []).append(at)
+    return list(groups.values())
 
 
 def _after_backward(

@@ -8,19 +8,25 @@ import ast
 import functools
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 from unittest.mock import patch
 
 import torch
+from torch import SymInt, Tensor
 from torch._dynamo.mutation_guard import GenerationTracker
 from torch._inductor import compile_fx, cudagraph_trees, cudagraph_utils, output_code
+from torch._inductor.utils import align_inputs_from_check_idxs
+from torch.utils._ordered_set import OrderedSet
 
 from compile_explorer.torch_private import support
 
 Outcome = Literal["replayed", "recorded", "ran"]
 _KERNEL_CALLS = ("triton_", "cpp_fused", "extern_kernels.", "torch.ops.")
+MOST_SIZES, MOST_COUNTS = 64, 3
+"""Of one graph's recordings without gradients: in all, and for the same shapes."""
 
 
 class _Outcomes(threading.local):
@@ -86,33 +92,96 @@ class Watch:
 
     def _watched(self, record: Callable[..., Any]) -> Callable[..., Any]:
         def record_watched(code: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
-            piece = _Piece(self, is_backward=kwargs.get("is_backward", False))
+            piece = _Piece(self, code, is_backward=kwargs.get("is_backward", False))
+            # A backward's recording leans on its forward's, so the two could not be limited apart.
+            if kwargs.get("is_inference") and any(isinstance(value, int | SymInt) for value in args[0]):
+                piece.limit = _Limit(args[0], kwargs.get("mutated_input_idxs", ()))
             piece.recorded_form = record(
-                functools.wraps(code)(lambda inputs: piece.reach(code, inputs)), *args, **kwargs
+                functools.wraps(code)(lambda inputs: piece.reach(inputs)), *args, **kwargs
             )
             return lambda inputs: piece.run(inputs)
 
         return record_watched
 
 
+class _Limit:
+    """Torch keeps a CUDA graph for each value of the integer inputs, without end."""
+
+    def __init__(self, inputs: Sequence[Any], written: Sequence[int]) -> None:
+        self._integers = [at for at, value in enumerate(inputs) if isinstance(value, int | SymInt)]
+        self._tensors = [at for at, value in enumerate(inputs) if isinstance(value, Tensor)]
+        self._written = OrderedSet(written)
+        self._admitted: set[tuple[int, ...]] = set()
+        self._by_shapes: Counter[tuple[torch.Size, ...]] = Counter()
+
+    def why_refused(self, inputs: Sequence[Any]) -> str:
+        if (key := tuple(inputs[at] for at in self._integers)) in self._admitted:
+            return ""
+        if len(self._admitted) >= MOST_SIZES:
+            return f"it has met {MOST_SIZES} sizes, and further ones run without a CUDA graph"
+        if self._by_shapes[shapes := tuple(inputs[at].shape for at in self._tensors)] >= MOST_COUNTS:
+            return (
+                "it reads a Python int that keeps changing, as a sliding-window cache's does with each token. "
+                f"Each value needs its own CUDA graph, so only the first {MOST_COUNTS} get one"
+            )
+        self._admitted.add(key)
+        self._by_shapes[shapes] += 1
+        return ""
+
+    def run_unrecorded(self, code: Callable[..., Any], inputs: list[Any]) -> Any:
+        """Inductor leaves it to the recorder to align what its kernels take for aligned."""
+        return align_inputs_from_check_idxs(code, self._tensors, self._written)(inputs)
+
+
 class _Piece:
     recorded_form: Callable[..., Any]
+    limit: _Limit | None = None
 
-    def __init__(self, watch: Watch, is_backward: bool) -> None:
+    def __init__(self, watch: Watch, code: Callable[..., Any], is_backward: bool) -> None:
         self._watch = watch
+        self._code = code
         self._is_backward = is_backward
         self._outcome: Outcome = "ran"
 
-    def reach(self, code: Callable[..., Any], inputs: list[Any]) -> Any:
+    def reach(self, inputs: list[Any]) -> Any:
         self._outcome = "recorded" if torch.cuda.is_current_stream_capturing() else "ran"
-        return code(inputs)
+        return self._code(inputs)
 
     def run(self, inputs: list[Any]) -> Any:
-        with self._watch._hearing_refusals():
-            self._outcome = "replayed"
-            outputs = self.recorded_form(inputs)
+        if self.limit and (why := self.limit.why_refused(inputs)):
+            self._watch.refusals[why], self._outcome = None, "ran"
+            outputs = self.limit.run_unrecorded(self._code, inputs)
+        else:
+            with self._watch._hearing_refusals():
+                self._outcome = "replayed"
+                outputs = self.recorded_form(inputs)
         self._watch._outcomes.by_direction[self._is_backward].append(self._outcome)
         return outputs
+
+
+def copied_together(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Of tensors that share memory. So do the copies, so that a write to one still shows in the others."""
+    if len(tensors) == 1 or any(type(t) is not Tensor or t.is_conj() or t.is_neg() for t in tensors):
+        return [tensor.clone() for tensor in tensors]
+    memory = tensors[0].untyped_storage().clone()
+
+    def over_memory(like: Tensor) -> Tensor:
+        return like.new_empty(0).set_(memory, like.storage_offset(), like.shape, like.stride())
+
+    copies: dict[int, Tensor] = {}
+
+    def copy_of(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            if not tensor.requires_grad:
+                copies[id(tensor)] = over_memory(tensor)
+            elif tensor._base is not None:
+                copies[id(tensor)] = tensor._view_func(copy_of(tensor._base))  # type: ignore[attr-defined]
+            else:
+                copies[id(tensor)] = copy = tensor.clone()
+                copy.data = over_memory(tensor)
+        return copies[id(tensor)]
+
+    return list(map(copy_of, tensors))
 
 
 def runs_kernels_outside_partitions(source: str) -> bool:
@@ -130,7 +199,11 @@ def begin_step() -> None:
 
 def check() -> None:
     support.require_names(
-        ["torch._C:_current_graph_task_id", "torch._dynamo.mutation_guard:GenerationTracker.generation"]
+        [
+            "torch:Tensor._view_func",
+            "torch._C:_current_graph_task_id",
+            "torch._dynamo.mutation_guard:GenerationTracker.generation",
+        ]
     )
     with Watch().compiling():
         pass

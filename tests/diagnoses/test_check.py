@@ -196,3 +196,8 @@ def test_layers_is_refused_where_it_can_cut_nothing(tmp_path):
     transformers.MobileNetV1Config().save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="none of the settings"):
         _ = ce.Workload(tmp_path, layers=2).skeleton
+
+
+def test_a_linked_plan_that_its_backend_cannot_link_is_a_problem():
+    report = check(stack(Plain, Plain), ce.Plan.linked(backend="thunder"))
+    assert ["not linked" in line and "Thunder" in line for line in report.problems] == [True, True]

@@ -43,7 +43,7 @@ class Recorder:
             keep_inference_input_mutations=True,
         )(graph, inputs)
 
-    def cudagraphify(self, code, examples, static, *, is_backward, is_inference, original=None, **_):
+    def cudagraphify(self, code, examples, static, *, is_backward, is_inference, original=None, **options):
         original = original or code.__wrapped__
         seen = Counter()
 
@@ -52,8 +52,13 @@ class Recorder:
             if self.refuses and self.refuses(is_backward):
                 return code(inputs)
             key = tuple(value for value in inputs if isinstance(value, int))
-            given = {value.untyped_storage().data_ptr() for value in inputs if type(value) in PLAIN}
             seen[key] += 1
+            for at, value in enumerate(inputs):
+                # A replay reads copies in the pool, except of inputs whose address is fixed.
+                if seen[key] > 1 and is_inference and self.copies(at, value, static, options):
+                    inputs[at] = torch.empty_strided(value.shape, value.stride(), device=value.device)
+                    self._pool.append(inputs[at].copy_(value))
+            given = {value.untyped_storage().data_ptr() for value in inputs if type(value) in PLAIN}
             self.is_capturing = seen[key] == 2
             outputs = (code if seen[key] <= 2 else original)(inputs)
             self.is_capturing = False
@@ -64,6 +69,10 @@ class Recorder:
             return outputs
 
         return run
+
+    def copies(self, at, value, static, options):
+        is_fixed = at in static or at in options.get("mutated_input_idxs", [at])
+        return not is_fixed and type(value) is torch.Tensor and value.dtype == torch.float32
 
     def _enter_piece(self):
         if self._manager.can_start_new_generation():

@@ -1,7 +1,7 @@
 """The graph of a linked model: each kind of piece is compiled once, and one function calls them in turn."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import groupby
@@ -11,13 +11,21 @@ import torch
 from torch import fx, nn
 
 from compile_explorer.errors import BackendError
-from compile_explorer.runtime.backends import compiler_for, compiler_without_cuda_graphs
+from compile_explorer.runtime.backends import (
+    as_planned,
+    compiler_for,
+    compiler_without_cuda_graphs,
+    uses_cuda_graphs,
+)
 from compile_explorer.runtime.calls import History
+from compile_explorer.runtime.compiling import compiled_graph
 from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
+from compile_explorer.runtime.cuda_graphs import Unrecorded
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.torch_private import compilers, support
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.linking.pieces import CutGraph, Variant
+from compile_explorer.torch_private.linking.signals import Unlinkable
 from compile_explorer.torch_private.linking.tracing import BlockCall
 from compile_explorer.torch_private.linking.twin_guards import getter
 
@@ -76,16 +84,35 @@ class LinkedGraph(CompiledGraph):
 
     def _build(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> Callable[..., Any]:
         whole, cut, pieces = self._parts
-        if not self._is_recorded:
-            compiler = compiler_for(region.settings, self.graph.backend)
-        else:
-            # `CudaGraphed` has checked its names by now.
-            from compile_explorer.torch_private.linking import recording
-
-            recording.require_recordable(whole, self.graph.device)
-            compiler = compiler_without_cuda_graphs(region.settings, self.graph.backend)
+        why_not = self._why_unrecordable(whole, pieces.values(), region)
+        # The call that makes a static cache moves its lengths from the host. The later ones can be recorded.
+        if why_not and not self._skips_marks:
+            raise Unlinkable(why_not)
+        choose = compiler_without_cuda_graphs if self._is_recorded else compiler_for
+        compiler = choose(region.settings, self.graph.backend)
         joined = cut.joined({v: self._compile(compiler, v, *piece, region) for v, piece in pieces.items()})
-        return recording.recorded(joined, self.graph.device) if self._is_recorded else joined.forward
+        if not self._is_recorded:
+            return joined.forward
+        if why_not:
+            return Unrecorded(joined.forward, f"it made a static cache, and {why_not}")
+        from compile_explorer.torch_private.linking import recording
+
+        return recording.recorded(joined, self.graph.device)
+
+    def _why_unrecordable(
+        self, whole: fx.GraphModule, pieces: Iterable[tuple[fx.GraphModule, list[Any]]], region: History
+    ) -> str:
+        """Empty too where no CUDA graph is wanted."""
+        device, settings = self.graph.device, as_planned(region.settings)
+        backend = self.graph.backend if settings is region.settings else settings.backend_name
+        backend = "inductor" if backend == "auto" else backend
+        if device.type not in compiled_graph.RECORDING_DEVICES or not uses_cuda_graphs(settings, backend):
+            return ""
+        if problem := support.why_unusable("linking.recording"):
+            raise Unlinkable(f"its CUDA graph cannot be recorded on torch {torch.__version__} ({problem})")
+        from compile_explorer.torch_private.linking import recording
+
+        return recording.why_unrecordable(whole, pieces, device, inlines_scalars=backend == "inductor")
 
     def _compile(
         self,

@@ -9,6 +9,7 @@ from torch import nn
 
 from compile_explorer.plans.plan import Plan, is_linkable
 from compile_explorer.plans.regions import Region
+from compile_explorer.runtime.backends import as_planned
 from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import NOT_LINKED, RegionStatus
 from compile_explorer.structure.tree import ModuleTree, Node
@@ -80,7 +81,7 @@ def _why_never(plan: Plan, model: Node) -> str:
         return "nvtx=True asks for a range around each block's call."
     if settings.dimensions:
         return "dynamic= names arguments of the blocks, which are no inputs of one graph. dynamic=True can be linked."
-    if settings.backend == "thunder":
+    if as_planned(settings).backend == "thunder":
         return "Thunder compiles a graph only when it runs."
     if problem := support.why_unusable("linking.tracing"):
         return f"Linking does not fit torch {torch.__version__} ({problem})."

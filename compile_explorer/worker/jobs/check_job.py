@@ -12,7 +12,7 @@ from compile_explorer.runtime.status import GraphBreak, RegionStatus
 from compile_explorer.torch_private.measuring.fakes import needs_values
 from compile_explorer.torch_private.measuring.trials import own_shape_history
 from compile_explorer.worker.diagnosing.fake_steps import fake_steps, line_of
-from compile_explorer.worker.diagnosing.tracing_plans import only_tracing, unmarked
+from compile_explorer.worker.diagnosing.tracing_plans import only_tracing
 from compile_explorer.worker.stepping.pairing import MOST_RECOMPILES, Pairing, forget_compiled
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps, rejections_explained
 from compile_explorer.workloads.randomness import own_randomness, seed_step
@@ -51,7 +51,7 @@ class CheckJob:
         forget_compiled(context)
 
         def tell(status: RegionStatus, compiling: bool) -> None:
-            context.emit(RegionUpdate(unmarked(status), compiling))
+            context.emit(RegionUpdate(status, compiling))
 
         with own_shape_history(), Pairing(steps, report=False) as pairing:
             try:
@@ -71,8 +71,8 @@ class CheckJob:
         found = Check(
             plan=self.plan,
             workload=context.subject.describe(),
-            regions={path: unmarked(status) for path, status in regions.items()},
-            loss=loss and unmarked(loss),
+            regions=regions,
+            loss=loss,
             on_fake_tensors=on_fakes,
             needs_values=stopped_at,
             notes=tuple(context.notes),
