@@ -14,7 +14,7 @@ import torch
 
 from compile_explorer.errors import FileError
 from compile_explorer.files import FilePath, read_bytes
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, is_linkable
 from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context, Host, Mailbox
 from compile_explorer.protocol.torch_settings import TorchSettings
@@ -99,5 +99,7 @@ def _with_nvtx(plan: Plan) -> Plan:
     def marked(settings: Settings | None) -> Settings | None:
         return None if settings is None else settings.model_copy(update={"nvtx": True})
 
-    rules = tuple(replace(rule, settings=marked(rule.settings)) for rule in plan.rules)
+    # A range around each block would end the link, and so profile another plan.
+    is_one_graph = plan.is_linked and is_linkable(plan)
+    rules = plan.rules if is_one_graph else tuple(replace(r, settings=marked(r.settings)) for r in plan.rules)
     return replace(plan, rules=rules, function_settings=marked(plan.function_settings))

@@ -15,6 +15,7 @@ from compile_explorer.errors import FileError
 from compile_explorer.trials import nsys
 from compile_explorer.worker.jobs.replay_job import REPEATS
 from tests.planted import waiting_workload
+from tests.toys import stack_workload
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Stands where nsys would, and runs what follows its options.
@@ -45,7 +46,8 @@ def test_a_shell_runs_the_command_on_a_model_from_a_notebook(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("plan", "step"), [(ce.Plan.regional(backend="eager"), ["step", "0", "1", "2"]), (ce.Plan(), ["step"])]
+    ("plan", "step"),
+    [(ce.Plan.regional(backend="eager"), ["step", "0", "1", "2"]), (ce.Plan(), ["step"])],
 )
 def test_the_recorded_steps_have_nvtx_ranges(tmp_path, monkeypatch, plan, step):
     import nvtx
@@ -55,6 +57,18 @@ def test_the_recorded_steps_have_nvtx_ranges(tmp_path, monkeypatch, plan, step):
     ce.nsys_command(waiting_workload(), plan, tmp_path)
     nsys.replay(tmp_path, lambda event: None)
     assert pushed[pushed.index("steady steps") + 1 :] == step * REPEATS
+
+
+def test_a_linked_plan_is_replayed_linked(tmp_path, monkeypatch):
+    import nvtx
+
+    pushed = []
+    monkeypatch.setattr(nvtx, "push_range", pushed.append)
+    monkeypatch.setattr(nvtx, "pop_range", lambda: None)
+    ce.nsys_command(stack_workload(), ce.Plan.linked(backend="eager"), tmp_path)
+    statuses = nsys.replay(tmp_path, lambda event: None).values()
+    assert {(status.ran_compiled, status.notes) for status in statuses} == {(True, ())}
+    assert pushed == ["steady steps", *["step"] * REPEATS]
 
 
 @pytest.mark.gpu

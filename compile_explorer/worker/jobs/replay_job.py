@@ -30,12 +30,15 @@ class ReplayJob:
             context.progress("Compiling")
             pairing.use(self.plan)
             pairing.warm_up()
-            if not pairing.applied.status():
-                steps.around_step = lambda: nvtx_ranges.named_range(nvtx_ranges.STEP)
+            # A plan with NVTX makes the step's range itself.
+            has_ranges = pairing.applied.status() and any(
+                rule.settings and rule.settings.nvtx for rule in self.plan.rules
+            )
             context.progress("Running the recorded steps")
             capture = torch.cuda.profiler.profile() if device.type == "cuda" else nullcontext()
             with capture, nvtx_ranges.named_range("steady steps"):
                 for index in [*range(len(steps.batches))] * REPEATS:
-                    steps.run(index)
+                    with nullcontext() if has_ranges else nvtx_ranges.named_range(nvtx_ranges.STEP):
+                        steps.run(index)
                 synchronize(*steps.subject.devices)
             return pairing.applied.status()
