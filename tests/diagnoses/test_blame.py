@@ -6,12 +6,12 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import TrialError
-from compile_explorer.worker.diagnosing import judging, recording
+from compile_explorer.worker.diagnosing import judging, recording, replaying
 from compile_explorer.worker.jobs.blame_job import BlameJob
 from tests.diagnoses import faults
 from tests.diagnoses.blocks import Plain, Spare, rows, stack, workload
 from tests.diagnoses.faults import scaled, wrong_with
-from tests.models import build, tokens
+from tests.models import DEVICE, build, tokens
 from tests.planted import refusing
 from tests.toys import changing_outputs
 
@@ -203,3 +203,46 @@ def test_the_same_numbers_in_another_dtype_are_a_fault():
     found = blame(model, ce.Plan().compile("1", backend=changing_outputs(torch.Tensor.double)))
     assert found.culprits == ["1"]
     assert "torch.float64" in found.faults["1"].detail
+
+
+@pytest.mark.parametrize("also_draws", [False, True])
+def test_a_kernel_whose_rounding_varies_is_compared_in_training_mode(also_draws):
+    calls = iter(range(10**6))
+
+    @torch.library.custom_op(f"blame::like_atomics_{also_draws}", mutates_args=())
+    def like_atomics(x: torch.Tensor) -> torch.Tensor:
+        moved = torch.rand(x.shape, generator=torch.Generator().manual_seed(next(calls))) < 0.1
+        torch.rand(int(also_draws))
+        return torch.where(moved, x.nextafter(x + 1), x)
+
+    like_atomics.register_fake(torch.empty_like)
+    like_atomics.register_autograd(lambda context, gradient: gradient)
+
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            x = super().forward(x)
+            return like_atomics(torch.tanh(x) if self.training else x)
+
+    def careless(graph, example_inputs):
+        for node in graph.graph.find_nodes(op="call_function", target=torch.tanh):
+            node.target = torch.sin
+        graph.recompile()
+        return graph.forward
+
+    torch.manual_seed(0)
+    job = ce.Workload(
+        nn.Sequential(Noisy(16, 16), Noisy(16, 16)), torch.randn(8, 16), "train", loss=torch.sum
+    )
+    found = ce.blame(job, ce.Plan.regional(backend=careless), in_process=True)
+    assert found.culprits == ["0", "1"]
+    assert judging.WITHOUT_DROPOUT not in found.notes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients_are_drawn_on_the_models_device_and_a_fault_in_them_is_found(dtype):
+    model = stack(Plain, Plain).to(DEVICE, dtype)
+    job = ce.Workload(model, rows().detach().to(DEVICE, dtype), "train", loss=torch.sum)
+    assert ce.blame(job, planted(model, ["1"], scaled(1.5)), in_process=True).culprits == ["1"]
+    drawn = replaying._upstream(torch.empty(1000, device=DEVICE, dtype=dtype), 0)
+    assert (drawn.device.type, drawn.dtype) == (DEVICE, dtype)
+    assert torch.equal(drawn.double(), replaying._upstream(drawn.double(), 0))

@@ -21,6 +21,7 @@ from compile_explorer.worker.stepping.distances import size
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.worker.stepping.steps import GRADIENT
 from compile_explorer.workloads.inputs import describe_inputs
+from compile_explorer.workloads.randomness import generator_states, seed_step
 
 WITHOUT_DROPOUT = "Modules that draw random numbers were compared in eval mode, with graphs built for that."
 _JITTERS = 6
@@ -95,7 +96,7 @@ class Judge:
         """Eager may have been lucky: near a ReLU's zero or a router's tie, the last digit decides much."""
         for seed in range(_JITTERS):
             if suspects:
-                generator = torch.Generator().manual_seed(seed)
+                generator = torch.Generator(self._device).manual_seed(seed)
                 moved = with_arguments_changed(recorded, partial(_jittered, generator))
                 with agreement.rounded_differently(module, self._device, seed):
                     jittered = self._eager(module, moved)
@@ -117,13 +118,24 @@ class Judge:
                 raise
             raise Incomparable(f"It cannot be called outside its model: {summary(error)}") from error
 
+    def _depends_on_seed(self, module: nn.Module, recorded: Recorded) -> bool:
+        """A kernel whose rounding varies from run to run, as with atomic adds, draws no number."""
+        seed_step(0, self._device)
+        undrawn = generator_states(self._device)
+        one = self._eager(module, recorded, 0)
+        if generator_states(self._device) == undrawn:
+            return False
+        again, other = (self._eager(module, recorded, seed) for seed in (0, 1))
+        outputs = {name: tensor for name, tensor in one.items() if not name.startswith(GRADIENT)}
+        if all(_is_same(tensor, again.get(name)) for name, tensor in outputs.items()):
+            return not all(_is_same(tensor, other.get(name)) for name, tensor in outputs.items())
+        return bool(self._outside(outputs, other))
+
     @contextmanager
     def _without_dropout(self, module: nn.Module, recorded: Recorded) -> Iterator[None]:
         """Inductor draws other random numbers than eager."""
         if module not in self._is_random:
-            one, other = (self._eager(module, recorded, seed) for seed in (0, 1))
-            outputs = (name for name in one if not name.startswith(GRADIENT))
-            self._is_random[module] = not all(_is_same(one[name], other.get(name)) for name in outputs)
+            self._is_random[module] = self._depends_on_seed(module, recorded)
         with ExitStack() as stack:
             if self._is_random[module]:
                 self._steps.context.notice(WITHOUT_DROPOUT)
@@ -153,7 +165,7 @@ def _is_as_exact(name: str, exact: Seen, expected: Seen, actual: Seen) -> bool:
 
 def _jittered(generator: torch.Generator, tensor: Tensor) -> Tensor:
     """Toward zero, so that a mask's lowest number stays finite."""
-    noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device)
+    noise = torch.rand(tensor.shape, generator=generator, device=generator.device).to(tensor.device)
     return (tensor * (1 - noise * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
 
 

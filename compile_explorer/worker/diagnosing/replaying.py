@@ -84,8 +84,9 @@ def _writable(tensor: Tensor) -> Tensor:
 
 def _upstream(end: Tensor, seed: int) -> Tensor:
     """Random, since a gradient of ones vanishes in a norm, and the real one may be zero. Exact in every dtype."""
-    whole = torch.randint(-16, 17, end.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-    return (whole / 64).to(end.device, end.dtype)
+    generator = torch.Generator(end.device).manual_seed(seed)
+    whole = torch.randint(-16, 17, end.shape, generator=generator, device=end.device, dtype=torch.int8)
+    return whole.to(end.dtype).div_(64)
 
 
 def _widened(tensor: Tensor) -> Tensor:
