@@ -48,6 +48,8 @@ class Digest:
     rank: int = 0
     ranks: int = 1
     is_final: bool = False
+    host_points: tuple[tuple[int, float], ...] = ()
+    """For those of `points` that a card timed: index, and the host's milliseconds."""
 
     @property
     def main_pace(self) -> Pace | None:
@@ -59,14 +61,15 @@ def digest(recorder: Recorder, latest: int | None = None) -> Digest:
     """Its figures are of the `latest` steps that have ended, by default of all that are kept."""
     steps = recorder.ended_steps(latest)
     ordinary = [step for step in steps if step.is_ordinary]
-    timeline = recorder.timeline
+    timeline, shown = recorder.timeline, _sample(ordinary)
     return Digest(
         name=recorder.name,
         step_count=timeline.count,
         pauses=sum(step.paused for step in steps),
         compile_s=timeline.compile_s,
         paces=_paces(ordinary),
-        points=tuple((s.index, s.ms, s.kind, s.plan) for s in _sample(ordinary)),
+        points=tuple((s.index, s.ms, s.kind, s.plan) for s in shown),
+        host_points=tuple((step.index, step.host_ms) for step in shown if step.is_on_card),
         span=(steps[0].index if steps else 0, max(timeline.count - 1, 0)),
         compiles=tuple(timeline.compiles),
         plans=tuple(PlanUsed(each.number, each.step, repr(each.plan)) for each in tuple(recorder.changes)),

@@ -15,6 +15,7 @@ from torch import nn
 from compile_explorer.errors import ExplorerError
 from compile_explorer.monitoring import own_compiles
 from compile_explorer.monitoring.backwards import Backwards
+from compile_explorer.monitoring.card_clock import CardClock
 from compile_explorer.monitoring.entrances import Entrances
 from compile_explorer.monitoring.guard import log
 from compile_explorer.monitoring.plan_keeper import PlanKeeper
@@ -65,7 +66,7 @@ class Recorder:
             if other.is_for_run == is_for_run and not other.modules.isdisjoint(self.modules):
                 other.name += ", before it was wrapped" * is_for_run
                 other.close()
-        self.timeline, self.backwards = Timeline(), Backwards()
+        self.timeline, self.backwards = Timeline(CardClock(self.model)), Backwards()
         self.recent = None if is_for_run else RecentCalls()
         self.changes: deque[Change] = deque(maxlen=_KEPT_CHANGES)
         self.wanted: Plan | None = None
@@ -102,6 +103,7 @@ class Recorder:
         return self._thread.is_in_call
 
     def ended_steps(self, latest: int | None = None) -> list[Step]:
+        self.timeline.read_card()
         return list(self.timeline.ended)[-(latest or 0) :]
 
     def steps(self) -> list[Step]:
@@ -170,6 +172,7 @@ class Recorder:
                     if self.recent:
                         self.recent.add(step, (module, method), (args, kwargs), began)
                     self.timeline.leave_out(perf_counter() - began)
+                self.timeline.card.enter_call()
         except Exception as error:  # noqa: BLE001 - it is reported
             self._give_up(error)
             return None
@@ -181,8 +184,12 @@ class Recorder:
             return
         self._thread.is_in_call = False
         step, started = entered
-        step.call_ms += 1000 * (perf_counter() - started)
+        if step.device_ms is None:
+            step.call_ms += 1000 * (perf_counter() - started)
         try:
+            if step.is_on_card:
+                with self._lock:
+                    self.timeline.card.leave_call(step)
             if output is not None and torch.is_grad_enabled():
                 self.backwards.expect(output, step)
         except Exception as error:  # noqa: BLE001 - it is reported

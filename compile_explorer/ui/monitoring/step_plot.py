@@ -32,16 +32,19 @@ def draw_steps(axes: Axes, digest: Digest, theme: Theme) -> None:
         width = max(5, len(points) // _LINE_POINTS)
         spans = [points[start : start + width] for start in range(0, len(points), width)]
         middles = [[median(column) for column in zip(*span, strict=True)] for span in spans]
-        label = None if name in named else name
+        label = None if name in named else f"{name} (GPU)" if digest.host_points else name
         axes.plot(*zip(*points, strict=True), marker, color=colour, ms=3.5, alpha=0.55, label=label)
         if name != "eval" or len({kind for kind, _ in runs}) == 1:
             axes.plot(*zip(*middles, strict=True), color=colour, lw=1.4)
         named.add(name)
         highest = max(highest, *(ms for _, ms in middles))
+    if digest.host_points:
+        host = zip(*digest.host_points, strict=True)
+        axes.plot(*host, "_", color=theme.text, ms=3, alpha=0.35, label="host", zorder=1)
     figures.scale(axes.xaxis, axes.set_xlim, first, last + 1, integer=True)
     figures.scale(axes.yaxis, axes.set_ylim, 0, 1.45 * highest)
     _mark(axes, digest, theme)
-    figures.legend_below(axes, theme, columns=4)
+    figures.legend_below(axes, theme, columns=5)
 
 
 def _mark(axes: Axes, digest: Digest, theme: Theme) -> None:
