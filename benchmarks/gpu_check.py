@@ -22,17 +22,22 @@ ROOT = Path(__file__).parents[1]
 STAGE_LIMIT_S = 520
 """It leaves time to start, and to print the table."""
 STAGES = {
-    "1": ["cuda-graph-tests", "regional", "cuda-graphs", "linked-cuda-graphs", "whole-cuda-graphs"],
+    "1": ["cuda-graph-tests", "regional", "cuda-graphs", "linked-cuda-graphs", "monitor", "live"],
     "2": ["decoding", "linked-decoding", "training", "trial-tests"],
-    "3": ["runtime-tests", "whole", "thunder", "eager"],
+    "3": ["runtime-tests", "whole", "whole-cuda-graphs", "thunder", "eager"],
 }
 TESTS = {
-    "cuda-graph-tests": ["tests/runtime/test_cuda_graphs.py"],
+    "cuda-graph-tests": [
+        "tests/runtime/test_cuda_graphs.py",
+        "tests/runtime/test_recorded_steps.py",
+        "tests/monitoring/test_card_clock.py",
+    ],
     "runtime-tests": ["tests/runtime/test_nvtx.py", "tests/runtime/test_thunder.py"],
     "trial-tests": [
         "tests/worker/test_device.py",
         "tests/trials/test_profile.py",
         "tests/trials/test_nsys.py",
+        "tests/diagnoses/test_blame.py::test_gradients_are_drawn_on_the_models_device_and_a_fault_in_them_is_found",
     ],
 }
 PARTS = [part for parts in STAGES.values() for part in parts]

@@ -65,7 +65,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", default="3.12", help="the version on the machine with the card")
     parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
+    parser.add_argument("--unpack", type=Path, metavar="FOLDER", help="for PYTHONPATH, on that machine")
     options = parser.parse_args()
+    if options.unpack:
+        print(f"From the kit: {', '.join(unpack(options.unpack)) or 'nothing'}")
+        return
     if not re.fullmatch(r"3\.\d+", options.python):
         parser.error(f"--python takes a version such as 3.12, not {options.python!r}")
     size = gather(options.python, options.machine)

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import compile_explorer as ce
+from benchmarks import gpu_clocks
 from compile_explorer.results.result_file import result_to_data
 from compile_explorer.runtime.status import NOT_LINKED
 
@@ -73,4 +74,5 @@ def machine() -> dict[str, str]:
 
 if __name__ == "__main__":
     name, output = sys.argv[1:]
-    Path(output).write_text(json.dumps(machine() if name == "machine" else measure(name)), encoding="utf-8")
+    other = {"machine": machine, "monitor": gpu_clocks.monitor, "live": gpu_clocks.live}.get(name)
+    Path(output).write_text(json.dumps(other() if other else measure(name)), encoding="utf-8")

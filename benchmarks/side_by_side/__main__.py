@@ -2,15 +2,19 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks.side_by_side import page
-from benchmarks.side_by_side.cases import CASES
-from benchmarks.side_by_side.contenders import CONTENDERS, LINKED, NESTED, OURS, REST
+from benchmarks.side_by_side.cases import CASES, GPU_CASES
+from benchmarks.side_by_side.contenders import CONTENDERS, LINKED, NESTED, ON_GPU, OURS, REST, TURNS
 from benchmarks.side_by_side.targets import TARGET_CASE, targets
 
 RESULTS = page.ROOT / "docs" / "performance.json"
@@ -27,17 +31,20 @@ def trial(case: str, contender: str, cache: str) -> dict[str, Any]:
     return json.loads(output.read_text())
 
 
-def run_case(case: str, contenders: list[str]) -> dict[str, dict[str, Any]]:
-    results = {}
-    for contender in contenders:
-        if contender == NESTED and case.endswith("generate"):
-            continue  # Generating without a cache is another job.
+def run_case(case: str, contenders: list[str], jobs: int) -> dict[str, dict[str, Any]]:
+    def run(contender: str) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as cache:
-            results[contender] = figures = trial(case, contender, cache)
+            figures = trial(case, contender, cache)
             if (case, contender) == (TARGET_CASE, OURS) and "error" not in figures:
                 figures["warm_first_call_s"] = trial(case, contender, cache)["first_call_s"]
         print(case, page.row(contender, figures), flush=True)
-    return results
+        return figures
+
+    # Generating without a cache is another job.
+    names = [name for name in contenders if not (name == NESTED and case.endswith("generate"))]
+    with tempfile.NamedTemporaryFile() as turns, ThreadPoolExecutor(jobs) as pool:
+        os.environ[TURNS] = turns.name
+        return dict(zip(names, pool.map(run, names), strict=True))
 
 
 def main() -> int:
@@ -49,14 +56,22 @@ def main() -> int:
     parser.add_argument(
         "--quick", action="store_true", help="only print; by default the 24-layer Llama alone"
     )
+    parser.add_argument(
+        "--gpu", action="store_true", help=f"the cases of docs/gpu.md: {', '.join(GPU_CASES)}"
+    )
+    parser.add_argument("--jobs", type=int, default=1, help="contenders that compile at once")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    is_partial = bool(options.cases or options.contenders) and not options.quick
-    results = json.loads(RESULTS.read_text()) if is_partial and RESULTS.exists() else {}
+    usual = [TARGET_CASE] if options.quick else [case for case in CASES if case not in GPU_CASES]
+    cases = options.cases or (GPU_CASES if options.gpu else usual)
+    if not torch.cuda.is_available() and not GPU_CASES.keys().isdisjoint(cases):
+        parser.error("those cases need a CUDA device")
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     measured = {}
-    for case in options.cases or ([TARGET_CASE] if options.quick else CASES):
-        measured[case] = run_case(case, options.contenders or list(CONTENDERS))
+    for case in cases:
+        contenders = options.contenders or (ON_GPU if case in GPU_CASES else list(CONTENDERS))
+        measured[case] = run_case(case, contenders, options.jobs)
         found = results.get(case, {}) | measured[case]
         results[case] = {name: found[name] for name in CONTENDERS if name in found}
         if not options.quick:

@@ -9,8 +9,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from compile_explorer.runtime.backends import default_device
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEW_TOKENS = 8
+NEW_TOKENS, DECODED_TOKENS = 8, 32
 Inputs = dict[str, Any]
 
 
@@ -21,6 +23,10 @@ class Case:
     inputs: Callable[[], Inputs]
     step: Callable[[nn.Module, Inputs], list[Tensor]]
     """Gives what is compared with eager."""
+    mode: str | None = None
+    """Every contender compiles with it."""
+    tolerance: float = 1e-3
+    sampling_s: float = 8
 
 
 @torch.no_grad()
@@ -31,6 +37,13 @@ def forward(model: nn.Module, inputs: Inputs) -> list[Tensor]:
 def generate(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     return [model.generate(**inputs, **lengths, do_sample=False, disable_compile=True)]
+
+
+def decode(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    """The text is dictated, since in bfloat16 the last digit may choose another token."""
+    options = {"max_new_tokens": DECODED_TOKENS, "output_logits": True, "return_dict_in_generate": True}
+    dictation = [lambda tokens, scores: torch.zeros_like(scores)]
+    return [torch.stack(model.generate(**inputs, **options, logits_processor=dictation).logits)]
 
 
 def train(model: nn.Module, inputs: Inputs) -> list[Tensor]:
@@ -52,6 +65,23 @@ def narrow_llama(layers: int) -> nn.Module:
         num_key_value_heads=2,
     )
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def large_llama(is_training: bool = False, **generation: Any) -> nn.Module:
+    """The sizes of Llama 3.2 1B, with random weights."""
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    with default_device():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.generation_config.update(**generation)
+    return model.train(is_training)
 
 
 def pretrained(auto_class: str, name: str) -> Callable[[], nn.Module]:
@@ -100,3 +130,19 @@ CASES = {
         train,
     ),
 }
+_LARGE = {
+    "forward": ("Forward, 1×128 tokens", large_llama, text(1, 128), forward),
+    "decode": (
+        f"{DECODED_TOKENS} tokens after 128, static cache",
+        partial(large_llama, cache_implementation="static", disable_compile=True),
+        text(1, 128),
+        decode,
+    ),
+    "train": ("Training, 1×512 tokens", partial(large_llama, is_training=True), text(1, 512), train),
+}
+GPU_CASES = {
+    f"1b-{name}{'-graphs' * bool(mode)}": Case(*parts, mode=mode, tolerance=0.1, sampling_s=3)
+    for name, parts in _LARGE.items()
+    for mode in (None, "reduce-overhead")
+}
+CASES |= GPU_CASES

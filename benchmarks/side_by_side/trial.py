@@ -1,6 +1,7 @@
 """One contender on one case, in this process. Arguments: case, contender, cache folder, file for the figures."""
 
 import copy
+import fcntl
 import inspect
 import json
 import os
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 from types import CodeType, FrameType
-from typing import Any
+from typing import IO, Any
 from unittest.mock import patch
 
 import accelerate
@@ -24,21 +25,22 @@ from torch._inductor.utils import fresh_cache
 import compile_explorer as ce
 from benchmarks.outputs import is_close
 from benchmarks.side_by_side.cases import CASES
-from benchmarks.side_by_side.contenders import CONTENDERS, NESTED
+from benchmarks.side_by_side.contenders import CONTENDERS, NESTED, TURNS
 from compile_explorer.results.events import Sample
 from compile_explorer.results.statistics import FEWEST_PAIRS, paired_speedup
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.runtime.status import NOT_LINKED
 from compile_explorer.torch_private.dynamo import frames
 from compile_explorer.worker.stepping.toolchain import compile_a_block
-from compile_explorer.workloads.clocks import Stopwatch
+from compile_explorer.workloads.clocks import Stopwatch, synchronize
 
-SAMPLING_S = 8
 MOST_PAIRS = 200
-TOLERANCE = 1e-3
+STEPS_BEFORE_TIMING = 3
+"""CUDA graphs are recorded in these."""
 
 
-def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
+def run(case_name: str, contender: str, cache_folder: str, turns: IO[str]) -> dict[str, Any]:
+    fcntl.flock(turns, fcntl.LOCK_SH)
     case, device = CASES[case_name], default_device()
     torch.manual_seed(0)
     # Both sides are copies: weights that are mapped from a checkpoint's file run at another pace.
@@ -55,6 +57,8 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
     if contender != "eager":
         compile_a_block(ce.Plan.full(), device)
 
+    is_near = partial(is_close, tolerance=case.tolerance)
+
     def timed_ms(which: nn.Module) -> float:
         stopwatch = Stopwatch(device)
         case.step(which, inputs)
@@ -63,17 +67,23 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
     # `fresh_cache` empties the caches in memory. The folder that it makes is swapped for the given one.
     with fresh_cache(), _cache_in(cache_folder):
         stopwatch = Stopwatch(device)
-        model = CONTENDERS[contender][1](model, layers)
+        model = CONTENDERS[contender][1](model, layers, case.mode)
         actual = case.step(model, inputs)
         first_call_s = stopwatch.read_ms() / 1000
         # A linked plan that has stepped aside would pass for a regional one.
         statuses = applied.status().values() if (applied := ce.applied_to(model)) else ()
-        if reasons := [note for status in statuses for note in status.notes if note.startswith(NOT_LINKED)]:
+        reasons = [note for status in statuses for note in status.notes if note.startswith(NOT_LINKED)]
+        if reasons:
             raise RuntimeError(reasons[0])
-        is_equal = all(map(partial(is_close, tolerance=TOLERANCE), actual, expected))
+        is_equal = all(map(is_near, actual, expected))
+        del actual, expected
+        for _ in range(STEPS_BEFORE_TIMING):
+            is_equal &= all(map(is_near, case.step(model, inputs), case.step(twin, inputs)))
         eager_calls = _eager_calls(lambda: case.step(model, inputs), layer_code)
+        synchronize(device)
+        fcntl.flock(turns, fcntl.LOCK_EX)
         samples: list[Sample] = []
-        deadline, order = time.monotonic() + SAMPLING_S, random.Random(0)
+        deadline, order = time.monotonic() + case.sampling_s, random.Random(0)
         while len(samples) < FEWEST_PAIRS or (time.monotonic() < deadline and len(samples) < MOST_PAIRS):
             times = {which: timed_ms(which) for which in order.sample([twin, model], 2)}
             samples.append(Sample(len(samples), eager_ms=times[twin], plan_ms=times[model]))
@@ -82,6 +92,7 @@ def run(case_name: str, contender: str, cache_folder: str) -> dict[str, Any]:
         "machine": _machine(),
         "first_call_s": first_call_s,
         "step_ms": median(sample.plan_ms for sample in samples),
+        "eager_ms": median(sample.eager_ms for sample in samples),
         "speedup": speedup.estimate,
         "interval": [speedup.low, speedup.high],
         "layers": len(layers),
@@ -126,4 +137,5 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     *arguments, output = sys.argv[1:]
-    Path(output).write_text(json.dumps(run(*arguments)))
+    with Path(os.environ.get(TURNS, f"{output}.lock")).open("a") as turns:
+        Path(output).write_text(json.dumps(run(*arguments, turns)))
