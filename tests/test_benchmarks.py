@@ -119,3 +119,16 @@ def test_the_page_keeps_its_own_text_between_the_parts_that_are_rewritten(tmp_pa
     figures, misses = path.read_text(encoding="utf-8").split("## Method")
     assert page.table(results) in figures
     assert page.misses(results) in misses
+
+
+def test_the_table_for_a_gpu_hides_no_failure_wrong_output_or_eager_layer(tmp_path, monkeypatch):
+    good = {"first_call_s": 2, "step_ms": 5, "eager_ms": 9, "is_equal": True, "machine": "a card"}
+    good |= {"layers": 16, "layers_compiled": 16, "calls": 16, "calls_compiled": 16}
+    half = good | {"layers_compiled": 8, "calls_compiled": 8}
+    found = {"ours": good, "linked": good | {"is_equal": False}, "accelerate": half, "whole": {"error": "no"}}
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs" / "gpu.md").write_text("<!-- make bench: figures -->\n<!-- make bench: end -->\n")
+    monkeypatch.setattr(page, "ROOT", tmp_path)
+    page.write_gpu({"1b-forward": found})
+    row = "| 9.0 ms | 2.0 s, 5.0 ms | 2.0 s, **outputs differ** | 2.0 s, 5.0 ms (8 of 16 layers) | failed |"
+    assert row in (tmp_path / "docs" / "gpu.md").read_text(encoding="utf-8")

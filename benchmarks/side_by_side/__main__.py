@@ -76,7 +76,7 @@ def main() -> int:
         results[case] = {name: found[name] for name in CONTENDERS if name in found}
         if not options.quick:
             RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-            page.write(results)
+            (page.write_gpu if case in GPU_CASES else page.write)(results)
     print(*targets(measured), sep="\n")
     ours = [
         figures[name] for figures in measured.values() for name in (OURS, REST, LINKED) if name in figures

@@ -1,13 +1,14 @@
-"""The figure, the table and the misses of docs/performance.md."""
+"""The figure, the table and the misses of docs/performance.md, and the table of docs/gpu.md."""
 
 import re
 from pathlib import Path
+from statistics import median
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from benchmarks.side_by_side.cases import CASES
-from benchmarks.side_by_side.contenders import ACCELERATE, CONTENDERS, LINKED, OURS, REST, WHOLE
+from benchmarks.side_by_side.cases import CASES, GPU_CASES
+from benchmarks.side_by_side.contenders import ACCELERATE, CONTENDERS, LINKED, ON_GPU, OURS, REST, WHOLE
 from benchmarks.side_by_side.targets import TARGET_CASE, Figures, Results, targets
 
 ROOT = Path(__file__).parents[2]
@@ -60,17 +61,41 @@ def write(results: Results) -> None:
     shown = [results[case].get(name, {}) for case in _SHOWN_CASES if case in results for name in _MARKERS]
     machines = " and on ".join(dict.fromkeys(figures["machine"] for figures in shown if "machine" in figures))
     picture = "![First call against step speed](images/performance.png)"
-    parts = {
-        "figures": f"{picture}\n\n{table(results)}\n\nMeasured on {machines}.",
-        "misses": misses(results),
-    }
-    page = ROOT / "docs" / "performance.md"
+    on_cpu = {case: found for case, found in results.items() if case not in GPU_CASES}
+    figures = f"{picture}\n\n{table(results)}\n\nMeasured on {machines}."
+    _rewrite("performance.md", figures=figures, misses=misses(on_cpu))
+    _figure(results).savefig(ROOT / "docs" / "images" / "performance.png", dpi=110)
+
+
+def write_gpu(results: Results) -> None:
+    cases = {case: results[case] for case in GPU_CASES if case in results}
+    lines = [f"| | Eager step | {' | '.join(CONTENDERS[name][0] for name in ON_GPU)} |", f"|---|{'--:|' * 5}"]
+    for case, found in cases.items():
+        eager = [figures["eager_ms"] for figures in found.values() if "eager_ms" in figures]
+        title = CASES[case].title + ", CUDA graphs" * bool(CASES[case].mode)
+        cells = [f"{median(eager):.1f} ms" if eager else "", *(_gpu_cell(found.get(name)) for name in ON_GPU)]
+        lines.append(f"| {title} | {' | '.join(cells)} |")
+    machines = {figures.get("machine"): None for found in cases.values() for figures in found.values()}
+    lines += ["", f"Measured on {' and on '.join(filter(None, machines))}."]
+    _rewrite("gpu.md", figures="\n".join(lines))
+
+
+def _rewrite(name: str, **parts: str) -> None:
+    page = ROOT / "docs" / name
     text = page.read_text(encoding="utf-8")
-    for name, part in parts.items():
-        between = rf"(?<=<!-- make bench: {name} -->\n).*?(?=<!-- make bench: end -->)"
+    for label, part in parts.items():
+        between = rf"(?<=<!-- make bench: {label} -->\n).*?(?=<!-- make bench: end -->)"
         text = re.sub(between, lambda _, part=part: f"{part}\n", text, count=1, flags=re.DOTALL)
     page.write_text(text, encoding="utf-8")
-    _figure(results).savefig(ROOT / "docs" / "images" / "performance.png", dpi=110)
+
+
+def _gpu_cell(figures: Figures | None) -> str:
+    if figures is None or "error" in figures:
+        return "failed" if figures else "not measured"
+    step = f"{figures['step_ms']:.1f} ms" if figures["is_equal"] else "**outputs differ**"
+    is_partly_eager = 2 * figures["calls_compiled"] <= figures["calls"]
+    layers = f" ({figures['layers_compiled']} of {figures['layers']} layers)" * is_partly_eager
+    return f"{figures['first_call_s']:.1f} s, {step}{layers}"
 
 
 def _cells(figures: Figures) -> str:

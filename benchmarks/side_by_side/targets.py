@@ -20,6 +20,7 @@ _BY_CASE = {
         (LINKED, WHOLE): ([3], [0.92, 1]),
         (LINKED, REST): ([], [1]),
     },
+    "1b-forward-graphs": {(LINKED, ACCELERATE): ([1], []), (LINKED, WHOLE): ([], [0.92, 1])},
     "llama-80": {(LINKED, WHOLE): ([5], [0.92, 1]), (LINKED, REST): ([], [1])},
 }
 
