@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compile_explorer.errors import BackendError
 from compile_explorer.runtime.status import CudaGraphs
-from compile_explorer.torch_private import support
+from compile_explorer.torch_private import checkpoints, modes, support
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.trees import storage_addresses
 
@@ -33,6 +34,8 @@ class _Step(threading.local):
 
 
 _step = _Step()
+_awaiting_backward: "WeakKeyDictionary[Any, tuple[torch.device, list[Tensor]]]" = WeakKeyDictionary()
+"""The autograd nodes whose saved tensors lie in a device's pool, with the weights, which do not."""
 
 
 @contextmanager
@@ -117,6 +120,7 @@ class CudaGraphed:
         self._watch = cuda_graphs.Watch()
         with self._watch.compiling():
             self._graph = compile_graph()
+        self._device = torch.device("cpu")
         self._pooled: list[list[int]] | None = None
         """The positions of the outputs that are in the pool, grouped by the memory that they share."""
         if isinstance(self._graph, Unrecorded):
@@ -128,15 +132,23 @@ class CudaGraphed:
         if not _step.has_begun:
             _step.has_begun = _step.is_open
             self._begin_step()
+        if _awaiting_backward:
+            _protect_saved_tensors()
         outputs = list(self._graph(*inputs))
         usage.add(self._watch, is_backward=False)
         if self._pooled is None:
+            devices = [value.device for value in (*inputs, *outputs) if isinstance(value, Tensor)]
+            self._device = next((device for device in devices if device.type != "cpu"), self._device)
             self._pooled = _pooled_positions(outputs, inputs)
         if _step.held == []:
             pooled = (outputs[first] for first, *_ in self._pooled if outputs[first].numel())
             _step.held += sorted(pooled, key=Tensor.numel)[:1]
         if node := _backward_node(outputs, inputs):
-            node.register_hook(partial(_after_backward, self._watch, usage))
+            node.register_prehook(_protect_saved_tensors)
+            node.register_hook(partial(_after_backward, ref(node), self._watch, usage))
+            if not checkpoints.saves_tensors_through_hooks():
+                weights: list[Tensor] = [value for value in inputs if isinstance(value, nn.Parameter)]
+                _awaiting_backward[node] = self._device, weights
         for positions in self._pooled:
             for at, copy in zip(positions, self._copied([outputs[at] for at in positions]), strict=True):
                 outputs[at] = copy
@@ -152,9 +164,22 @@ def _pooled_positions(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[lis
     return list(groups.values())
 
 
+def _protect_saved_tensors(*_: Any) -> None:
+    """Torch takes any backward for the end of a step, though others may still be due, as in a GAN."""
+    from compile_explorer.torch_private import cuda_graphs
+
+    devices = {device for device, _ in list(_awaiting_backward.values())}
+    if reused := set(filter(cuda_graphs.will_reuse_pool, devices)):
+        for node, (device, weights) in list(_awaiting_backward.items()):
+            if device in reused and _awaiting_backward.pop(node, None):
+                cuda_graphs.copy_saved_tensors(node, kept=storage_addresses(weights))
+
+
 def _after_backward(
-    watch: "Watch", usage: Usage, gradients: Sequence[Tensor | None], _: Any
+    node: "ref[Any]", watch: "Watch", usage: Usage, gradients: Sequence[Tensor | None], _: Any
 ) -> tuple[Tensor | None, ...]:
+    if not modes.backward_keeps_graph():
+        _awaiting_backward.pop(node(), None)
     usage.add(watch, is_backward=True)
     return tuple(None if gradient is None else gradient.clone() for gradient in gradients)
 

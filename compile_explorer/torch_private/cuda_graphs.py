@@ -18,10 +18,11 @@ import torch
 from torch import SymInt, Tensor
 from torch._dynamo.mutation_guard import GenerationTracker
 from torch._inductor import compile_fx, cudagraph_trees, cudagraph_utils, output_code
-from torch._inductor.utils import align_inputs_from_check_idxs
+from torch._inductor.utils import align_inputs_from_check_idxs, clone_preserve_strides
 from torch.utils._ordered_set import OrderedSet
 
 from compile_explorer.torch_private import support
+from compile_explorer.torch_private.trees import storage_addresses
 
 Outcome = Literal["replayed", "recorded", "ran"]
 _KERNEL_CALLS = ("triton_", "cpp_fused", "extern_kernels.", "torch.ops.")
@@ -197,10 +198,32 @@ def begin_step() -> None:
         GenerationTracker.generation += 1
 
 
+def will_reuse_pool(device: torch.device) -> bool:
+    """Whether torch takes the next CUDA graph for the start of a step, and so lets it overwrite earlier outputs."""
+    manager = cudagraph_trees.get_manager(device.index or 0, create_if_none_exists=False)
+    return manager is not None and manager.can_start_new_generation()
+
+
+def copy_saved_tensors(node: Any, kept: set[int]) -> None:
+    """Gives the backward of a compiled graph its own copies of what the forward saved, but for the storages `kept`."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor if storage_addresses([tensor]) <= kept else clone_preserve_strides(tensor.detach())
+
+    for saved in node._raw_saved_tensors:
+        # Without hooks, autograd goes on checking that nobody writes to a weight.
+        if saved.data is not None and not storage_addresses([saved.data]) <= kept:
+            saved.register_hooks(copied, lambda tensor: tensor)
+    node._tensors_no_vc_check = list(map(copied, node._tensors_no_vc_check))
+
+
 def check() -> None:
     support.require_names(
         [
             "torch:Tensor._view_func",
+            "torch:_C._autograd.SavedTensor.data",
+            "torch._inductor.cudagraph_trees:CUDAGraphTreeManager.can_start_new_generation",
+            "torch._inductor.cudagraph_trees:get_manager",
             "torch._C:_current_graph_task_id",
             "torch._dynamo.mutation_guard:GenerationTracker.generation",
         ]

@@ -93,6 +93,7 @@ def install(monkeypatch):
     )
     monkeypatch.setattr(compiled_graph, "RECORDING_DEVICES", ("cpu",))
     monkeypatch.setattr(cudagraph_trees, "cudagraphify_impl", recorder.cudagraphify)
+    monkeypatch.setattr(cudagraph_trees, "get_manager", lambda *_, **__: recorder._manager)
     monkeypatch.setattr(cudagraph_trees.MarkStepBox, "mark_step_counter", 0)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: recorder.is_capturing)
     return recorder

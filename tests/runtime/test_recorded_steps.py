@@ -7,13 +7,14 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers import StaticCache
 
 import compile_explorer as ce
 from compile_explorer.runtime.compiling import compiled_graph
 from compile_explorer.torch_private import cuda_graphs
 from tests.models import DEVICE, build, tokens
-from tests.runtime.blocks import Block, Stack, gradients, rows, stack
+from tests.runtime.blocks import Block, Gated, Stack, gradients, rows, stack
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 STEPS = 5
@@ -88,6 +89,45 @@ def test_outputs_that_share_memory_go_on_sharing_it(recording, preset, with_grad
     model, twin = (Returning(lambda x, y: (y, y[1:, 2])).to(DEVICE) for _ in range(2))
     ce.apply(model, preset(**recording))
     assert_close(run(model), run(twin), **CLOSE)
+
+
+def adversarial(first, second, x):
+    made = first(x)
+    second(made.detach()).square().sum().backward()
+    second(made).square().sum().backward()
+
+
+def one_backward_after_the_other(first, second, x):
+    losses = [first(x).square().sum(), first(x * 2).square().sum()]
+    losses[0].backward()
+    torch.compile(torch.sin, backend="eager")(x)  # Any compiled call may begin a step for torch.
+    losses[1].backward()
+
+
+def retained(first, second, x):
+    loss = first(x).square().sum()
+    loss.backward(retain_graph=True)
+    with torch.no_grad():
+        first(x + 1)
+    loss.backward()
+
+
+def checkpointed(first, second, x):
+    made = checkpoint(first, x.requires_grad_(), use_reentrant=False)
+    second(made.detach()).square().sum().backward()
+    second(made).square().sum().backward()
+
+
+@pytest.mark.parametrize("program", [adversarial, one_backward_after_the_other, retained, checkpointed])
+@pytest.mark.parametrize("preset", [ce.Plan.regional, ce.Plan.full])
+def test_a_backward_that_comes_after_another_finds_what_its_forward_saved(recording, preset, program):
+    eager, planned = ([stack(Gated).to(DEVICE) for _ in range(2)] for _ in range(2))
+    applied = [ce.apply(model, preset(**recording)) for model in planned]
+    for models in (eager, planned):
+        for batch in batches():
+            program(*models, batch / 4)
+    assert_close(*([gradients(model) for model in models] for models in (planned, eager)), **CLOSE)
+    assert first(applied[0]).ran_compiled
 
 
 @torch.library.custom_op("recorded_steps::on_host", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
