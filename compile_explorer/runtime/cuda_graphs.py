@@ -171,7 +171,8 @@ def _protect_saved_tensors(*_: Any) -> None:
     devices = {device for device, _ in list(_awaiting_backward.values())}
     if reused := set(filter(cuda_graphs.will_reuse_pool, devices)):
         for node, (device, weights) in list(_awaiting_backward.items()):
-            if device in reused and _awaiting_backward.pop(node, None):
+            if device in reused:
+                del _awaiting_backward[node]
                 cuda_graphs.copy_saved_tensors(node, kept=storage_addresses(weights))
 
 
