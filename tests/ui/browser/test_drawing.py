@@ -36,11 +36,13 @@ display(place)
 import PIL.Image; PIL.Image.new("RGB", (9, 9))""",
     )
     expect(explorer.get_by_text("Plan time")).to_be_visible()
-    tree, plot = (explorer.locator(part).bounding_box() for part in (".ce-tree", ".ce-figure-latency"))
-    assert plot["x"] >= tree["x"] + tree["width"]
-    # A trial's warnings depend on the machine, and stand above the plots.
-    warnings = sum(note.bounding_box()["height"] for note in explorer.locator(".ce-results .ce-note").all())
-    assert plot["y"] + plot["height"] - explorer.bounding_box()["y"] - warnings < 800
+    parts = (".ce-columns", ".ce-tree", ".ce-tabs", ".ce-figure-compile", ".ce-figure-latency")
+    columns, tree, tabs, *plots = (explorer.locator(part).bounding_box() for part in parts)
+    assert tabs["y"] == pytest.approx(tree["y"], abs=1)
+    for plot in plots:
+        assert tree["x"] + tree["width"] <= plot["x"] <= columns["x"] + columns["width"] + 1 - plot["width"]
+    # Together they leave half of a laptop's window to the text, whose height depends on fonts and on warnings.
+    assert plots[1]["y"] + plots[1]["height"] - plots[0]["y"] < 420
     # Only the explorer's own picture is hidden.
     expect(jupyter.page.locator(".jp-Cell").first.locator(".jp-RenderedImage img")).to_be_visible()
 
