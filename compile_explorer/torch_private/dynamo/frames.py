@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from traceback import FrameSummary
 from types import CodeType, FunctionType
@@ -46,6 +46,11 @@ _DYNAMO_SETTINGS = {
     # Code loaded from Dynamo's precompile cache would bypass the frame callback, and so the status.
     "caching_precompile": False,
 }
+_OTHER_SETTINGS = (
+    *("allow_empty_graphs", "optimize_ddp", "skip_fwd_side_effects_in_bwd_under_checkpoint"),
+    *("disable", "fail_on_recompile_limit_hit"),
+)
+"""Those that only some frames set, or that we only read."""
 
 
 class RecompileError(CompileError, exc.RecompileError):
@@ -95,7 +100,7 @@ class Frame:
         }
         self.breaks.clear()
         with (
-            _dynamo_settings(settings),
+            torch._dynamo.config.patch(settings),
             backward.compiled_with_forward(),
             module_keys.guarded_by_identity(),
             recording_breaks(self.breaks),
@@ -137,14 +142,38 @@ def check() -> None:
             "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break",
             "torch._dynamo.trace_rules:check",
             "torch._guards:TracingContext.get_traced_code",
+            "torch._C._dynamo.eval_frame:set_guard_complete_hook",
+            *(f"torch._dynamo:config.{name}" for name in (*_DYNAMO_SETTINGS, *_OTHER_SETTINGS)),
         ]
     )
+    if "gb_type" not in inspect.signature(exc.Unsupported).parameters:
+        raise LookupError("a graph break no longer tells its kind")
+    if not why_dynamo_is_off():
+        _check_context()
     _eager_once(FrameAction.SKIP)
     modes.why_eager()
     modes.stance()
     checkpoints.innermost()
     with backward.compiled_with_forward():
         pass
+
+
+def _check_context() -> None:
+    """`optimize` sets these attributes and removes this hook, which would do nothing if torch had renamed them."""
+    context = _context("eager", dynamic=True)
+    found = {*vars(context), *(hook.__name__ for hook in context.enter_exit_hooks)}
+    if missing := sorted({"callback", "fullgraph", "call_on_enter", "change"} - found):
+        raise LookupError(f"Dynamo's context around a compiled call has no {missing[0]}")
+
+
+def _context(backend: Callable[..., Any] | str, **keywords: Any) -> Any:
+    if (
+        torch.__version__ >= (2, 13)
+        or "isolate_recompiles" in inspect.signature(eval_frame._optimize).parameters
+    ):
+        keywords["isolate_recompiles"] = True
+    with torch._dynamo.config.patch(caching_precompile=False):
+        return torch._dynamo.optimize(backend, **keywords)
 
 
 def optimize(
@@ -161,12 +190,8 @@ def optimize(
 
     `is_a_step`: whether each call counts as a new step for CUDA graphs, as it does under `torch.compile`.
     """
-    keywords = {"nopython": fullgraph, "dynamic": dynamic, "guard_filter_fn": guard_filter}
-    if "isolate_recompiles" in inspect.signature(eval_frame._optimize).parameters:
-        keywords["isolate_recompiles"] = True
-    with _dynamo_settings({"caching_precompile": False}):
-        context: Any = torch._dynamo.optimize(backend, **keywords)
-    if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE=1
+    context = _context(backend, nopython=fullgraph, dynamic=dynamic, guard_filter_fn=guard_filter)
+    if why_dynamo_is_off() and not hasattr(context, "callback"):
         return Optimized(function, function)
     convert = context.callback
     for hook in [] if is_a_step else _take_hooks(context, "call_on_enter"):
@@ -221,8 +246,12 @@ def why_dynamo_is_off() -> str | None:
 
 
 def is_set(setting: str) -> bool:
-    """Whether the user has switched on this setting of `torch._dynamo.config`."""
-    return bool(getattr(torch._dynamo.config, setting, False))
+    """Whether the user has switched on this setting of `torch._dynamo.config`, or guard collectives."""
+    if setting == "enable_guard_collectives":  # Torch keeps only their hook, and has no way just to read it.
+        hook = c_eval_frame.set_guard_complete_hook(None)
+        c_eval_frame.set_guard_complete_hook(hook)
+        return hook is not None
+    return bool(getattr(torch._dynamo.config, setting))
 
 
 def never_compile(function: Callable[..., Any], callees_too: bool = True) -> None:
@@ -255,12 +284,6 @@ def as_break(error: BaseException) -> Break | None:
 def _break(error: Any) -> Break:
     stack = getattr(error, "real_stack", None) or torch._guards.TracingContext.extract_stack()
     return Break(list(stack), getattr(error, "gb_type", ""), str(getattr(error, "msg", error)))
-
-
-def _dynamo_settings(settings: Mapping[str, Any]) -> AbstractContextManager[Any]:
-    """A setting that a newer torch has dropped is one that it no longer needs."""
-    config = torch._dynamo.config
-    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})  # type: ignore[no-any-return]
 
 
 def _eager_once(callees: Any) -> ConvertFrameReturn:
