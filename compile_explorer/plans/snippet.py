@@ -23,8 +23,16 @@ _TORCH_RECOMPILE_LIMIT = 8
 _NOT_LINKED = "Plain PyTorch cannot link blocks into one graph, so this compiles each of them as a region."
 
 _OWN_FRAME = """\
-# Module.compile misses stock layers, sharded ones and a model inside PEFT, so this replaces forward.
-# Unlike under ce.apply, a later copy or pickle of the model is not independent: make it before this."""
+
+def compile_forward(module, **settings):
+    # Module.compile misses stock layers, sharded ones and a model inside PEFT, so this replaces forward.
+    def eager_state():  # Or a copy of the module would run this one's weights.
+        state = type(module).__getstate__(module)
+        return {name: state[name] for name in state if name not in ("forward", "__getstate__")} | own
+
+    own = {"forward": module.forward} if "forward" in vars(module) else {}
+    module.forward, module.__getstate__ = torch.compile(module.forward, **settings), eager_state
+"""
 
 _IMPORT_NVTX_TRANSFORM = """\
 from thunder.dev_utils.nvtx_profile_transform import NvtxProfileTransform
@@ -55,6 +63,7 @@ def plain_pytorch(model: Model | ModuleTree, plan: Plan) -> str:
     for region in regions:
         for node in (region.node, *entered_parts(tree, region.node)):
             groups[region.settings, _needs_own_frame(node, tree)].append(node.path)
+    blocks += [_OWN_FRAME] * any(own_frame for _, own_frame in groups)
     for (settings, own_frame), paths in groups.items():
         blocks.append(_compile_block(paths, lookup, _arguments(settings), own_frame))
     if plan.function_settings:
@@ -160,13 +169,11 @@ def _compile_block(paths: list[str], lookup: str, arguments: list[str], own_fram
         )
     module = "model" if paths == [""] else lookup.format(path)
     if own_frame:
-        lines.insert(0, _OWN_FRAME)
-        call = f"torch.compile({', '.join(['module.forward', *arguments])})"
-        body = [f"module = {module}", f"module.forward = {call}"]
+        call = f"compile_forward({', '.join([module, *arguments])})"
     else:
-        body = [f"{module}.compile({', '.join(arguments)})"]
+        call = f"{module}.compile({', '.join(arguments)})"
     lines += [f"{'    ' * depth}{header}:" for depth, header in enumerate(headers)]
-    return "\n".join(lines + ["    " * len(headers) + line for line in body])
+    return "\n".join([*lines, "    " * len(headers) + call])
 
 
 def _arguments(settings: Settings) -> list[str]:

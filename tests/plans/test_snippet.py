@@ -1,6 +1,8 @@
 """Every snippet here is run, and what it compiles is compared with what ce.apply compiles."""
 
 import ast
+import copy
+import pickle
 import subprocess
 import sys
 
@@ -100,6 +102,19 @@ def test_stock_transformer_layers(recorder):
     assert ran == ["layers.0", "layers.1", "layers.2"]
 
 
+def test_a_later_copy_or_pickle_runs_its_own_weights(recorder):
+    model, plan = nn.Sequential(linear(), linear()), ce.Plan.regional(backend="recorder")
+    run(plan, model)
+    expected = model(torch.ones(4))
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        nn.init.zeros_(other[1].weight), nn.init.zeros_(other[1].bias)
+        assert not other(torch.ones(4)).any()
+    assert ce.Plan.from_model(model) == plan
+    with ce.apply(model, plan):
+        assert torch.equal(copy.deepcopy(model)(torch.ones(4)), expected)
+    assert torch.equal(model(torch.ones(4)), expected)
+
+
 def test_names_stay_data(recorder):
     names = ["a'\"b", "{x}", "x\nraise SystemExit", "<img src=x>", "\\", '")#', "é*[0]"]
     model = Block({name: nn.ModuleList([linear(), linear()]) for name in names})
@@ -145,7 +160,7 @@ print(len(splits[0][0].thunder_compiled_fns), "compile_explorer" in sys.modules)
 def test_the_code_does_not_grow_with_depth_and_imports_only_torch():
     plan = ce.Plan().compile("@repeated, @rest").eager("model.layers[::2].self_attn")
     shallow, deep = (plan.to_code(skeleton("llama", num_hidden_layers=depth)) for depth in (10, 80))
-    assert len(deep.splitlines()) == len(shallow.splitlines()) < 35
+    assert len(deep.splitlines()) == len(shallow.splitlines()) < 45
     imports = [node for node in ast.walk(ast.parse(deep)) if isinstance(node, ast.Import | ast.ImportFrom)]
     assert list(map(ast.unparse, imports)) == ["import torch"]
 
