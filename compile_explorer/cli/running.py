@@ -2,11 +2,10 @@
 
 import os
 import shlex
-import signal
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
@@ -14,6 +13,7 @@ from compile_explorer.cli import options as o
 from compile_explorer.cli import script
 from compile_explorer.cli.answers import Exit
 from compile_explorer.cli.models import load_plan, plan_settings
+from compile_explorer.cli.termination import Termination
 from compile_explorer.errors import ExplorerError, PlanError
 from compile_explorer.plans.plan import Plan
 
@@ -56,10 +56,11 @@ def run(
             print(f"error: {error}", file=sys.stderr)
             raise typer.Exit(Exit.BAD_INPUT) from None
         script.become_main()
-        watch.report_on_termination()
+        termination = stack.enter_context(Termination(lambda: watch.finish(SystemExit("SIGTERM"), False)))
         ending = script.run(target, is_module)
         is_clean = ending is None or (isinstance(ending, SystemExit) and ending.code in (None, 0))
-        code = watch.finish(None if is_clean else ending, strict)
+        with termination.postponed():
+            code = watch.finish(None if is_clean else ending, strict)
     if is_clean:
         raise typer.Exit(code)
     if isinstance(ending, SystemExit):
@@ -74,24 +75,11 @@ class _Watch:
         self.discovery = Discovery(plan)
         self._report = report and report.absolute()  # The script may change its folder.
         self._title, self._process = title, os.getpid()
-        self._is_finishing = False
-
-    def report_on_termination(self) -> None:
-        """As by a scheduler, or by torchrun when another rank has failed. The script may set its own handler."""
-
-        def terminate(number: int, _: object) -> None:
-            if not self._is_finishing:
-                self.finish(SystemExit("SIGTERM"), strict=False)
-                _die_of(number)
-
-        if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, terminate)
 
     def finish(self, failure: BaseException | None, strict: bool) -> Exit:
         """Prints the summary, and writes the report."""
         if os.getpid() != self._process:  # A fork of the script's.
             return Exit.OK
-        self._is_finishing = True
         from compile_explorer.monitoring.own_compiles import function_statuses
         from compile_explorer.ui.monitoring import report, words
 
@@ -118,9 +106,3 @@ class _Watch:
         if stream := sys.__stderr__:
             print("".join(f"[compile-explorer] {line}\n" for line in lines), end="", file=stream, flush=True)
         return Exit.BAD_INPUT if errors else Exit.UNFIT if unfit else Exit.OK
-
-
-def _die_of(number: int) -> NoReturn:
-    signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
-    raise SystemExit(128 + number)
