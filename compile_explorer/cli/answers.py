@@ -13,8 +13,9 @@ from typing import Any
 
 import typer
 
-from compile_explorer.errors import CompileError, ExplorerError, ExplorerWarning, TrialError
-from compile_explorer.files import FilePath
+from compile_explorer.errors import CompileError, ExplorerError, ExplorerWarning, FileError, TrialError
+from compile_explorer.file_kinds import Kind, require_writable
+from compile_explorer.files import as_path
 
 
 class Exit(IntEnum):
@@ -31,8 +32,18 @@ class Answer:
     text: str
     data: Any
     code: Exit = Exit.OK
-    files: Mapping[Callable[[FilePath], None], Path | None] = field(default_factory=dict)
+    files: Mapping[Callable[..., None], Path | None] = field(default_factory=dict)
     """Each writer with its path, if one was given. They come after the output, which a bad path so cannot lose."""
+
+
+def require_outputs(outputs: Mapping[Kind, Path | None], overwrite: bool) -> None:
+    """Call it before minutes are spent on a trial."""
+    taken: dict[Path, Kind] = {}
+    for kind, path in outputs.items():
+        if path is not None:
+            require_writable(path, kind, overwrite)
+            if (other := taken.setdefault(as_path(path).resolve(), kind)) is not kind:
+                raise FileError(f"{path} is named for both {other} and {kind}. Give each a name of its own.")
 
 
 def answering(command: Callable[..., Answer]) -> Callable[..., None]:
@@ -48,7 +59,7 @@ def answering(command: Callable[..., Answer]) -> Callable[..., None]:
             print(json.dumps(answer.data, indent=1, allow_nan=False) if as_json else answer.text)
             for write, path in answer.files.items():
                 if path is not None:
-                    write(path)
+                    write(path, overwrite=arguments["overwrite"])
             code = answer.code
         except ExplorerError as error:
             print("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), file=sys.stderr)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from compile_explorer.errors import FileError
-from compile_explorer.files import FilePath, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath
 from compile_explorer.results.events import Compiled, Event, Notice
 
 
@@ -22,7 +23,7 @@ class CompiledCode:
         for caveat in event.caveats:
             self._show(Notice(caveat))
 
-    def save(self, path: FilePath) -> None:
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         if self._content is None:
             raise FileError(f"{path} is not written: the trial has no code of Inductor's to save.")
-        write_atomically(path, self._content)
+        save(path, self._content, Kind.COMPILED, overwrite)

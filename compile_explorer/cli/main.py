@@ -10,7 +10,7 @@ import typer
 import compile_explorer as ce
 from compile_explorer.cli import options as o
 from compile_explorer.cli import running, tree_listing
-from compile_explorer.cli.answers import Answer, Exit, answering
+from compile_explorer.cli.answers import Answer, Exit, answering, require_outputs
 from compile_explorer.cli.compiled_code import CompiledCode
 from compile_explorer.cli.diagnoses import blame_answer, check_answer
 from compile_explorer.cli.doctor import run_checks
@@ -24,6 +24,7 @@ from compile_explorer.cli.models import (
     plan_settings,
 )
 from compile_explorer.errors import SelectorError, TrialError
+from compile_explorer.file_kinds import Kind
 from compile_explorer.plans.file_format import plan_to_data
 from compile_explorer.results.comparison_file import comparison_to_data
 from compile_explorer.results.ranking import MOST_STEPS
@@ -99,11 +100,15 @@ def measure(
     rtol: o.Rtol = None,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
-    save: Annotated[Path | None, o.output_file("Write the result as JSON.")] = None,
-    save_compiled: Annotated[Path | None, o.output_file("Write the code, for ce.apply(compiled=).")] = None,
+    save: Annotated[Path | None, typer.Option(help="Write the result as JSON.")] = None,
+    save_compiled: Annotated[
+        Path | None, typer.Option(help="Write the code, for ce.apply(compiled=).")
+    ] = None,
+    overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> Answer:
     """Time one plan against eager."""
+    require_outputs({Kind.RESULT: save, Kind.COMPILED: save_compiled}, overwrite)
     job = MeasureJob(
         load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph)),
         sampling_s,
@@ -149,12 +154,14 @@ def compare(
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     ray: o.Ray = None,
-    save: Annotated[Path | None, o.output_file("Write the comparison as JSON.")] = None,
-    csv: Annotated[Path | None, o.output_file("Write it as CSV.")] = None,
-    html: Annotated[Path | None, o.output_file("Write a report with the plot.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Write the comparison as JSON.")] = None,
+    csv: Annotated[Path | None, typer.Option(help="Write it as CSV.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write a report with the plot.")] = None,
+    overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> Answer:
     """Time several plans, and tell which is best for how many steps."""
+    require_outputs({Kind.COMPARISON: save, Kind.TABLE: csv, Kind.COMPARISON_REPORT: html}, overwrite)
     plans = _plans(
         plan or ["regional", "full"], backend or [], plan_settings(None, mode, dynamic, dimensions, fullgraph)
     )
@@ -209,10 +216,12 @@ def tune(
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     ray: o.Ray = None,
-    save_plan: Annotated[Path | None, o.output_file("Write the best plan as JSON.")] = None,
+    save_plan: Annotated[Path | None, typer.Option(help="Write the best plan as JSON.")] = None,
+    overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> Answer:
     """Find the best plan for a job of a given length. Ctrl-C gives the best so far."""
+    require_outputs({Kind.PLAN: save_plan}, overwrite)
     is_narrowed = backend or mode or dynamic is not None or dimensions or fullgraph
     modes: list[str | None] = [*(mode or [])] or [None]
     candidates = [
@@ -262,14 +271,16 @@ def profile(
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     rows: Annotated[int, typer.Option(min=1, help="How many modules to list.")] = 20,
-    trace: Annotated[Path | None, o.output_file("Write the trace for Perfetto.")] = None,
+    trace: Annotated[Path | None, typer.Option(help="Write the trace for Perfetto.")] = None,
     nsys: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", help="Run nothing: fill this folder, and print the nsys command."),
     ] = None,
+    overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> Answer:
     """Show the time of each module, eager beside compiled."""
+    require_outputs({Kind.TRACE: trace}, overwrite)
     if nsys and trace:
         raise typer.BadParameter("--nsys runs nothing, so there is no --trace to write.")
     chosen = load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph))
@@ -278,7 +289,7 @@ def profile(
     )
     chosen = own_plan(workload) if plan == OWN else chosen
     if nsys:
-        command = ce.nsys_command(workload, chosen, nsys)
+        command = ce.nsys_command(workload, chosen, nsys, overwrite=overwrite)
         return Answer(command, {"command": command})
     found = ce.profile(workload, chosen, in_process=in_process, time_limit_s=time_limit_s)
     data = {name: value for name, value in vars(found).items() if name != "packed_trace"}
@@ -316,10 +327,12 @@ def check(
     baseline: Annotated[
         Path | None, typer.Option(help="Fail only for what is worse than in this file.")
     ] = None,
-    save: Annotated[Path | None, o.output_file("Write a baseline.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Write a baseline.")] = None,
+    overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> Answer:
     """Trace a plan, and list breaks, recompiles and fallbacks. It needs no weights and no compiler."""
+    require_outputs({Kind.BASELINE: save}, overwrite)
     chosen = load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph))
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process
@@ -349,10 +362,12 @@ def blame(
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
     rtol: o.Rtol = None,
-    save_plan: Annotated[Path | None, o.output_file("Write the plan with the culprits eager.")] = None,
+    save_plan: Annotated[Path | None, typer.Option(help="Write the plan with the culprits eager.")] = None,
+    overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> Answer:
     """Name the regions whose own outputs or gradients are wrong."""
+    require_outputs({Kind.PLAN: save_plan}, overwrite)
     chosen = load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph))
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process

@@ -1,13 +1,10 @@
 """The arguments that several commands share."""
 
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from compile_explorer.errors import FileError
-from compile_explorer.files import require_folder_of
 from compile_explorer.plans.presets import PRESETS
 
 PLAN_HELP = f"{', '.join(PRESETS)}, a plan file (.json), @own for what the model has compiled, or a selector."
@@ -17,21 +14,6 @@ class StepKind(StrEnum):
     forward = "forward"
     train = "train"
     generate = "generate"
-
-
-def _writable(path: Path | None) -> Path | None:
-    """Checked before minutes are spent on a trial."""
-    try:
-        if path is not None:
-            require_folder_of(path)
-    except FileError as error:
-        raise typer.BadParameter(str(error)) from None
-    return path
-
-
-def output_file(description: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(help=description, callback=_writable)
-    return option
 
 
 Model = Annotated[
@@ -83,3 +65,6 @@ TimeLimit = Annotated[float, typer.Option(min=0, help="How long one compile or s
 InProcess = Annotated[bool, typer.Option("--in-process", help="Use no worker process.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use each device of this Ray cluster.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace any file, not only an earlier one of the same kind.")
+]

@@ -11,10 +11,11 @@ import typer
 
 from compile_explorer.cli import options as o
 from compile_explorer.cli import script
-from compile_explorer.cli.answers import Exit
+from compile_explorer.cli.answers import Exit, require_outputs
 from compile_explorer.cli.models import load_plan, plan_settings
 from compile_explorer.cli.termination import Termination
 from compile_explorer.errors import ExplorerError, PlanError
+from compile_explorer.file_kinds import Kind
 from compile_explorer.plans.plan import Plan
 
 SETTINGS = {"allow_interspersed_args": False}
@@ -38,7 +39,10 @@ def run(
     dynamic: o.Dynamic = None,
     dimensions: o.Dimensions = None,
     fullgraph: o.Fullgraph = False,
-    report: Annotated[Path | None, o.output_file("Write a page with the plots, after a crash too.")] = None,
+    report: Annotated[
+        Path | None, typer.Option(help="Write a page with the plots, after a crash too.")
+    ] = None,
+    overwrite: o.Overwrite = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit 3 if a layer fell back or ran eager.")
     ] = False,
@@ -47,9 +51,12 @@ def run(
     settings, (target, *arguments) = plan_settings(backend, mode, dynamic, dimensions, fullgraph), program
     with ExitStack() as stack:
         try:
+            require_outputs({Kind.RUN_REPORT: report}, overwrite)
             if plan is None and settings:
                 raise PlanError(f"--{next(iter(settings))} is a setting of a plan. Add --plan.")
-            watch = _Watch(None if plan is None else load_plan(plan, settings), report, shlex.join(program))
+            watch = _Watch(
+                None if plan is None else load_plan(plan, settings), report, overwrite, shlex.join(program)
+            )
             stack.enter_context(watch.discovery.watching())
             script.prepare(target, is_module, arguments)
         except ExplorerError as error:
@@ -69,12 +76,12 @@ def run(
 
 
 class _Watch:
-    def __init__(self, plan: Plan | None, report: Path | None, title: str) -> None:
+    def __init__(self, plan: Plan | None, report: Path | None, overwrite: bool, title: str) -> None:
         from compile_explorer.monitoring.discovery import Discovery
 
         self.discovery = Discovery(plan)
         self._report = report and report.absolute()  # The script may change its folder.
-        self._title, self._process = title, os.getpid()
+        self._overwrite, self._title, self._process = overwrite, title, os.getpid()
 
     def finish(self, failure: BaseException | None, strict: bool) -> Exit:
         """Prints the summary, and writes the report."""
@@ -95,7 +102,9 @@ class _Watch:
             lines = [*report.text(models, functions).splitlines(), *remarks[failure is not None :]]
         try:
             if self._report:
-                report.save_report(self._report, self._title, own, functions, [*errors, *remarks])
+                report.save_report(
+                    self._report, self._title, own, functions, [*errors, *remarks], overwrite=self._overwrite
+                )
                 lines += [f"The report is in {self._report}."] * bool(lines)
         except ExplorerError as error:
             errors.append(str(error))

@@ -10,7 +10,8 @@ import pydantic
 from torch import nn
 
 from compile_explorer.errors import FileError, PlanError, SelectorError, did_you_mean
-from compile_explorer.files import FilePath, header_problem, read_json, unquoted_boolean, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath, header_problem, read_json, unquoted_boolean
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.regions import resolve
@@ -32,11 +33,11 @@ _QUOTABLE: dict[str, pydantic.TypeAdapter[Any]] = {
 }
 
 
-def save_plan(plan: Plan, path: FilePath) -> None:
+def save_plan(plan: Plan, path: FilePath, overwrite: bool) -> None:
     text = json.dumps(plan_to_data(plan), indent=2) + "\n"
     if len(text) > MAX_BYTES:
         raise PlanError(f"This plan is past the limit of {MAX_BYTES:,} bytes. Use patterns, not paths.")
-    write_atomically(path, text)
+    save(path, text, Kind.PLAN, overwrite)
 
 
 def load_plan(path: FilePath, model: nn.Module | None = None) -> Plan:

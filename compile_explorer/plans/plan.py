@@ -70,11 +70,14 @@ class Plan:
 
     # The modules below are built on Plan, so these conveniences import them when called.
 
-    def save(self, path: FilePath) -> None:
-        """Write the plan as JSON, atomically. A plan that holds a callable is refused."""
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
+        """Write the plan as JSON, atomically. A plan that holds a callable is refused.
+
+        Like every save, it replaces only an earlier file of its own kind, unless `overwrite` is true.
+        """
         from compile_explorer.plans.file_format import save_plan
 
-        save_plan(self, path)
+        save_plan(self, path, overwrite)
 
     @staticmethod
     def load(path: FilePath, model: Model | None = None) -> "Plan":

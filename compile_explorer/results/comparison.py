@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from compile_explorer.errors import TrialError
-from compile_explorer.files import FilePath, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath
 from compile_explorer.results import comparison_file, comparison_table, ranking
 from compile_explorer.results.result import Result
 from compile_explorer.results.result_file import why_impossible
@@ -58,24 +59,24 @@ class Comparison(Mapping[str, Result]):
             )
         return break_even_figure(self, steps=None if steps is None else ranking.require_steps(steps))
 
-    def save(self, path: FilePath) -> None:
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write it as versioned JSON."""
-        comparison_file.save_comparison(self, self.failures, path)
+        comparison_file.save_comparison(self, self.failures, path, overwrite)
 
     @classmethod
     def load(cls, path: FilePath) -> "Comparison":
         """Read what `save` wrote. Nothing in the file is imported or run."""
         return cls(*comparison_file.load_comparison(path))
 
-    def save_csv(self, path: FilePath) -> None:
+    def save_csv(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write one row for each plan."""
-        comparison_file.save_csv(self, self.failures, path)
+        comparison_file.save_csv(self, self.failures, path, overwrite)
 
-    def save_html(self, path: FilePath) -> None:
+    def save_html(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a report that needs no other file and no network."""
         from compile_explorer.reports.html_report import page
 
-        write_atomically(path, page(self, self.failures))
+        save(path, page(self, self.failures), Kind.COMPARISON_REPORT, overwrite)
 
     def __repr__(self) -> str:
         sentences = [comparison_table.conclusion(self), *comparison_table.remarks(self, self.failures)]

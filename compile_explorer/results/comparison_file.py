@@ -10,7 +10,8 @@ from typing import Any
 import pydantic
 
 from compile_explorer.errors import FileError, PlanError
-from compile_explorer.files import FilePath, header_problem, read_json, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath, header_problem, read_json
 from compile_explorer.results.result import Result, shown_verdict
 from compile_explorer.results.result_file import MAX_BYTES, result_from_data, result_to_data
 
@@ -39,10 +40,11 @@ def comparison_to_data(results: Mapping[str, Result], failures: Mapping[str, str
     return _Content(format=FORMAT, version=VERSION, results=saved, failures=dict(failures)).model_dump()
 
 
-def save_comparison(results: Mapping[str, Result], failures: Mapping[str, str], path: FilePath) -> None:
-    write_atomically(
-        path, json.dumps(comparison_to_data(results, failures), indent=1, allow_nan=False) + "\n"
-    )
+def save_comparison(
+    results: Mapping[str, Result], failures: Mapping[str, str], path: FilePath, overwrite: bool
+) -> None:
+    text = json.dumps(comparison_to_data(results, failures), indent=1, allow_nan=False) + "\n"
+    save(path, text, Kind.COMPARISON, overwrite)
 
 
 def load_comparison(path: FilePath) -> tuple[dict[str, Result], dict[str, str]]:
@@ -64,7 +66,9 @@ def load_comparison(path: FilePath) -> tuple[dict[str, Result], dict[str, str]]:
     return results, content.failures
 
 
-def save_csv(results: Mapping[str, Result], failures: Mapping[str, str], path: FilePath) -> None:
+def save_csv(
+    results: Mapping[str, Result], failures: Mapping[str, str], path: FilePath, overwrite: bool
+) -> None:
     rows = [{"name": name} | _cells(result) for name, result in results.items()]
     rows += [{"name": name, "failure": failure} for name, failure in failures.items()]
     text = io.StringIO()
@@ -73,7 +77,7 @@ def save_csv(results: Mapping[str, Result], failures: Mapping[str, str], path: F
     for row in rows:
         writer.writerow({k: _FORMULA_START.sub("'", v) if isinstance(v, str) else v for k, v in row.items()})
     # Without a byte-order mark, Excel does not read UTF-8.
-    write_atomically(path, f"\ufeff{text.getvalue()}")
+    save(path, f"\ufeff{text.getvalue()}", Kind.TABLE, overwrite)
 
 
 def _cells(result: Result) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import gzip
 from dataclasses import dataclass, field
 
-from compile_explorer.files import FilePath, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.text import one_line, printable, text_table
 from compile_explorer.results.trace import Cost
@@ -27,9 +28,9 @@ class Profile:
     notes: tuple[str, ...]
     packed_trace: bytes = field(compare=False)
 
-    def save_trace(self, path: FilePath) -> None:
+    def save_trace(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the trace as JSON, for Perfetto."""
-        write_atomically(path, gzip.decompress(self.packed_trace).decode())
+        save(path, gzip.decompress(self.packed_trace), Kind.TRACE, overwrite)
 
     def table(self, rows: int = _SHOWN_ROWS) -> str:
         """The modules that take longest in eager, in the model's order."""

@@ -85,11 +85,11 @@ class Result:
     artifacts: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
     """For each region, its graphs and generated code by title. They are not saved."""
 
-    def save(self, path: FilePath) -> None:
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the result as versioned JSON."""
         from compile_explorer.results.result_file import save_result
 
-        save_result(self, path)
+        save_result(self, path, overwrite)
 
     @classmethod
     def load(cls, path: FilePath) -> "Result":

@@ -9,7 +9,8 @@ from typing import Any, cast
 import pydantic
 
 from compile_explorer.errors import FileError, PlanError
-from compile_explorer.files import FilePath, header_problem, read_json, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath, header_problem, read_json
 from compile_explorer.plans.file_format import plan_from_data, plan_to_data
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.plan import Plan
@@ -31,8 +32,8 @@ _PLAIN_FIELDS: dict[str, pydantic.TypeAdapter[Any]] = {
 }
 
 
-def save_result(result: Result, path: FilePath) -> None:
-    write_atomically(path, json.dumps(result_to_data(result), indent=1, allow_nan=False) + "\n")
+def save_result(result: Result, path: FilePath, overwrite: bool) -> None:
+    save(path, json.dumps(result_to_data(result), indent=1, allow_nan=False) + "\n", Kind.RESULT, overwrite)
 
 
 def load_result(path: FilePath) -> Result:

@@ -20,7 +20,8 @@ from compile_explorer.errors import (
     SelectorError,
     did_you_mean,
 )
-from compile_explorer.files import FilePath, as_path, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath, as_path
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime import freezing, in_force
@@ -151,9 +152,10 @@ class Applied:
             raise PlanError("This plan has been undone, so there is nothing to freeze. Apply it again.")
         return freezing.frozen(self._observers, self.status)
 
-    def save_compiled(self, path: FilePath) -> None:
+    def save_compiled(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Writes the plan and what Inductor has built for it so far, for `ce.apply(..., compiled=path)`."""
-        write_atomically(path, packed(self, lambda text: warnings.warn(text, ExplorerWarning, stacklevel=5)))
+        content = packed(self, lambda text: warnings.warn(text, ExplorerWarning, stacklevel=5))
+        save(path, content, Kind.COMPILED, overwrite)
 
     def undo(self) -> None:
         """Makes the model eager again. Its graphs are kept for the next `apply`."""

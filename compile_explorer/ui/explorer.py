@@ -174,24 +174,24 @@ class Explorer:
         """Pick the `results` for the break-even plot and the report; with none, all of them."""
         self._controls.history.compare(*indices)
 
-    def save_plan(self, path: FilePath) -> None:
-        self._controls.exporter.save_plan(path)
+    def save_plan(self, path: FilePath, *, overwrite: bool = False) -> None:
+        self._controls.exporter.save_plan(path, overwrite=overwrite)
 
-    def save_report(self, path: FilePath) -> None:
+    def save_report(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the compared trials as a page (.html), a table (.csv) or data (.json)."""
-        self._controls.exporter.save_report(path)
+        self._controls.exporter.save_report(path, overwrite=overwrite)
 
-    def save_compiled(self, path: FilePath) -> None:
+    def save_compiled(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write what the last `run` compiled, for `ce.apply(..., compiled=path)`."""
-        self._controls.exporter.save_compiled(path)
+        self._controls.exporter.save_compiled(path, overwrite=overwrite)
 
-    def save_trace(self, path: FilePath) -> None:
+    def save_trace(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write the last profile's trace, which opens in Perfetto."""
-        self._controls.exporter.save_trace(path)
+        self._controls.exporter.save_trace(path, overwrite=overwrite)
 
-    def nsys_command(self, folder: FilePath = "nsys-run") -> str:
+    def nsys_command(self, folder: FilePath = "nsys-run", *, overwrite: bool = False) -> str:
         """Write the workload and plan into `folder`, and give the line that runs them under Nsight Systems."""
-        return self._controls.exporter.nsys_command(folder)
+        return self._controls.exporter.nsys_command(folder, overwrite=overwrite)
 
     def close(self) -> None:
         """End the worker and its threads, and remove the widgets. The plan and results stay readable."""

@@ -14,7 +14,8 @@ from typing import Any, Literal
 import pydantic
 
 from compile_explorer.errors import FileError
-from compile_explorer.files import FilePath, header_problem, read_json, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath, header_problem, read_json
 from compile_explorer.results import wording
 from compile_explorer.results.diagnoses.check import (
     LOSS,
@@ -68,7 +69,7 @@ def baseline_to_data(check: Check) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION} | content
 
 
-def save_baseline(check: Check, path: FilePath) -> None:
+def save_baseline(check: Check, path: FilePath, overwrite: bool) -> None:
     if check.needs_values:
         raise FileError(
             f"A check that stopped early makes no baseline, so {path} is not written. {check.problems[0]}"
@@ -77,7 +78,7 @@ def save_baseline(check: Check, path: FilePath) -> None:
     # One line for each region, so that a diff names the region beside what has changed.
     regions = ",\n".join(f"  {_json(name)}: {_json(region)}" for name, region in data.pop("regions").items())
     head = "".join(f" {_json(name)}: {_json(value)},\n" for name, value in data.items())
-    write_atomically(path, f'{{\n{head} "regions": {{\n{regions}\n }}\n}}\n')
+    save(path, f'{{\n{head} "regions": {{\n{regions}\n }}\n}}\n', Kind.BASELINE, overwrite)
 
 
 def load_baseline(path: FilePath) -> Baseline:

@@ -54,11 +54,11 @@ class Check:
         """How many different graphs ran, and so how many a backend would have to compile."""
         return len({number for status in self._statuses().values() for number in status.graphs})
 
-    def save(self, path: FilePath) -> None:
+    def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a baseline for later checks, as versioned JSON."""
         from compile_explorer.results.diagnoses.baseline import save_baseline
 
-        save_baseline(self, path)
+        save_baseline(self, path, overwrite)
 
     def __repr__(self) -> str:
         lines = [f"Check of {self.workload}", *(f"  {title:<13}{text}" for title, text in rows_of(self))]

@@ -6,7 +6,8 @@ from os.path import expanduser, lexists
 from pathlib import Path
 
 from compile_explorer.errors import FileError, TrialError
-from compile_explorer.files import FilePath, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath
 from compile_explorer.results import wording
 from compile_explorer.results.comparison import Comparison
 from compile_explorer.trials.nsys import nsys_command
@@ -20,23 +21,25 @@ class Exporter:
         self.store = store
 
     @action
-    def after_asking(self, save: Callable[[str], object], path: str) -> None:
+    def after_asking(self, write: Callable[..., object], path: str) -> None:
         """Save, but where `path` exists, only once the user has agreed."""
         if not path:
             raise FileError("The box is empty. Type a name to save under.")
         if lexists(expanduser(path)):  # noqa: PTH111  Path.expanduser raises on a name such as "~plan".
             text = f"{path} exists already. Write over it?"
-            self.store.update(offer=Offer(text, "Overwrite", partial(save, path), no="Keep it"))
+            self.store.update(
+                offer=Offer(text, "Overwrite", partial(write, path, overwrite=True), no="Keep it")
+            )
         else:
-            save(path)
+            write(path)
 
     @action
-    def save_plan(self, path: FilePath) -> None:
-        self.store.state.plan.save(path)
+    def save_plan(self, path: FilePath, *, overwrite: bool = False) -> None:
+        self.store.state.plan.save(path, overwrite=overwrite)
         self.store.update(notices=(f"Saved the plan as {path}.",))
 
     @action
-    def save_report(self, path: FilePath) -> None:
+    def save_report(self, path: FilePath, *, overwrite: bool = False) -> None:
         if not (results := summary.compared(self.store.state)):
             raise TrialError("There is no trial to report on yet. Run one first.")
         report = Comparison(results)
@@ -45,31 +48,31 @@ class Exporter:
             raise FileError(
                 f"Cannot tell a format from the name {str(path)!r}. End it in .html, .csv or .json."
             )
-        write(path)
+        write(path, overwrite=overwrite)
         self.store.update(notices=(f"Saved a report of {wording.count(len(results), 'trial')} as {path}.",))
 
     @action
-    def save_trace(self, path: FilePath) -> None:
+    def save_trace(self, path: FilePath, *, overwrite: bool = False) -> None:
         if self.store.state.profile is None:
             raise TrialError("There is no trace yet. Profile first.")
-        self.store.state.profile.save_trace(path)
+        self.store.state.profile.save_trace(path, overwrite=overwrite)
         self.store.update(notices=(f"Saved the trace as {path}. It opens in Perfetto.",))
 
     @action
-    def save_baseline(self, path: FilePath) -> None:
+    def save_baseline(self, path: FilePath, *, overwrite: bool = False) -> None:
         if self.store.state.check is None:
             raise TrialError("There is no check yet. Press Check first.")
-        self.store.state.check.save(path)
+        self.store.state.check.save(path, overwrite=overwrite)
         self.store.update(notices=(f"Saved the last check as {path}.",))
 
     @action
-    def save_compiled(self, path: FilePath) -> None:
+    def save_compiled(self, path: FilePath, *, overwrite: bool = False) -> None:
         if self.store.state.compiled is None:
             raise TrialError(
                 "There is no compiled code to save. Press Run on a plan for Inductor whose outputs match."
             )
         plan, compiled = self.store.state.compiled
-        write_atomically(path, compiled.content)
+        save(path, compiled.content, Kind.COMPILED, overwrite)
         which = "plan" if plan == self.store.state.plan else summary.short_plan(plan)
         saved = (
             f"Saved what the last trial compiled as {path}. Use it with ce.apply(model, {which}, "
@@ -78,7 +81,7 @@ class Exporter:
         self.store.update(notices=(saved, *compiled.caveats))
 
     @action
-    def nsys_command(self, folder: FilePath) -> str:
-        command = nsys_command(self.store.workload, self.store.state.plan, folder)
+    def nsys_command(self, folder: FilePath, *, overwrite: bool = False) -> str:
+        command = nsys_command(self.store.workload, self.store.state.plan, folder, overwrite=overwrite)
         self.store.update(nsys=(self.store.state.plan, command))
         return command

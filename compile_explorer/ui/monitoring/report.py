@@ -6,7 +6,8 @@ from html import escape
 
 from matplotlib.figure import Figure
 
-from compile_explorer.files import FilePath, write_atomically
+from compile_explorer.file_kinds import Kind, save
+from compile_explorer.files import FilePath
 from compile_explorer.monitoring.digest import Digest
 from compile_explorer.monitoring.ranks import Ranks, slowest
 from compile_explorer.reports import html_report
@@ -26,6 +27,8 @@ def save_report(
     own: Mapping[Ranks, Digest],
     functions: Sequence[RegionStatus],
     remarks: Sequence[str] = (),
+    *,
+    overwrite: bool = False,
 ) -> None:
     """Several ranks may write the same file. Each writes again if another has published since it looked."""
     written = None
@@ -33,7 +36,7 @@ def save_report(
         models = [ranks.gather(digest) for ranks, digest in own.items()]
         if models == written or (written and any(ranks.is_cut_off for ranks in own)):
             return
-        write_atomically(path, page(title, models, functions, remarks))
+        save(path, page(title, models, functions, remarks), Kind.RUN_REPORT, overwrite)
         written = models
 
 

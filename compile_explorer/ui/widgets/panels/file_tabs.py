@@ -70,7 +70,7 @@ class ExportPanel:
         }
         return [label for label, held in needs.items() if not held]
 
-    def savers(self) -> dict[str, Callable[[str], object]]:
+    def savers(self) -> dict[str, Callable[..., object]]:
         exporter = self.kit.controls.exporter
         return {
             "Plan": exporter.save_plan,
