@@ -4,7 +4,8 @@ READY := .venv/.ready
 # Notebook kernels and Inductor's tools are looked up on PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test test-quick lint notebooks screenshot sweep bench bench-quick gpu-kit gpu-check test-versions
+.PHONY: lab test test-quick lint notebooks screenshot sweep bench bench-quick gpu-kit gpu-check
+.PHONY: test-versions test-oldest test-newest test-newest-quick venv-oldest venv-newest
 
 lab: $(READY)
 	$(BIN)/jupyter lab --allow-root notebooks/01_quickstart.ipynb $(ARGS)
@@ -54,15 +55,23 @@ gpu-check:
 	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 VERSIONS_oldest := torch==2.11.0 'transformers==5.17.*'
-VERSIONS_newest := --upgrade torch transformers
+VERSIONS_newest := --upgrade -r requirements-newest.txt
 
 test-versions: test-oldest test-newest
 
-test-oldest test-newest: test-%:
+test-oldest test-newest: test-%: venv-%
+	.venv-$*/bin/pytest tests/runtime tests/monitoring tests/shipping $(ARGS)
+
+# For CI: what leans most on torch's private API.
+test-newest-quick: venv-newest
+	OMP_WAIT_POLICY=PASSIVE .venv-newest/bin/pytest -n $(JOBS) --dist loadfile \
+		tests/runtime/linking tests/runtime/compiling tests/runtime/test_fallback.py tests/runtime/test_status.py \
+		tests/runtime/test_training.py tests/shipping/test_edited_code.py $(ARGS)
+
+venv-oldest venv-newest: venv-%:
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install $(VERSIONS_$*) -e '.[thunder]' pytest hypothesis accelerate peft diffusers
+	.venv-$*/bin/pip install $(VERSIONS_$*) -e '.[thunder]' pytest pytest-xdist hypothesis accelerate peft diffusers
 	.venv-$*/bin/python -c "import torch, transformers; print(torch.__version__, transformers.__version__)"
-	.venv-$*/bin/pytest tests/runtime tests/monitoring $(ARGS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
