@@ -105,6 +105,16 @@ def test_a_pipe_is_neither_read_nor_replaced(tmp_path):
     assert pipe.is_fifo()
 
 
+@pytest.mark.parametrize("name", ["replay-workload.pt", "replay-job.pickle", "report.nsys-rep"])
+def test_an_nsys_folder_replaces_only_the_files_of_an_earlier_call(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    arguments = (workload(stack(Plain)), ce.Plan.full(backend="eager"), tmp_path)
+    with pytest.raises(FileError, match=name):
+        ce.nsys_command(*arguments)
+    assert contents(tmp_path) == {name: b"mine"}
+    assert ce.nsys_command(*arguments, overwrite=True) == ce.nsys_command(*arguments)
+
+
 @pytest.mark.parametrize(
     "words",
     [
@@ -115,6 +125,7 @@ def test_a_pipe_is_neither_read_nor_replaced(tmp_path):
         "compare absent:model --html plan.json",
         "tune absent:model --save-plan train.py",
         "profile absent:model --trace plan.json",
+        "profile absent:model --nsys .",
         "check absent:model --plan plan.json --save plan.json",
         "blame absent:model --save-plan train.py",
         "run --report train.py absent.py",
@@ -125,6 +136,7 @@ def test_a_command_refuses_before_it_loads_the_model(words, tmp_path, monkeypatc
     monkeypatch.setattr(sys, "path", list(sys.path))
     ce.Plan().save("plan.json")
     Path("train.py").write_text("print('training')")
+    Path("report.nsys-rep").write_text("Last night's.")
     command, *rest = words.split()
     refused, allowed = (CliRunner().invoke(app, [command, *more, *rest]) for more in ([], ["--overwrite"]))
     assert (refused.exit_code, "--overwrite" in refused.stderr) == (2, True)

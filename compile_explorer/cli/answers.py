@@ -36,14 +36,19 @@ class Answer:
     """Each writer with its path, if one was given. They come after the output, which a bad path so cannot lose."""
 
 
-def require_outputs(outputs: Mapping[Kind, Path | None], overwrite: bool) -> None:
-    """Call it before minutes are spent on a trial."""
-    taken: dict[Path, Kind] = {}
-    for kind, path in outputs.items():
-        if path is not None:
+def require_outputs(overwrite: bool, **outputs: tuple[Path | None, Kind]) -> None:
+    """Call it before minutes are spent on a trial. Each keyword is an option's name."""
+    taken: dict[Path, str] = {}
+    for name, (path, kind) in outputs.items():
+        if path is None:
+            continue
+        option = f"--{name.replace('_', '-')}"
+        try:
             require_writable(path, kind, overwrite)
-            if (other := taken.setdefault(as_path(path).resolve(), kind)) is not kind:
-                raise FileError(f"{path} is named for both {other} and {kind}. Give each a name of its own.")
+        except FileError as error:
+            raise FileError(f"{option}: {error}") from None
+        if (other := taken.setdefault(as_path(path).resolve(), option)) != option:
+            raise FileError(f"{path} is named for both {other} and {option}. Give each a file of its own.")
 
 
 def answering(command: Callable[..., Answer]) -> Callable[..., None]:

@@ -38,6 +38,7 @@ from compile_explorer.sessions.spare_worker import start_spare
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials import nsys
 from compile_explorer.trials.compare import CANCELLED
+from compile_explorer.trials.nsys import require_nsys_folder
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, as_bytes
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 from compile_explorer.worker.jobs.replay_job import REPEATS
@@ -108,7 +109,7 @@ def measure(
     as_json: o.Json = False,
 ) -> Answer:
     """Time one plan against eager."""
-    require_outputs({Kind.RESULT: save, Kind.COMPILED: save_compiled}, overwrite)
+    require_outputs(overwrite, save=(save, Kind.RESULT), save_compiled=(save_compiled, Kind.COMPILED))
     job = MeasureJob(
         load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph)),
         sampling_s,
@@ -161,7 +162,9 @@ def compare(
     as_json: o.Json = False,
 ) -> Answer:
     """Time several plans, and tell which is best for how many steps."""
-    require_outputs({Kind.COMPARISON: save, Kind.TABLE: csv, Kind.COMPARISON_REPORT: html}, overwrite)
+    require_outputs(
+        overwrite, save=(save, Kind.COMPARISON), csv=(csv, Kind.TABLE), html=(html, Kind.COMPARISON_REPORT)
+    )
     plans = _plans(
         plan or ["regional", "full"], backend or [], plan_settings(None, mode, dynamic, dimensions, fullgraph)
     )
@@ -221,7 +224,7 @@ def tune(
     as_json: o.Json = False,
 ) -> Answer:
     """Find the best plan for a job of a given length. Ctrl-C gives the best so far."""
-    require_outputs({Kind.PLAN: save_plan}, overwrite)
+    require_outputs(overwrite, save_plan=(save_plan, Kind.PLAN))
     is_narrowed = backend or mode or dynamic is not None or dimensions or fullgraph
     modes: list[str | None] = [*(mode or [])] or [None]
     candidates = [
@@ -280,7 +283,9 @@ def profile(
     as_json: o.Json = False,
 ) -> Answer:
     """Show the time of each module, eager beside compiled."""
-    require_outputs({Kind.TRACE: trace}, overwrite)
+    require_outputs(overwrite, trace=(trace, Kind.TRACE))
+    if nsys:
+        require_nsys_folder(nsys, overwrite)
     if nsys and trace:
         raise typer.BadParameter("--nsys runs nothing, so there is no --trace to write.")
     chosen = load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph))
@@ -332,7 +337,7 @@ def check(
     as_json: o.Json = False,
 ) -> Answer:
     """Trace a plan, and list breaks, recompiles and fallbacks. It needs no weights and no compiler."""
-    require_outputs({Kind.BASELINE: save}, overwrite)
+    require_outputs(overwrite, save=(save, Kind.BASELINE))
     chosen = load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph))
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process
@@ -367,7 +372,7 @@ def blame(
     as_json: o.Json = False,
 ) -> Answer:
     """Name the regions whose own outputs or gradients are wrong."""
-    require_outputs({Kind.PLAN: save_plan}, overwrite)
+    require_outputs(overwrite, save_plan=(save_plan, Kind.PLAN))
     chosen = load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph))
     workload = _workload(
         model, kind, dtype, device, autocast, batch_size, sequence_length, layers, not in_process

@@ -51,7 +51,7 @@ def run(
     settings, (target, *arguments) = plan_settings(backend, mode, dynamic, dimensions, fullgraph), program
     with ExitStack() as stack:
         try:
-            require_outputs({Kind.RUN_REPORT: report}, overwrite)
+            require_outputs(overwrite, report=(report, Kind.RUN_REPORT))
             if plan is None and settings:
                 raise PlanError(f"--{next(iter(settings))} is a setting of a plan. Add --plan.")
             watch = _Watch(

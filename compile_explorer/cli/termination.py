@@ -47,7 +47,7 @@ class Termination:
             command = [sys.executable, "-I", "-S", watchdog.__file__, str(os.getpid())]
             quiet = subprocess.DEVNULL
             subprocess.run(
-                command, stdin=theirs, stdout=quiet, stderr=quiet, start_new_session=True, check=True
+                command, stdin=theirs.fileno(), stdout=quiet, stderr=quiet, start_new_session=True, check=True
             )
         # The thread takes none of the script's signals, and is not among those that the script may join.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -109,7 +109,7 @@ def _has_custom_lowering(operator: OpOverload) -> bool:
 
 
 def _user_lowerings() -> Container[OpOverload]:
-    return getattr(lowering, "user_lowerings", ()) if torch.__version__ < (2, 13) else lowering.user_lowerings
+    return getattr(lowering, "user_lowerings", ()) if torch.__version__ < "2.13" else lowering.user_lowerings
 
 
 def is_torchs_own(function: Any) -> bool:

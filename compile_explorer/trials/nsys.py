@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from compile_explorer.errors import FileError
-from compile_explorer.files import FilePath, read_bytes
+from compile_explorer.file_kinds import Kind, require_replaceable
+from compile_explorer.files import FilePath, as_path, read_bytes
 from compile_explorer.plans.plan import Plan, is_linkable
 from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context, Host, Mailbox
@@ -28,21 +29,24 @@ from compile_explorer.worker.jobs.replay_job import ReplayJob
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload
 
-_WORKLOAD, _JOB = "replay-workload.pt", "replay-job.pickle"
+_WORKLOAD, _JOB, _REPORT = "replay-workload.pt", "replay-job.pickle", "report"
 _HEADER = b"compile_explorer.replay 1\n"
 
 
-def nsys_command(workload: Workload, plan: Plan, folder: FilePath = "nsys-run") -> str:
+def nsys_command(
+    workload: Workload, plan: Plan, folder: FilePath = "nsys-run", *, overwrite: bool = False
+) -> str:
     """The `nsys` command that records `workload` under `plan` with NVTX on, quoted for this system's shell.
 
     The workload, with its weights unless the model is given by name, is written into `folder`. The report
-    goes there too.
+    goes there too. Unless `overwrite` is true, they replace only the files of an earlier call.
     """
+    require_nsys_folder(folder, overwrite)
     plan_checker(require_workload(workload))(plan)
     job = ReplayJob(_with_nvtx(plan))
     message = Courier(in_worker=False).dumps((job, TorchSettings.current()), job.plan)
     try:
-        home = Path(folder).expanduser().resolve()
+        home = as_path(folder).resolve()
         home.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home) as drafts:
             write_workload(workload, Path(drafts, _WORKLOAD))
@@ -54,6 +58,15 @@ def nsys_command(workload: Workload, plan: Plan, folder: FilePath = "nsys-run") 
     return quoted(nsys_arguments(home, device_of(workload)))
 
 
+def require_nsys_folder(folder: FilePath, overwrite: bool) -> None:
+    """A workload and a report count as ours only beside a job of ours."""
+    job = as_path(folder) / _JOB
+    require_replaceable(job, Kind.REPLAY, overwrite)
+    is_ours = job.is_file() and job.stat().st_size > 0
+    for name in (_WORKLOAD, f"{_REPORT}.nsys-rep"):
+        require_replaceable(job.with_name(name), None, overwrite or is_ours)
+
+
 def nsys_arguments(folder: Path, device: torch.device) -> list[str]:
     # Only the steady steps are captured, and a CUDA graph is shown kernel by kernel.
     cuda = [
@@ -62,7 +75,7 @@ def nsys_arguments(folder: Path, device: torch.device) -> list[str]:
         "--capture-range-end=stop",
         "--cuda-graph-trace=node",
     ]
-    report = str(folder / "report").replace("%", "%%")  # nsys expands %p, %h and so on.
+    report = str(folder / _REPORT).replace("%", "%%")  # nsys expands %p, %h and so on.
     options = [
         *(cuda if device.type == "cuda" else ["--trace=nvtx"]),
         "--force-overwrite=true",

@@ -203,10 +203,10 @@ def test_sizes_and_settings_reach_the_trial(llama):
 
 
 def test_a_search_that_confirms_nothing_leaves_the_plan_file_alone():
-    Path("plan.json").write_text("mine")
+    (mine := ce.Plan.full()).save("plan.json")
     finished = run("tune", WAITING, "--in-process", "--budget-s", "0", "--save-plan", "plan.json", code=3)
     assert "Nothing was confirmed" in finished.stdout
-    assert Path("plan.json").read_text() == "mine"
+    assert ce.Plan.load("plan.json") == mine
 
 
 def test_a_library_that_the_models_file_lacks_is_to_be_installed():

@@ -232,7 +232,7 @@ def test_saving_too_early_keeps_the_old_file_and_another_backend_warns(tmp_path)
         assert path.read_text() == "earlier"
         model(inputs.requires_grad_())
         with pytest.warns(ExplorerWarning, match="1 of 1 graphs are not in the file") as caught:
-            applied.save_compiled(path)
+            applied.save_compiled(path, overwrite=True)
     assert caught[0].filename == __file__
 
 

@@ -168,7 +168,7 @@ def _check_context() -> None:
 
 def _context(backend: Callable[..., Any] | str, **keywords: Any) -> Any:
     if (
-        torch.__version__ >= (2, 13)
+        torch.__version__ >= "2.13"
         or "isolate_recompiles" in inspect.signature(eval_frame._optimize).parameters
     ):
         keywords["isolate_recompiles"] = True
