@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from compile_explorer.runtime.calls import History
 from compile_explorer.runtime.compiling.versions import Bind
 from compile_explorer.torch_private import support
-from compile_explorer.torch_private.dynamo import frames
+from compile_explorer.torch_private.dynamo import exact_guards, frames, module_keys
 from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode
 
 
@@ -33,13 +34,15 @@ def compile_frame(
     before_each_try: Callable[[], None],
 ) -> Outcome:
     notes: dict[str, None] = {}
+    if has_twins and (problem := module_keys.why_unshared()):
+        notes[f"Alike layers build a graph each, on torch {torch.__version__} ({problem})."] = None
     module = region.identity()
     parts = module.modules() if isinstance(module, nn.Module) else ()
     checkpointed = any(getattr(part, "gradient_checkpointing", False) is True for part in parts)
 
     def attempt() -> CompiledCode | None:
         before_each_try()
-        with _kernel_batching(region, notes.setdefault):
+        with _kernel_batching(region, notes.setdefault), exact_guards.installed():
             return frame.compile(is_entry=is_entry, split_for_ddp=region.is_root, checkpointed=checkpointed)
 
     may_have_cache = has_twins and "transformers.cache_utils" in sys.modules

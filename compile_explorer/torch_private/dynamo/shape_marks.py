@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 _WEAK = "_dynamo_weak_dynamic_indices"
-_MARKS = (_WEAK, "_has_dynamo_dim_marking")
 
 
 @contextmanager
@@ -22,15 +21,16 @@ def marked_dynamic(dimensions: Iterable[tuple[Tensor, set[int]]]) -> Iterator[No
         for tensor, indices in dimensions:
             for part in _with_inner_tensors(tensor):
                 attributes = vars(part)
-                before.setdefault(id(part), (part, {n: attributes[n] for n in _MARKS if n in attributes}))
+                before.setdefault(id(part), (part, dict(attributes)))
                 attributes[_WEAK] = set(attributes.get(_WEAK, ()))  # The guard keeps this set.
             torch._dynamo.maybe_mark_dynamic(tensor, sorted(indices))
         yield
     finally:
-        for part, marks in before.values():
-            for name in _MARKS:
-                vars(part).pop(name, None)
-            vars(part).update(marks)
+        for part, attributes in before.values():
+            # Whatever names this torch gives its marks.
+            for name in vars(part).keys() - attributes.keys():
+                del vars(part)[name]
+            vars(part).update(attributes)
 
 
 def _with_inner_tensors(tensor: Tensor) -> Iterator[Tensor]:
