@@ -17,6 +17,7 @@ from compile_explorer.runtime.graph import Graph, is_out_of_memory
 from compile_explorer.runtime.shipping.shipment import building
 from compile_explorer.runtime.thunder import ThunderGraph
 from compile_explorer.torch_private import checkpoints, compilers, modes
+from compile_explorer.torch_private.autograd import compiled_backward
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.dynamo import frames
 
@@ -45,6 +46,7 @@ class CompiledGraph:
         self.traced_code = frames.traced_code()
         self._skips_marks = static_caches.skips_marks(self.traced_code)
         self._is_recorded = device.type in RECORDING_DEVICES and uses_cuda_graphs(region.settings, backend)
+        with_eager_gradients = self._backward_wrapper(traced, inputs, region)
         build = partial(self._build, traced, inputs, region)
         with (
             compilers.recording_generated_code(graph.generated_code),
@@ -55,6 +57,14 @@ class CompiledGraph:
             raise BackendError(f"the backend returned {self._compiled!r:.80}, not a callable")
         if isinstance(self._compiled, ThunderGraph):
             graph.thunder = self._compiled
+        self._compiled = with_eager_gradients(self._compiled)
+
+    def _backward_wrapper(
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: History
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        # A CUDA graph saves copies anyway. A whole model's outputs, such as logits, are too large to copy on a guess.
+        is_exposed = not (self._is_recorded or region.is_root)
+        return backward_wrapper(traced, inputs, region, may_be_written_to=is_exposed)
 
     def _build(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> Callable[..., Any]:
         return compiler_for(region.settings, self.graph.backend)(traced, inputs)
@@ -103,6 +113,14 @@ class CompiledGraph:
             call.region.compile_s += time.perf_counter() - start
             call.start_compiling()
         return outputs
+
+
+def backward_wrapper(
+    traced: fx.GraphModule, inputs: Sequence[Any], region: History, *, may_be_written_to: bool
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    if region.settings.backend == "eager":  # Autograd sees each operation, as it does without a plan.
+        return lambda compiled: compiled
+    return compiled_backward.wrapper_for(traced, inputs, may_be_written_to=may_be_written_to)
 
 
 def _leaving_modes_on_error(graph: Callable[..., Any], inputs: Sequence[Any]) -> Any:

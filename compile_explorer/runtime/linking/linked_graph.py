@@ -82,6 +82,11 @@ class LinkedGraph(CompiledGraph):
             weights += read(block())
         return super().run(*inputs, *weights)
 
+    def _backward_wrapper(
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: History
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        return lambda compiled: compiled  # Each piece has a backward of its own.
+
     def _build(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> Callable[..., Any]:
         whole, cut, pieces = self._parts
         why_not = self._why_unrecordable(whole, pieces.values(), region)
@@ -128,6 +133,9 @@ class LinkedGraph(CompiledGraph):
         for call in calls:
             call.graphs.append(graph)
         direct = None
+        with_eager_gradients = compiled_graph.backward_wrapper(
+            module, inputs, region, may_be_written_to=variant.may_be_written_to
+        )
         with compilers.recording_generated_code(graph.generated_code):
             # Another backend may wrap AOTAutograd's code in work of its own.
             if self._is_functional and _may_call_directly(region):
@@ -138,7 +146,7 @@ class LinkedGraph(CompiledGraph):
                 compiled = compiler(module, inputs)
         if not callable(compiled):
             raise BackendError(f"the backend returned {compiled!r:.80}, not a callable")
-        return direct or _taking_a_list(compiled)
+        return direct or _taking_a_list(with_eager_gradients(compiled))
 
 
 def _may_call_directly(region: History) -> bool:

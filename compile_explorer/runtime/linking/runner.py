@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from compile_explorer.runtime.calls import CallRecord, Failure
 from compile_explorer.runtime.graph import Graph
@@ -18,6 +17,7 @@ from compile_explorer.runtime.region import Args, Kwargs, RegionRunner
 from compile_explorer.runtime.status import CudaGraphs, RegionStatus
 from compile_explorer.structure.tree import Node
 from compile_explorer.torch_private import checkpoints, modes
+from compile_explorer.torch_private.linking import new_hooks
 
 _MOST_REASONS = 3
 
@@ -83,7 +83,7 @@ class ModelRunner(RegionRunner):
         if self._failures >= self.settings.recompile_limit:
             call.why_eager = call.why_eager or "Too many other calls could not be linked."
         call.why_eager = call.why_eager or self._history.limit_reason
-        hooks_before = RemovableHandle.next_id
+        first_hook = new_hooks.next_id()
         try:
             result = self._run_compiled(call, args, kwargs)
         except BaseException:
@@ -94,7 +94,7 @@ class ModelRunner(RegionRunner):
         if call.link and call.graphs:
             self._count(call.link)
         else:
-            self._explain(call, args, kwargs, has_new_hooks=RemovableHandle.next_id != hooks_before)
+            self._explain(call, args, kwargs, first_hook)
         if self._has_news:
             self._report(call)
         return result
@@ -119,7 +119,7 @@ class ModelRunner(RegionRunner):
         per_block = Counter(runner.path for runner, _ in block_calls)
         return self._uses.setdefault(link, _Use(block_calls, per_block))
 
-    def _explain(self, call: LinkedCall, args: Args, kwargs: Kwargs, has_new_hooks: bool) -> None:
+    def _explain(self, call: LinkedCall, args: Args, kwargs: Kwargs, first_hook: int) -> None:
         """Only now is it known that the model accepts these inputs, and so that they were not at fault."""
         if call.failure and call.link:
             self._break(call.failure)
@@ -132,7 +132,7 @@ class ModelRunner(RegionRunner):
         elif call.failure:
             self._failures += 1
             # Hugging Face installs its hooks for `output_hidden_states` in the first call, which breaks the graph.
-            if not has_new_hooks:
+            if not new_hooks.has_any_since(self._model, first_hook):
                 self._refused[self._kind_of_call(args, kwargs)] = call.failure.reason
         why = call.failure.reason if call.failure else call.refusal or call.why_eager
         self._step_aside(why or "Dynamo made no graph of the model's forward.")

@@ -15,6 +15,11 @@ def storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def version(tensor: Tensor) -> tuple[int | None, bool]:
+    """Inference tensors count no writes."""
+    return None if tensor.is_inference() else tensor._version, tensor.requires_grad
+
+
 def is_symbolic(number: Any) -> bool:
     return isinstance(number, SymInt) and not number.node.expr.is_number
 

@@ -19,10 +19,6 @@ from compile_explorer.torch_private.linking.templates import OWN_TENSOR
 from compile_explorer.torch_private.linking.tracing import BLOCK_CALL
 
 _SIZE_METHODS = ("size", "stride", "numel", "dim", "storage_offset")
-_RESHAPING_IN_PLACE = {
-    *("as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_"),
-    *("squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"),
-}
 
 
 @dataclass(eq=False)
@@ -42,6 +38,14 @@ class Variant:
     pieces: list[Piece] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     """The positions of the nodes that are used after any of the pieces."""
+
+    @property
+    def may_be_written_to(self) -> bool:
+        """Whether the trace has written in place to any of its inputs or outputs, at any time."""
+        nodes = [
+            n for piece in self.pieces for n in (*piece.inputs, *(piece.nodes[at] for at in self.outputs))
+        ]
+        return any(examples.version(fake)[0] for fake in map(example, nodes) if isinstance(fake, Tensor))
 
 
 class CutGraph:
@@ -203,6 +207,14 @@ def _is_size(node: fx.Node) -> bool:
     return module in ("_operator", "builtins", math.__name__) or name.startswith("sym_")
 
 
+def _changes_more_than_values(node: fx.Node) -> bool:
+    """Whether it changes its first argument's shape, strides, storage or need for a gradient."""
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") and name[0] != "_" else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return name == "requires_grad_" or any(torch.Tag.inplace_view in each.tags for each in overloads)
+
+
 def _require_known_inputs(pieces: list[Piece], nodes: list[fx.Node]) -> None:
     """A piece is compiled for the fake tensors that the trace ended with, and not for those that it is given."""
     crossing = [node for piece in pieces for node in piece.inputs]
@@ -215,8 +227,9 @@ def _require_known_inputs(pieces: list[Piece], nodes: list[fx.Node]) -> None:
     for node in nodes:
         if node.meta.get("unbacked_bindings"):
             raise Unlinkable("it has a size or a number that depends on a tensor's values")
-        is_reshaping = getattr(node.target, "__name__", node.target) in _RESHAPING_IN_PLACE
-        if is_reshaping and any(id(example(used)) in identities for used in node.all_input_nodes[:1]):
+        if _changes_more_than_values(node) and any(
+            id(example(used)) in identities for used in node.all_input_nodes[:1]
+        ):
             raise Unlinkable(f"it calls {node.target} on a tensor that passes into or out of a block")
     for piece in pieces:
         fakes = [example(node) for node in piece.inputs]

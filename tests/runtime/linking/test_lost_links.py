@@ -42,3 +42,13 @@ def test_a_global_hook_that_the_graph_cannot_take_loses_no_call_and_ends_with_th
     status = applied.status()["layers.1"]
     assert (status.calls, status.eager_calls) == (3, 1)
     assert "Not linked in 1 of its 3 calls" in " ".join(status.notes)
+
+
+def test_a_training_step_that_cannot_be_linked_is_traced_as_a_whole_only_once():
+    model = MayBreak(Block() for _ in range(3))
+    model.breaks = True
+    applied = ce.apply(model, LINKED)
+    model(rows()).sum().backward()
+    compilations = applied.compilations
+    model(rows()).sum().backward()
+    assert applied.compilations == compilations

@@ -1,0 +1,188 @@
+"""A compiled backward gives no gradient that eager does not, and survives the writes that eager's survives."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import compile_explorer as ce
+from compile_explorer.torch_private.autograd import saved_tensors
+from tests.runtime.blocks import Block, Stack, gradients, rows
+
+PRESETS = [ce.Plan.regional, ce.Plan.linked, ce.Plan.full]
+
+
+class Doubles(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+class TwoStreams(Block):
+    def __init__(self, index):
+        super().__init__(index)
+        self.side = nn.Linear(8, 8)
+
+    def forward(self, x, y):
+        return self.linear(x).type_as(self.side.weight).tanh(), self.side(y) + x
+
+
+class Streams(Stack):
+    def __init__(self, call=lambda layer, x, y: layer(x, y)):
+        torch.manual_seed(0)
+        super().__init__(TwoStreams(index) for index in range(3))
+        self.first, self.call = nn.Linear(8, 8), call
+
+    def forward(self, x, y):
+        y = Doubles.apply(self.first(y))
+        for layer in self.layers:
+            x, y = self.call(layer, x, y)
+        return x, y
+
+
+def streams_step(model, used):
+    x, y = rows(), rows()
+    model.zero_grad()
+    outputs = model(x, y)
+    sum(outputs[position].sum() for position in used).backward()
+    return [x.grad, y.grad, *gradients(model)]
+
+
+def assert_eagers_gradients(model, plan):
+    twin, applied = copy.deepcopy(model), ce.apply(model, plan)
+    for used in ([0], [0, 1], [1], [0]):
+        expected = streams_step(twin, used)
+        assert_close(streams_step(model, used), expected)
+    assert sum(gradient is None for gradient in expected) == 9
+    assert all(status.ran_compiled for status in applied.status().values())
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_what_feeds_only_an_unused_output_gets_no_gradient(preset):
+    assert_eagers_gradients(Streams(), preset(backend="aot_eager"))
+
+
+@pytest.mark.slow
+def test_also_with_inductor():
+    assert_eagers_gradients(Streams(), ce.Plan.linked(backend="inductor"))
+
+
+@pytest.mark.parametrize("preset", [ce.Plan.regional, ce.Plan.full])
+def test_also_in_a_checkpoint(preset):
+    model = Streams(lambda layer, x, y: checkpoint(layer, x, y, use_reentrant=False))
+    assert_eagers_gradients(model, preset(backend="aot_eager"))
+
+
+def test_also_under_cuda_graphs(recorder):
+    assert_eagers_gradients(Streams(), ce.Plan.regional(backend="cudagraphs"))
+
+
+def test_hooks_on_what_gets_no_gradient_are_not_called_and_stay_as_they_were():
+    def hooked(layer, x, y):
+        y.register_hook(count)
+        return layer(x, y)
+
+    def count(gradient):
+        shapes.append(gradient.shape)
+
+    model, shapes = Streams(hooked), []
+    for weight in (model.first.weight, model.layers[1].side.weight):
+        weight.register_hook(count)
+    ce.apply(model, ce.Plan.regional(backend="aot_eager"))
+    streams_step(model, [0])
+    assert (shapes, list(model.first.weight._backward_hooks.values())) == ([], [count])
+    streams_step(model, [1])
+    assert len(shapes) == 5
+
+
+class WritesThroughAView(Block):
+    def forward(self, x):
+        y = x.clone()
+        y[:2].add_(self.linear.bias)
+        return y, x @ self.linear.weight
+
+
+def test_a_gradient_that_passes_through_a_write_is_kept():
+    model = WritesThroughAView()
+    ce.apply(model, ce.Plan.full(backend="aot_eager"))
+    model(rows())[0].sum().backward()
+    assert_close(gradients(model), [None, torch.full((8,), 2.0)])
+
+
+class Gate(Block):
+    """Eager saves the copy, and a graph the input."""
+
+    def forward(self, x):
+        return self.linear.bias * x.clone()
+
+
+def adds_in_place(layer, x):
+    x += layer(x)
+    return x
+
+
+def overwrites_a_view(layer, x):
+    y = layer(x.t().t())
+    x[0] = 1
+    return x + y
+
+
+def adds_in_a_checkpoint(layer, x):
+    return checkpoint(lambda x: adds_in_place(layer, x * 1), x, use_reentrant=False)
+
+
+class Residual(Stack):
+    def __init__(self, join):
+        torch.manual_seed(0)
+        super().__init__(Gate(index) for index in range(3))
+        self.join = join
+
+    def forward(self, x):
+        x = x * 2
+        for layer in self.layers:
+            x = self.join(layer, x)
+        return x
+
+
+def residual_step(model):
+    x = rows()
+    model(x).square().sum().backward()
+    return x.grad, gradients(model)
+
+
+@pytest.mark.parametrize("preset", [ce.Plan.regional, ce.Plan.linked])
+@pytest.mark.parametrize("join", [adds_in_place, overwrites_a_view, adds_in_a_checkpoint])
+def test_the_model_may_overwrite_a_blocks_input(join, preset):
+    model, twin = Residual(join), Residual(join)
+    applied = ce.apply(model, preset(backend="aot_eager"))
+    for _ in range(2):
+        assert_close(residual_step(model), residual_step(twin))
+    assert all(status.ran_compiled for status in applied.status().values())
+
+
+@pytest.mark.parametrize(("preset", "expected"), [(ce.Plan.regional, [3, 3]), (ce.Plan.linked, [0, 0])])
+def test_a_model_that_overwrites_nothing_pays_for_copies_in_its_first_step_at_most(
+    preset, expected, monkeypatch
+):
+    copies, usual = [], saved_tensors._copy
+    monkeypatch.setattr(saved_tensors, "_copy", lambda tensor: copies.append(None) or usual(tensor))
+    model = Residual(lambda layer, x: x + layer(x))
+    ce.apply(model, preset(backend="aot_eager"))
+    assert [residual_step(model) and len(copies) for _ in range(2)] == expected
+
+
+def test_compiled_autograd_still_runs_where_an_output_is_unused():
+    model, twin = Streams(), Streams()
+    ce.apply(model, ce.Plan.regional(backend="aot_eager"))
+    loss = model(rows(), rows())[0].sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    streams_step(twin, [0])
+    assert_close(gradients(model.layers[0].linear), gradients(twin.layers[0].linear))
