@@ -1,6 +1,7 @@
 """Dynamo's registry of backends, and what Inductor offers only privately."""
 
 import importlib.util
+import operator
 import os
 import shutil
 import sys
@@ -123,10 +124,17 @@ def changes_its_inputs(graph: fx.GraphModule) -> bool:
         name = getattr(node.target, "__name__", str(node.target))
         if name in ("batch_norm", "instance_norm") and (len(node.args) < 6 or node.args[5]):
             return True
-        writes = name in ("setitem", "iadd", "isub", "imul", "itruediv") or name.endswith("_")
-        if writes and node.op.startswith("call") and torch.is_inference_mode_enabled():
+        if node.op.startswith("call") and torch.is_inference_mode_enabled() and _may_write(node, name):
             return True
     return False
+
+
+def _may_write(node: fx.Node, name: str) -> bool:
+    if schema := getattr(node.target, "_schema", None):
+        return bool(schema.is_mutable)
+    is_augmented = name.startswith("i") and hasattr(operator, f"__{name[1:]}__")  # Such as `iadd`, for `+=`.
+    is_asked = node.kwargs.get("inplace") or node.kwargs.get("out") is not None
+    return bool(name == "setitem" or name.endswith("_") or is_augmented or is_asked)
 
 
 def input_sources(graph: fx.GraphModule) -> list[str]:
