@@ -1,14 +1,14 @@
 """Which Python objects a block's trace has touched, and whether any of them has been written to since."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import fx
 from torch._dynamo import variables as kinds
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
 
 from compile_explorer.torch_private.dynamo.variables import is_unread, peek
+from compile_explorer.torch_private.linking import examples, known
 from compile_explorer.torch_private.linking.signals import Unrepeatable
 from compile_explorer.torch_private.linking.values import Flat, Variable, is_plain_constant
 
@@ -46,6 +46,7 @@ class Footprint:
         """`writes` goes on growing with the model's trace."""
         self.is_in_cache = False
         self._made: dict[int, Any] = {}
+        self._tensor_attributes: list[tuple[Variable, str]] = []
         self._seen: dict[bool, list[Variable]] = {False: [], True: []}
         self._touched: dict[int, Variable] = {}
         self._writes = writes
@@ -55,15 +56,24 @@ class Footprint:
     def saw(self, variable: Variable) -> None:
         self._seen[self.is_in_cache].append(variable)
 
-    def saw_made(self, mutation_type: Any) -> None:
+    def saw_made(self, made: Any) -> None:
+        """An iterator's variable, or the mutation type of any other."""
         if not self.is_in_cache:
-            self._made[id(mutation_type)] = mutation_type
+            self._made[id(made)] = made
+
+    def saw_tensor_attribute(self, tensor: Variable, name: str) -> None:
+        if not self.is_in_cache and not known.is_tensor_attribute(name):
+            self._tensor_attributes.append((tensor, name))
 
     def has_made(self, variable: Variable) -> bool:
         return id(variable.mutation_type) in self._made
 
-    def close(self, arguments: Flat, side_effects: Any) -> None:
-        """Raises `Unrepeatable` if the block has done more than compute its result."""
+    def close(self, arguments: Flat, side_effects: Any, is_own: Callable[[Any], bool]) -> None:
+        """Raises `Unrepeatable` if the block has done more than compute its result.
+
+        `is_own` tells whether a source lies in the block.
+        """
+        self._require_known_kinds(arguments)
         self._drop_undone_writes(side_effects)
         given = {*map(id, arguments.containers), *map(id, arguments.objects)}
         touched = [each for each in self._mutable(False) if id(each) not in given]
@@ -74,12 +84,13 @@ class Footprint:
         self._touched = {id(each): each for each in (*reachable, *arguments.objects)}
         pending = side_effects.store_attr_mutations
         stored = _reachable(values for owner, values in pending.items() if not self.has_made(owner))
-        self.other_ways_to: set[fx.Node] = {
-            each.as_proxy().node
+        self.other_ways_to: set[int] = {
+            id(examples.example(each.as_proxy().node))
             for each in (*reachable, *stored)
-            if isinstance(each, kinds.TensorVariable | kinds.SymNodeVariable)
+            if isinstance(each, kinds.TensorVariable)
         }
-        """The values that the block may have found elsewhere than among its arguments."""
+        """The ids of the fake tensors that the block may have found elsewhere than among its arguments."""
+        self._require_no_other_way_to_block([*touched, *arguments.objects], pending, is_own)
         if self.is_outdated():
             raise Unrepeatable("it reads what its cache's methods write")
 
@@ -90,6 +101,27 @@ class Footprint:
             self._is_outdated |= is_global or is_anyones or id(write.target) in self._touched
         self._next_write = len(self._writes)
         return self._is_outdated
+
+    def _require_known_kinds(self, arguments: Flat) -> None:
+        for variable in self._read(is_in_cache=False):
+            if not (id(variable) in self._made if known.is_iterator(variable) else known.is_value(variable)):
+                kind = type(variable).__name__
+                raise Unrepeatable(f"it uses a value that is not known to be safe to copy ({kind})")
+        for tensor, name in self._tensor_attributes:
+            # There is a guard on what it reads of a weight or a global.
+            if not tensor.source or any(tensor is leaf for leaf in arguments.leaves):
+                raise Unrepeatable(f"it reads .{name} of a tensor")
+
+    def _require_no_other_way_to_block(
+        self, holders: list[Variable], pending: dict[Variable, Any], is_own: Callable[[Any], bool]
+    ) -> None:
+        """Where the model has stored a part of the block in an object, a copy would take its own part for that."""
+        written = {id(write.target) for write in self._writes}
+        for holder in holders:
+            if not is_own(holder.source) and (holder.source is None or id(holder) in written):
+                held = _reachable([holder, pending.get(holder, {})])
+                if any(is_own(each.source) for each in held):
+                    raise Unrepeatable(f"it finds a part of itself in {_name(holder)}")
 
     def _drop_undone_writes(self, side_effects: Any) -> None:
         """A block may set an attribute for its own duration, as the `kernels` package does in attention."""
@@ -106,14 +138,16 @@ class Footprint:
 
     def _mutable(self, is_in_cache: bool) -> Iterator[Variable]:
         """Tuples are left out: one that the block has not made is an argument, or lies in one of these."""
-        for variable in {id(each): each for each in self._seen[is_in_cache]}.values():
-            if not is_unread(variable):
-                variable = variable.unwrap()
-                holds = variable.mutation_type is not None and not isinstance(variable, kinds.TupleVariable)
-                is_closure = isinstance(variable, kinds.NestedUserFunctionVariable)
-                is_tensor = isinstance(variable, kinds.TensorVariable)
-                if (holds or is_closure) and not is_tensor and not self.has_made(variable):
-                    yield variable
+        for variable in self._read(is_in_cache):
+            holds = variable.mutation_type is not None and not isinstance(variable, kinds.TupleVariable)
+            is_closure = isinstance(variable, kinds.NestedUserFunctionVariable)
+            is_tensor = isinstance(variable, kinds.TensorVariable)
+            if (holds or is_closure) and not is_tensor and not self.has_made(variable):
+                yield variable
+
+    def _read(self, is_in_cache: bool) -> list[Variable]:
+        seen = {id(each): each for each in self._seen[is_in_cache]}
+        return [each.unwrap() for each in seen.values() if not is_unread(each)]
 
 
 def _is_container(variable: Variable) -> bool:

@@ -16,7 +16,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._subclasses import FakeTensor
 
 from compile_explorer.torch_private.dynamo.variables import peek
-from compile_explorer.torch_private.linking import examples
+from compile_explorer.torch_private.linking import examples, known
 from compile_explorer.torch_private.linking.footprints import Footprint
 from compile_explorer.torch_private.linking.signals import Misfit, Unrepeatable
 from compile_explorer.torch_private.linking.twin_guards import GuardsOnBlock, Rerooting, getter
@@ -51,6 +51,7 @@ class Template:
     result: Flat = field(init=False)
     guards: GuardsOnBlock = field(init=False)
     _own: dict[fx.Node, str] = field(default_factory=dict)
+    _aliases: Iterable[tuple[Any, Any]] = ()
 
     def call_cache(
         self, translator: Any, method: Variable, args: Any, kwargs: Any, nodes_so_far: Callable[[], Any]
@@ -77,15 +78,19 @@ class Template:
             self.problem = str(problem)
         return result
 
-    def close(self, result: Variable, side_effects: Any, aliases: Iterable[tuple[Any, Any]]) -> None:
-        """Raises `Unrepeatable` unless a copy of the steps does all that the block did."""
+    def close(self, result: Variable, output: Any, aliases: Iterable[tuple[Any, Any]]) -> None:
+        """Raises `Unrepeatable` unless a copy of the steps does all that the block did.
+
+        `aliases` goes on growing with the model's trace.
+        """
         if self.problem:
             raise Unrepeatable(self.problem)
-        self.footprint.close(self.arguments, side_effects)
-        self._note_ambiguous_inputs(aliases)
-        before = self.arguments.needs_gradients
+        self.footprint.close(self.arguments, output.side_effects, self.root.holds)
+        self._require_known_nodes(output.graph)
+        self._aliases = aliases
+        before = self.arguments.versions
         self.arguments.read_layout()  # The trace may have fixed a size that was symbolic.
-        if self.arguments.needs_gradients != before:
+        if self.arguments.versions != before:
             raise Unrepeatable("it writes to an argument")
         self.result = flatten(result)
         self._require_fresh(self.result, "returns")
@@ -110,12 +115,8 @@ class Template:
             return False
         # Where it may have reached an argument in another way too, its trace does not tell which it used.
         pairs = zip(self.arguments.nodes, arguments.nodes, strict=True)
-        ambiguous = self.footprint.other_ways_to
-        return not any(
-            old is not new and old in ambiguous
-            for old, new in pairs
-            if isinstance(examples.example(old), Tensor)
-        )
+        changed = [node for old, new in pairs if old is not new for node in (old, new)]
+        return not any(map(self._has_other_way_to, changed))
 
     @cached_property
     def read_indices(self) -> Callable[[nn.Module], tuple[Any, ...]]:
@@ -152,14 +153,27 @@ class Template:
                 variables[old] = new
         return rebuilt(self.result)
 
-    def _note_ambiguous_inputs(self, aliases: Iterable[tuple[Any, Any]]) -> None:
+    def _has_other_way_to(self, node: fx.Node) -> bool:
         """A block cannot reach the model's own arguments, unless one of them is also kept elsewhere."""
-        aliased = {source.name for pair in aliases for source in pair}
-        for node in self.arguments.nodes:
-            if node.op == "placeholder":
-                name = getattr(node.meta["grapharg"].source, "name", "")
-                if name in aliased or not _MODELS_ARGUMENT.fullmatch(name):
-                    self.footprint.other_ways_to.add(node)
+        if not isinstance(fake := examples.example(node), Tensor):
+            return False
+        if id(fake) in self.footprint.other_ways_to:
+            return True
+        if node.op != "placeholder":
+            return False
+        name = getattr(node.meta["grapharg"].source, "name", "")
+        is_aliased = any(source.name == name for pair in self._aliases for source in pair)
+        return is_aliased or not _MODELS_ARGUMENT.fullmatch(name)
+
+    def _require_known_nodes(self, graph: fx.Graph) -> None:
+        for step in self.steps:
+            if isinstance(step, fx.Node) and not known.is_node(step):
+                raise Unrepeatable(f"it calls {step.target}, which is not known to be safe to copy")
+        # What the trace has assumed of a symbolic number is checked for the traced block alone.
+        for node in graph.find_nodes(op="placeholder"):
+            fake, source = examples.example(node), getattr(node.meta.get("grapharg"), "source", None)
+            if self.root.holds(source) and (type(fake) is not FakeTensor or _has_symbolic_size(fake)):
+                raise Unrepeatable("one of its own values is no plain tensor of a fixed size")
 
     def _as_index(self, variable: Variable) -> str | None:
         source = variable._cache.source
@@ -194,10 +208,9 @@ class Template:
                 or not (found and self.root.holds(found.source))
             ):
                 continue
-            fake, expression = examples.example(node), self.root.expression(found.source)
-            is_fixed = type(fake) is FakeTensor and not any(map(examples.is_symbolic, fake.shape))
-            if not (expression and is_fixed and getter([expression])(self.module)[0] is found.example):
-                raise Unrepeatable("one of its own tensors is no plain tensor of a fixed size")
+            expression = self.root.expression(found.source)
+            if not (expression and getter([expression])(self.module)[0] is found.example):
+                raise Unrepeatable("one of its own tensors is not found by attributes and items alone")
             self._own[node] = expression
 
     def _require_own_storage(self, flat: Flat, given: set[fx.Node], made: set[fx.Node]) -> None:
@@ -209,6 +222,10 @@ class Template:
             source = getattr(node.meta.get("grapharg"), "source", None)
             if is_view or self.root.holds(source):
                 raise Unrepeatable("it passes on a weight, or a view of a tensor that it has not made")
+
+
+def _has_symbolic_size(fake: Tensor) -> bool:
+    return any(map(examples.is_symbolic, fake.shape))
 
 
 def _tensors(nodes: Any) -> Iterator[Tensor]:

@@ -20,11 +20,13 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import nn_module
-from torch._dynamo.variables.base import MutationType
+from torch._dynamo.variables.base import MutationType, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.ctx_manager import ContextWrappingVariable, WithExitFunctionVariable
 
 from compile_explorer.torch_private import support
+from compile_explorer.torch_private.dynamo import identities, module_keys
+from compile_explorer.torch_private.linking import known
 from compile_explorer.torch_private.linking.footprints import NEW, Footprint, Write, constant_in
 from compile_explorer.torch_private.linking.signals import Misfit, Unlinkable, Unrepeatable
 from compile_explorer.torch_private.linking.templates import Template
@@ -43,6 +45,8 @@ _SETTINGS = {
     "do_not_emit_runtime_asserts": True,
 }
 _HARMLESS_CONTEXTS = ("GradModeVariable", "NullContextVariable", "GenericContextWrappingVariable")
+_GETTING_ATTRIBUTES = ("var_getattr", "getattro_impl", "tp_getattro_impl")  # Each torch has one of them.
+_HOOKING = ("register_hook", "register_post_accumulate_grad_hook", "retain_grad")
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,8 @@ def check() -> None:
             "torch._dynamo.side_effects:SideEffects.mutation",
             "torch._dynamo.side_effects:SideEffects.store_attr",
             "torch._dynamo.symbolic_convert:InstructionTranslatorBase.push",
+            "torch._dynamo.variables:TensorVariable.call_obj_hasattr",
+            "torch._dynamo.variables:TensorVariable.call_method",
             "torch._dynamo.variables:UserMethodVariable.call_function",
             "torch._dynamo.variables:UserMethodVariable.self_args",
             "torch._dynamo.variables.nn_module:guard_to_detect_forward_monkeypatching",
@@ -75,6 +81,10 @@ def check() -> None:
             "torch._C:_functions.DelayedError",
         ]
     )
+    if not any(name in vars(kinds.TensorVariable) for name in _GETTING_ATTRIBUTES):
+        raise LookupError("Dynamo reads a tensor's attributes in an unknown way")
+    if problem := module_keys.why_unshared():
+        raise LookupError(problem)
 
 
 class ModelTrace:
@@ -96,14 +106,14 @@ class ModelTrace:
         self._writes: list[Write] = []
         self._written: set[int] = set()
         self._aliases: dict[tuple[Any, Any], None] = {}
-        self._identities: set[Any] = set()
+        self._block_start: fx.Node | None = None
         self._last: fx.Node | None = None
 
     def call_block(
         self, translator: Any, block: Variable, args: Any, kwargs: Any, trace: Callable[[], Variable]
     ) -> Variable:
         self._require_plain_call(translator, block)
-        start = self._last = next(iter(reversed(self.output.graph.nodes)), None)
+        self._block_start = self._last = next(iter(reversed(self.output.graph.nodes)), None)
         self.is_in_block = True
         try:
             result, why_traced = self._copy_or_trace(translator, block, args, kwargs, trace)
@@ -111,15 +121,11 @@ class ModelTrace:
             self.is_in_block = self.is_copying = False
             self.open = None
         self._require_plain_call(translator, block)
-        self._last = start
+        self._last = self._block_start
         for node in self.new_nodes():
             node.meta[BLOCK_CALL] = len(self.calls)
         self.calls.append(BlockCall(weakref.ref(block.value), why_traced))
-        # The graph finds a block's weights, and reports its calls, by its identity.
-        identity = block.source.make_guard(GuardBuilder.ID_MATCH)
-        if identity not in self.output.guards.inner:
-            self._identities.add(identity)
-            self.output.guards.add(identity, collect_debug_stack=False)
+        self.output.guards.add(block.source.make_guard(_same_block), collect_debug_stack=False)
         return result
 
     def new_nodes(self) -> list[fx.Node]:
@@ -144,6 +150,13 @@ class ModelTrace:
         found_at = vars(variable).get("source")
         if found_at is not None and found_at.name != source.name:
             self._aliases[source, found_at] = None
+
+    def saw_hook(self, tensor: Variable, method: str) -> None:
+        """Dynamo hooks an input for real. For any other tensor the hook is a node, which earlier uses go past."""
+        node = tensor.as_proxy().node
+        is_blocks_own = self.is_in_block and (self._block_start is None or node > self._block_start)
+        if not (tensor.source or is_blocks_own):
+            raise Unlinkable(f"it calls {method} on a tensor outside the block that has made it")
 
     def _require_plain_call(self, translator: Any, block: Variable) -> None:
         output = self.output
@@ -221,21 +234,27 @@ class ModelTrace:
     def _trace(self, block: Variable, arguments: Flat, trace: Callable[[], Variable]) -> Variable:
         module, output = block.value, self.output
         self.open = template = Template(module, Rerooting(block.source), arguments, Footprint(self._writes))
-        effects_before = _other_effects(output)
+        records, earlier_guards = known.other_records(output), set(output.guards)
         with _watching(template.footprint):
             result = trace()
         self.open = None
         template.steps += self.new_nodes()
         self._note_indices(template, module)
         try:
-            if _other_effects(output) != effects_before:
-                raise Unrepeatable("it draws Python's random numbers, prints, or hooks a tensor")
-            template.close(result, output.side_effects, self._aliases)
+            if changed := sorted({name for name, _ in known.other_records(output).items() ^ records.items()}):
+                raise Unrepeatable(f"it has an effect that a copy would not repeat (Dynamo's {changed[0]})")
+            template.close(result, output, self._aliases)
+            # Which of its blocks the model has compared says nothing about the block's own code.
+            guards = (
+                guard
+                for guard in output.guards
+                if guard.create_fn is not _same_block
+                and not (identities.found_by(guard) and guard in earlier_guards)
+            )
+            template.guards = GuardsOnBlock(output, module, template.root, guards, self._aliases)
         except Unrepeatable as problem:
             self._problems[type(module)] = str(problem)
         else:
-            guards = (guard for guard in output.guards if guard not in self._identities)
-            template.guards = GuardsOnBlock(output, module, template.root, guards, self._aliases)
             self._templates.setdefault(type(module), []).append(template)
         return result
 
@@ -261,6 +280,7 @@ class Tracer:
 
     @contextmanager
     def _installed(self) -> Iterator[None]:
+        getting = [name for name in _GETTING_ATTRIBUTES if name in vars(kinds.TensorVariable)]
         with ExitStack() as patches:
             patches.enter_context(torch._dynamo.config.patch(_SETTINGS))
             for owner, name, wrap in (
@@ -268,6 +288,9 @@ class Tracer:
                 (kinds.UserMethodVariable, "call_function", self._calling_methods),
                 (nn_module, "guard_to_detect_forward_monkeypatching", self._sparing_stand_ins),
                 (VariableBuilder, "__call__", self._reading),
+                *((kinds.TensorVariable, name, self._asking_tensors) for name in getting),
+                (kinds.TensorVariable, "call_obj_hasattr", self._asking_tensors),
+                (kinds.TensorVariable, "call_method", self._calling_tensors),
                 (SideEffects, "store_attr", self._writing),
                 (SideEffects, "mutation", self._writing),
             ):
@@ -343,6 +366,22 @@ class Tracer:
 
         return read
 
+    def _asking_tensors(self, usual: Callable[..., Variable]) -> Callable[..., Variable]:
+        def ask(tensor: Variable, translator: Any, name: str) -> Variable:
+            if (trace := self._trace_of(translator.output)) and trace.open:
+                trace.open.footprint.saw_tensor_attribute(tensor, name)
+            return usual(tensor, translator, name)
+
+        return ask
+
+    def _calling_tensors(self, usual: Callable[..., Variable]) -> Callable[..., Variable]:
+        def call(tensor: Variable, translator: Any, name: str, *args: Any, **kwargs: Any) -> Variable:
+            if name in _HOOKING and (trace := self._trace_of(translator.output)):
+                trace.saw_hook(tensor, name)
+            return usual(tensor, translator, name, *args, **kwargs)
+
+        return call
+
     def _writing(self, usual: Callable[..., None]) -> Callable[..., None]:
         def write(side_effects: Any, target: Variable, *args: Any, **kwargs: Any) -> None:
             if trace := self._trace_of(side_effects.output_graph_weakref()):
@@ -356,6 +395,7 @@ class Tracer:
 def _watching(footprint: Footprint) -> Iterator[None]:
     """Whatever traced code touches goes over Dynamo's stack."""
     usual_push, usual_init = InstructionTranslatorBase.push, MutationType.__init__
+    usual_variable_init = VariableTracker.__init__
 
     def push(translator: Any, variable: Variable) -> None:
         footprint.saw(variable)
@@ -366,8 +406,22 @@ def _watching(footprint: Footprint) -> Iterator[None]:
             footprint.saw_made(mutation_type)
         usual_init(mutation_type, *args, **kwargs)
 
-    with patch.object(InstructionTranslatorBase, "push", push), patch.object(MutationType, "__init__", init):
+    def variable_init(variable: Variable, *args: Any, **kwargs: Any) -> None:
+        if known.is_iterator(variable) and not kwargs.get("source"):
+            footprint.saw_made(variable)
+        usual_variable_init(variable, *args, **kwargs)
+
+    with (
+        patch.object(InstructionTranslatorBase, "push", push),
+        patch.object(MutationType, "__init__", init),
+        patch.object(VariableTracker, "__init__", variable_init),
+    ):
         yield
+
+
+def _same_block(builder: GuardBuilder, guard: Any) -> None:
+    """The graph finds a block's weights, and reports its calls, by its identity."""
+    builder.ID_MATCH(guard)
 
 
 def _owner(method: Variable) -> Variable:
@@ -389,12 +443,6 @@ def _extends_a_slice(method: Variable, args: Any) -> bool:
     name = args[0].as_python_constant() if args[0].is_python_constant() else None
     is_later = type(name) is str and name.isdigit() and name != "0"
     return is_new_list and is_later and isinstance(args[1], kinds.UnspecializedNNModuleVariable)
-
-
-def _other_effects(output: Any) -> list[int]:
-    """What Dynamo does for traced code outside the graph, other than writing to objects."""
-    records = (output.random_calls, output.backward_state, output.side_effects.tensor_hooks)
-    return [*map(len, records), len(output.root_tx.debug_locals)]
 
 
 def _is_in_context(translator: Any) -> bool:

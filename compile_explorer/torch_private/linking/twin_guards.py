@@ -16,6 +16,10 @@ from torch._dynamo.source import LocalSource
 from torch._guards import Guard, GuardsSet, Source
 from torch.utils._ordered_set import OrderedSet
 
+from compile_explorer.torch_private.dynamo import identities
+from compile_explorer.torch_private.linking import known
+from compile_explorer.torch_private.linking.signals import Unrepeatable
+
 Locals = dict[str, Any]
 
 _NAME = "linked_block"
@@ -83,9 +87,16 @@ class GuardsOnBlock:
         guards: Iterable[Guard],
         aliases: Iterable[tuple[Source, Source]],
     ) -> None:
-        """`aliases` are the pairs of sources that Dynamo found to hold one object. It guards on only some."""
+        """`aliases` are the pairs of sources that Dynamo found to hold one object. It guards on only some.
+
+        Raises `Unrepeatable` for a guard that may not hold for another block what it holds for this one.
+        """
         self._output, self._block, self._root = output, block, root
-        self._guards = [guard for guard in guards if root.holds(guard.originating_source)]
+        self._guards = [guard for guard in guards if any(map(root.holds, _sources(guard)))]
+        for guard in self._guards:
+            if not known.is_guard(guard):
+                name = guard.inner_create_fn().__name__
+                raise Unrepeatable(f"it needs a guard that is not known to be safe to copy ({name})")
         typed = (guard for guard in self._guards if guard.create_fn is GuardBuilder.TYPE_MATCH)
         self._classes = {f"type({guard.name})" for guard in typed}
         self._aliases = [pair for pair in aliases if any(map(root.holds, pair))]
@@ -93,7 +104,7 @@ class GuardsOnBlock:
     @cached_property
     def built(self) -> TwinGuards:
         output, moved = self._output, self._root.moved
-        own = (guard for guard in self._guards if self._may_differ(guard.originating_source))
+        own = (guard for guard in self._guards if any(map(self._may_differ, _sources(guard))))
         guards = [Guard(moved(guard.originating_source), self._moved(guard)) for guard in own]
         guards += [
             Guard(moved(one), partial(GuardBuilder.DUPLICATE_INPUT, source_b=moved(other)))
@@ -143,5 +154,12 @@ class GuardsOnBlock:
         make = guard.create_fn
         if not isinstance(make, partial):
             return make
+        if found := identities.found_by(guard):
+            moved = [each._replace(source=self._root.moved(each.source)) for each in found]
+            return identities.guard_on(moved).create_fn
         keywords = {k: self._root.moved(v) if isinstance(v, Source) else v for k, v in make.keywords.items()}
         return partial(make.func, *make.args, **keywords)
+
+
+def _sources(guard: Guard) -> list[Source]:
+    return [each.source for each in identities.found_by(guard) or ()] or [guard.originating_source]

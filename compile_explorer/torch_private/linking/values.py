@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import SymInt, fx
 from torch._dynamo import variables as kinds
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import ValueMutationNew
 from torch._subclasses import FakeTensor
 
@@ -24,16 +25,15 @@ class Flat:
     form: Form = ()
     leaves: list[Variable] = field(default_factory=list)
     """The tensors and symbolic sizes."""
+    nodes: list[fx.Node] = field(default_factory=list)
+    """Theirs at the time. Dynamo may give a variable another node later."""
     containers: list[Variable] = field(default_factory=list)
     objects: list[Variable] = field(default_factory=list)
     """What is not taken apart, and so has to be the very same."""
     layout: Any = None
     symbolic: list[SymInt] = field(default_factory=list)
-    needs_gradients: list[bool] = field(default_factory=list)
-
-    @property
-    def nodes(self) -> list[fx.Node]:
-        return [leaf.as_proxy().node for leaf in self.leaves]
+    versions: list[Any] = field(default_factory=list)
+    """They change with a write to one of the tensors."""
 
     def is_like(self, other: "Flat") -> bool:
         """Provided that `examples.guard_equal` is then given their symbolic sizes."""
@@ -42,12 +42,13 @@ class Flat:
 
     def read_layout(self) -> None:
         fakes, self.symbolic = [examples.example(node) for node in self.nodes], []
-        self.needs_gradients = [getattr(fake, "requires_grad", False) for fake in fakes]
+        self.versions = [examples.version(fake) for fake in fakes if type(fake) is FakeTensor]
         identities = [*map(id, fakes)]
         self.layout = (
             examples.describe(tuple(fakes), self.symbolic),
             [identities.index(id(fake)) for fake in fakes if type(fake) is FakeTensor],
             examples.sharing(fakes),
+            [getattr(leaf, "class_type", None) for leaf in self.leaves],
         )
 
     def rebuilt(self, leaves: list[Variable], own: Callable[[str], Variable]) -> Any:
@@ -72,7 +73,7 @@ def _form(value: Any, flat: Flat, as_own: Callable[[Variable], str | None]) -> F
     if type(value) is tuple:
         return tuple, tuple(_form(item, flat, as_own) for item in value)
     if type(value) is dict:
-        return dict, tuple((key, _form(item, flat, as_own)) for key, item in value.items())
+        return dict, tuple((key, repr(key), _form(item, flat, as_own)) for key, item in value.items())
     if is_unread(value) and (expression := as_own(value)):
         return "own", expression
     variable = value.realize()
@@ -81,7 +82,10 @@ def _form(value: Any, flat: Flat, as_own: Callable[[Variable], str | None]) -> F
         return "constant", repr(variable.value), variable.value
     if kind in (kinds.TensorVariable, kinds.SymNodeVariable):
         _require_plain(examples.example(variable.as_proxy().node))
+        if InstructionTranslator.current_tx().output.side_effects.store_attr_mutations.get(variable):
+            raise Unrepeatable("it takes or gives a tensor on which an attribute has been set")
         flat.leaves.append(variable)
+        flat.nodes.append(variable.as_proxy().node)
         return ("leaf",)
     if kind in (kinds.TupleVariable, kinds.ListVariable, kinds.lists.SizeVariable):
         flat.containers.append(variable)
@@ -114,7 +118,7 @@ def _rebuilt(
     if kind is tuple:
         return tuple(_rebuilt(item, leaves, objects, own) for item in parts[0])
     if kind is dict:
-        return {key: _rebuilt(item, leaves, objects, own) for key, item in parts[0]}
+        return {key: _rebuilt(item, leaves, objects, own) for key, _, item in parts[0]}
     if kind in ("leaf", "object"):
         return next(leaves if kind == "leaf" else objects)
     if kind == "own":

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
 
@@ -137,7 +138,14 @@ def given_state(layer, x, index, state):
     return layer(x, state)
 
 
+def skips_the_last_sine(self, x):
+    for layer in self.layers:
+        x = layer(x.cos()) if layer is self.layers[-1] else layer(x.sin())
+    return x
+
+
 COPIED = {
+    "blocks that the model compares": lambda: model_of(None, skips_the_last_sine),
     "plain": lambda: model_of(None),
     "statistics and dropout": lambda: model_of(None, base=Normed),
     "tied weights": lambda: model_of(None, prepare=tie_first_two),
@@ -261,3 +269,26 @@ def test_a_change_to_a_block_that_was_never_traced_takes_effect(change, index):
         CHANGES[change](each.layers[index])
     assert_close(step(model, rows()), step(twin, rows()))
     assert (applied.compilations == 1) == (change in ("another weight", "other values"))
+
+
+@pytest.mark.parametrize(
+    ("table", "unknown", "cause"),
+    [
+        ("_GUARDS", "TENSOR_MATCH", "a guard that is not known to be safe to copy (TENSOR_MATCH)"),
+        ("_RECORDS", "input_source_to_var", "an effect that a copy would not repeat"),
+        ("_TENSOR_PROPERTIES", "shape", "it reads .shape of a tensor"),
+        ("_HIGHER_ORDER_OPERATORS", "tag_activation_checkpoint", "it calls tag_activation_checkpoint"),
+    ],
+)
+def test_what_is_not_known_to_be_safe_is_traced_for_each_block(table, unknown, cause, monkeypatch):
+    from compile_explorer.torch_private.linking import known
+
+    def causes():
+        model = model_of(lambda self, x: checkpoint(self.linear, x, use_reentrant=False) / x.shape[0])
+        twin, applied = copy.deepcopy(model), ce.apply(model, ce.Plan.linked(backend="eager"))
+        assert_close(step(model, rows()), step(twin, rows()))
+        return [cause in note for note in traced_alone(applied).values()]
+
+    assert causes() == []
+    monkeypatch.setattr(known, table, getattr(known, table) - {unknown})
+    assert causes() == [True] * 3
