@@ -1,4 +1,4 @@
-"""Runs `Plan.regional()` on many architectures, and writes docs/compatibility.md."""
+"""Runs `Plan.regional()` and `Plan.linked()` on many architectures, and writes docs/compatibility.md."""
 
 import argparse
 import json
@@ -9,10 +9,11 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.sweep import causal_models, causal_sweep, compatibility_page
+from benchmarks.sweep import causal_models, causal_sweep, compatibility_page, linked_steps
 from benchmarks.sweep.architectures import ARCHITECTURES
 from benchmarks.sweep.causal_sweep import Outcome
 from benchmarks.sweep.findings import Finding, generation, observe
+from benchmarks.sweep.linked_steps import LinkedFinding
 from tests.models import CountingBackend
 
 PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
@@ -31,24 +32,32 @@ def examine(name: str, backend: str) -> list[Finding]:
     return findings
 
 
-def _sweep_architecture(name: str, backend: str) -> list[Finding]:
-    findings = examine(name, backend)
-    row = compatibility_page.architecture_row(name, findings)
-    print(row, *compatibility_page.state_notes(name, findings), sep="\n", flush=True)
-    return findings
+def examine_linked(name: str) -> dict[str, LinkedFinding]:
+    torch.manual_seed(0)
+    return linked_steps.examine(ARCHITECTURES[name].model(), ARCHITECTURES[name].inputs())
+
+
+def _sweep_architecture(name: str, backend: str) -> Outcome:
+    outcome = Outcome(*examine(name, backend), linked=examine_linked(name))
+    notes = [
+        *compatibility_page.state_notes(name, outcome.findings),
+        *compatibility_page.link_notes(name, outcome),
+    ]
+    print(compatibility_page.architecture_row(name, outcome), *notes, sep="\n", flush=True)
+    return outcome
 
 
 def _sweep_causal_model(name: str) -> Outcome:
     outcome = causal_sweep.examine(name)
     rows = [compatibility_page.registry_row(name, outcome)] if outcome.findings else []
     left_out = [f"- {name}, {outcome.left_out}"] if outcome.left_out else []
-    print(*rows, *compatibility_page.registry_notes(name, outcome), *left_out, sep="\n", flush=True)
+    notes = [*compatibility_page.registry_notes(name, outcome), *compatibility_page.link_notes(name, outcome)]
+    print(*rows, *notes, *left_out, sep="\n", flush=True)
     return outcome
 
 
-def _write_json(path: Path, architectures: dict[str, list[Finding]], registry: dict[str, Outcome]) -> None:
-    figures = {"architectures": architectures, "registry": registry}
-    path.write_text(json.dumps(figures, default=asdict, indent=1, sort_keys=True) + "\n", encoding="utf-8")
+def _write_json(path: Path, tables: dict[str, dict[str, Outcome]]) -> None:
+    path.write_text(json.dumps(tables, default=asdict, indent=1, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def _options(arguments: list[str] | None) -> argparse.Namespace:
@@ -80,14 +89,21 @@ def main(arguments: list[str] | None = None) -> int:
     }
     if registry:
         print(compatibility_page.summary(registry))
+    tables = {"architectures": architectures, "registry": registry}
     if options.json:
-        _write_json(options.json, architectures, registry)
+        _write_json(options.json, tables)
     if not options.names and not options.registry:
         text = compatibility_page.page(architectures, registry, options.backend, NEW_TOKENS)
         PAGE.write_text(text, encoding="utf-8")
-    groups = [*architectures.values(), *(outcome.findings for outcome in registry.values())]
-    has_fault = any(finding.silently_eager or not finding.is_equal for group in groups for finding in group)
-    return 1 if has_fault or any(outcome.error for outcome in registry.values()) else 0
+    lost = [
+        f"{name} no longer links its {step} step, as the released version did."
+        for table, outcomes in tables.items()
+        for name, outcome in outcomes.items()
+        for step in linked_steps.lost_links(table, name, outcome.linked)
+    ]
+    print(*lost, sep="\n")
+    outcomes = [*architectures.values(), *registry.values()]
+    return 1 if lost or any(outcome.wrong or outcome.silently_eager for outcome in outcomes) else 0
 
 
 if __name__ == "__main__":

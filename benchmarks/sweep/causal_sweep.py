@@ -1,14 +1,15 @@
 """Examines one model of the causal registry, cheaply enough to do so for all of them."""
 
 import gc
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from unittest import mock
 
 import torch
 
-from benchmarks.sweep import causal_models
+from benchmarks.sweep import causal_models, linked_steps
 from benchmarks.sweep.findings import EagerError, Finding, describe, generation, observe
+from benchmarks.sweep.linked_steps import LinkedFinding
 from tests.models import CountingBackend
 
 BACKEND = "eager"
@@ -24,10 +25,22 @@ class Outcome:
     """Why a step has no finding, where that is no fault of the package."""
     error: str = ""
     """What a step raised under the plan although eager did not."""
+    linked: dict[str, LinkedFinding] = field(default_factory=dict)
+    """By step."""
 
     @property
     def findings(self) -> list[Finding]:
         return [finding for finding in (self.forward, self.generate) if finding]
+
+    @property
+    def wrong(self) -> int:
+        """The steps whose result under a plan is not eager's."""
+        unequal = sum(not finding.is_equal for finding in self.findings)
+        return unequal + bool(self.error) + sum(bool(each.difference) for each in self.linked.values())
+
+    @property
+    def silently_eager(self) -> int:
+        return sum(len(finding.silently_eager) for finding in self.findings)
 
     @property
     def shares_graphs(self) -> bool:
@@ -62,4 +75,6 @@ def _examine(name: str) -> Outcome:
         outcome.left_out = f"its {title} fails in eager ({error})"
     except Exception as error:  # noqa: BLE001 - it counts as a wrong output
         outcome.error = f"its {title} fails only under the plan ({describe(error)})"
+    if outcome.forward:
+        outcome.linked = linked_steps.examine(model, {"input_ids": prompt})
     return outcome

@@ -1,11 +1,12 @@
 """The text of docs/compatibility.md."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 
 import torch
 import transformers
 
-from benchmarks.sweep import causal_sweep
+from benchmarks.sweep import causal_sweep, linked_steps
 from benchmarks.sweep.architectures import ARCHITECTURES
 from benchmarks.sweep.causal_sweep import Outcome
 from benchmarks.sweep.findings import TOLERANCE, Finding
@@ -13,12 +14,19 @@ from benchmarks.sweep.findings import TOLERANCE, Finding
 _INTRODUCTION = """\
 # Compatibility
 
-`make sweep` writes this page. It builds models small, with random weights, and runs them under `Plan.regional()` on
-the CPU. No code in the package depends on a model's name, so the lists show what was tried, not what is supported.
+`make sweep` writes this page. It builds models small, with random weights, and runs them on the CPU under
+`Plan.regional()` and `Plan.linked()`. No code in the package depends on a model's name, so the lists show what was
+tried, not what is supported.
 
 Graphs and their calls are counted by the sweep's own backend. A region is **silently eager** if it was called, ran no
 graph, and its status does not say so and why. Outputs are **equal** if they differ from eager's by at most {tolerance}
 of the largest value; for `generate` that covers the tokens and the logits of every step.
+
+The last two columns are for `Plan.linked()`, and the others for `Plan.regional()`. **Linked** names the steps that ran
+as one graph: a forward pass with the {forward} backend, and a training step with {training}. A step that is not named
+ran block by block, and is listed below its table. Both are compared with eager either way. For training that covers
+outputs, buffers, gradients, and which weights get no gradient; the loss takes only the first output. The sweep fails
+if a model no longer links that `tests/release` lists.
 
 The figures are for torch {torch} and transformers {transformers}.
 
@@ -33,10 +41,10 @@ _ARCHITECTURES = """\
 ## Architectures of every kind
 
 One forward pass with {backend} and the model's default cache, then, where the model can, {tokens} tokens of greedy
-`generate` with aot_eager: **{count} models, {silent} silently eager regions, {wrong} wrong outputs.**
+`generate` with aot_eager: **{count} models, {faults}. {links}.**
 
-| Model | Family | Regions | States | Graphs | Equal | Graphs in `generate` | Equal | Silently eager |
-|---|---|--:|---|--:|---|--:|---|--:|"""
+| Model | Family | Regions | States | Graphs | Equal | Graphs in `generate` | Equal | Silently eager | Linked | Equal |
+|---|---|--:|---|--:|---|--:|---|--:|---|---|"""
 
 _REGISTRY = """\
 ## Every causal language model in transformers
@@ -49,8 +57,9 @@ nothing to share until it is deeper.
 
 **{summary}.**
 
-| Model | Regions | States | Graphs | Equal | More graphs in `generate` | Equal | Silently eager | Shares |
-|---|--:|---|--:|---|--:|---|--:|---|"""
+| Model | Regions | States | Graphs | Equal | More graphs in `generate` | Equal | Silently eager | Shares \
+| Linked | Equal |
+|---|--:|---|--:|---|--:|---|--:|---|---|---|"""
 
 # What the status cannot tell: why the model is written so. Shown only while its status has something to explain.
 _CAUSES = {
@@ -61,26 +70,27 @@ _CAUSES = {
 }
 
 
-def page(
-    architectures: dict[str, list[Finding]], registry: dict[str, Outcome], backend: str, tokens: int
-) -> str:
-    findings = [finding for each in architectures.values() for finding in each]
+def page(architectures: dict[str, Outcome], registry: dict[str, Outcome], backend: str, tokens: int) -> str:
     lines = [
         _INTRODUCTION.format(
-            tolerance=TOLERANCE, torch=torch.__version__, transformers=transformers.__version__
+            tolerance=TOLERANCE,
+            torch=torch.__version__,
+            transformers=transformers.__version__,
+            **linked_steps.BACKENDS,
         ),
         _ARCHITECTURES.format(
             backend=backend,
             tokens=tokens,
             count=len(architectures),
-            silent=_silent(findings),
-            wrong=_wrong(findings),
+            faults=_faults(architectures.values()),
+            links=_links(architectures.values()),
         ),
         *(architecture_row(name, each) for name, each in architectures.items()),
         *_section(
             "Regions that did not run as one graph",
-            [note for name, each in architectures.items() for note in state_notes(name, each)],
+            [note for name, each in architectures.items() for note in state_notes(name, each.findings)],
         ),
+        *_link_section(architectures),
         "",
         _REGISTRY.format(
             backend=causal_sweep.BACKEND, tokens=causal_sweep.NEW_TOKENS, summary=summary(registry)
@@ -90,6 +100,7 @@ def page(
             "Models that share no graph, or do not run a region as one graph",
             [note for name, outcome in registry.items() for note in registry_notes(name, outcome)],
         ),
+        *_link_section(registry),
         *_section(
             "Left out",
             [f"- {name}, {outcome.left_out}" for name, outcome in registry.items() if outcome.left_out],
@@ -100,21 +111,19 @@ def page(
 
 def summary(registry: dict[str, Outcome]) -> str:
     outcomes = registry.values()
-    findings = [finding for outcome in outcomes for finding in outcome.findings]
     return (
         f"{sum(bool(outcome.findings) for outcome in outcomes)} of {len(outcomes)} models ran, "
         f"and {sum(outcome.shares_graphs for outcome in outcomes)} of them share graphs, "
-        f"with {_silent(findings)} silently eager regions "
-        f"and {_wrong(findings) + sum(bool(outcome.error) for outcome in outcomes)} wrong outputs"
+        f"with {_faults(outcomes)}. {_links(outcomes)}"
     )
 
 
-def architecture_row(name: str, findings: list[Finding]) -> str:
-    return _row([name, ARCHITECTURES[name].family, *_figures(findings)])
+def architecture_row(name: str, outcome: Outcome) -> str:
+    return _row([name, ARCHITECTURES[name].family, *_figures(outcome), *_link_figures(outcome)])
 
 
 def registry_row(name: str, outcome: Outcome) -> str:
-    return _row([name, *_figures(outcome.findings), _yes(outcome.shares_graphs)])
+    return _row([name, *_figures(outcome), _yes(outcome.shares_graphs), *_link_figures(outcome)])
 
 
 def state_notes(name: str, findings: list[Finding]) -> list[str]:
@@ -133,12 +142,38 @@ def registry_notes(name: str, outcome: Outcome) -> list[str]:
     return notes
 
 
-def _figures(findings: list[Finding]) -> list[object]:
+def link_notes(name: str, outcome: Outcome) -> list[str]:
+    steps: dict[str, list[str]] = {}
+    for step, finding in outcome.linked.items():
+        wrong = finding.difference and f"**Wrong**: {finding.difference}."
+        left_out = finding.left_out and f"It fails in eager ({finding.left_out})."
+        for note in filter(None, (wrong, left_out, _without_advice(finding.why_not_linked))):
+            steps.setdefault(note, []).append(step)
+    return [f"- {name}, {' and '.join(names)}: {note}" for note, names in steps.items()]
+
+
+def _without_advice(why: str) -> str:
+    """Of a graph break, the place and the kind."""
+    return re.sub(r"(a graph break at [^(]*\([^:)]*).*", r"\1).", why)
+
+
+def _link_section(outcomes: dict[str, Outcome]) -> list[str]:
+    notes = [note for name, outcome in outcomes.items() for note in link_notes(name, outcome)]
+    return _section("Steps that did not link", notes)
+
+
+def _link_figures(outcome: Outcome) -> list[str]:
+    linked = ", ".join(step for step, finding in outcome.linked.items() if finding.is_linked)
+    return [linked or "neither", _yes(not any(finding.difference for finding in outcome.linked.values()))]
+
+
+def _figures(outcome: Outcome) -> list[object]:
+    findings = outcome.findings
     states = findings[0].states
     cells: list[object] = [sum(states.values()), ", ".join(f"{n} {state}" for state, n in states.items())]
     for finding in findings:
         cells += [finding.graphs, _yes(finding.is_equal)]
-    return [*cells, *["", ""] * (2 - len(findings)), _silent(findings)]
+    return [*cells, *["", ""] * (2 - len(findings)), outcome.silently_eager]
 
 
 def _section(title: str, notes: list[str]) -> list[str]:
@@ -153,9 +188,14 @@ def _yes(holds: bool) -> str:
     return "yes" if holds else "**no**"
 
 
-def _silent(findings: list[Finding]) -> int:
-    return sum(len(finding.silently_eager) for finding in findings)
+def _faults(outcomes: Collection[Outcome]) -> str:
+    silent, wrong = sum(each.silently_eager for each in outcomes), sum(each.wrong for each in outcomes)
+    return f"{silent} silently eager regions and {wrong} wrong results"
 
 
-def _wrong(findings: list[Finding]) -> int:
-    return sum(not finding.is_equal for finding in findings)
+def _links(outcomes: Collection[Outcome]) -> str:
+    forward, training = (
+        sum(outcome.linked[step].is_linked for outcome in outcomes if outcome.linked)
+        for step in linked_steps.BACKENDS
+    )
+    return f"{forward} link their forward pass, and {training} a training step"

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from benchmarks.sweep import __main__ as sweep
-from benchmarks.sweep import causal_models, causal_sweep, compatibility_page
+from benchmarks.sweep import causal_models, causal_sweep, compatibility_page, linked_steps
+from benchmarks.sweep.architectures import ARCHITECTURES
 from compile_explorer.runtime.region import RegionRunner
 
 QUICK = ["mixtral", "jamba", "lfm2", "bart", "modernbert", "swin", "whisper", "DiTTransformer2DModel"]
@@ -36,6 +37,24 @@ def test_the_sweep_catches_a_wrong_output():
     assert not finding.is_equal
 
 
+def test_the_sweep_catches_a_gradient_that_eager_does_not_give(monkeypatch):
+    monkeypatch.setattr(
+        "compile_explorer.torch_private.autograd.missing_gradients.MissingGradients.drop", lambda *_: None
+    )
+    finding = linked_steps.observe(ARCHITECTURES["vit"].model(), ARCHITECTURES["vit"].inputs(), "training")
+    assert finding.difference == "only the plan gives the gradient of pooler.dense.bias"
+
+
+def test_the_sweep_fails_for_a_model_that_no_longer_links(monkeypatch, capsys):
+    monkeypatch.setattr(
+        "compile_explorer.runtime.linking.linking._why_never", lambda *_: "It is switched off."
+    )
+    assert sweep.main(["Sequential of Linear and GELU", "--backend", "eager"]) == 1
+    printed = capsys.readouterr().out
+    assert "forward and training: It is switched off." in printed
+    assert "no longer links its training step" in printed
+
+
 @pytest.mark.slow
 def test_a_model_of_the_registry_shares_graphs(tmp_path, capsys):
     path = tmp_path / "figures.json"
@@ -43,7 +62,9 @@ def test_a_model_of_the_registry_shares_graphs(tmp_path, capsys):
     figures = json.loads(path.read_text())["registry"]["gemma2"]
     assert figures["forward"]["states"] == {"compiled": 2, "reused": 2}
     assert figures["generate"]["is_equal"]
-    assert "1 of 1 models ran, and 1 of them share graphs" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "1 of 1 models ran, and 1 of them share graphs" in printed
+    assert "| yes | forward, training | yes |" in printed
 
 
 @pytest.mark.slow
