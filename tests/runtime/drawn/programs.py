@@ -33,6 +33,18 @@ INSIDE = {
     "tries an attribute": "try:\n    h = h * self.lin.weight.gain\nexcept AttributeError:\n    pass",
     "reads a weight's attribute": "h = h * getattr(self.lin.weight, 'gain', 1.0)",
     "sets an attribute": "h = h * 1.0\nh.gain = 2.0",
+    "asks for an attribute": "h = h + x.other if hasattr(x, 'other') else h",
+    "marks its input": "x.gain = getattr(x, 'gain', 1.0) + 1",
+    "hooks its weight": "if torch.is_grad_enabled():\n    self.scale.register_hook(halve)",
+    "is among some ids": "h = h if id(self) in IDS else h.sin()",
+    "is among a dict's values": "h = h if self in NAMED.values() else h.sin()",
+    "is behind a weak reference": "h = h if self is REFERENCE() else h.sin()",
+    "is by an operator": "h = h if any(map(operator.is_, [self], CHOSEN)) else h.sin()",
+    "is an item of an equal list": "h = h if [self] == CHOSEN else h.sin()",
+    "has a weight among some ids": "h = h if id(self.lin.weight) in IDS else h.sin()",
+    "has a weight of another block": "h = h if any(self.scale is w for w in CHOSEN[0].parameters()) else h.sin()",
+    "has a buffer of another block": "h = h if self.seen is CHOSEN[0].seen else h.sin()",
+    "has a function of another block": "h = h if self.function is CHOSEN[0].function else h.sin()",
     "is the last": "h = h if self is self.stack[-1] else h.sin()",
     "is a global": "h = h if self is CHOSEN[0] else h.sin()",
     "equals a global": "h = h if self == CHOSEN[0] else h.sin()",
@@ -96,6 +108,8 @@ BETWEEN = {
     "sets an attribute": "if index == 1:\n    x.gain = 3.0",
     "reads an attribute": "x = x * getattr(y, 'gain', 1.0)",
     "asks for the last": "x = x if layer is self.layers[-1] else x.sin()",
+    "sets a tensor as an attribute": "x.other = y.cos()",
+    "records a gradient": "if x.requires_grad:\n    x.register_hook(lambda g: self.noted.add_(g.sum()) * 0 + g)",
     "changes the owner": "state.owner = layer",
     "appends to a list": "state.items.append(x.mean())",
     "uses a block's weight": "x = x + layer.scale",
@@ -119,6 +133,8 @@ CHANGES = {
 
 _SOURCE = """\
 import math
+import operator
+import weakref
 
 import torch
 from torch import nn
@@ -146,6 +162,7 @@ class Block(nn.Module):
         self.scale = nn.Parameter(torch.randn(4))
         self.register_buffer("seen", torch.zeros(4))
         self.zero, self.pair, self.settings = 0.0, (0.0, 1.0), Settings()
+        self.function = lambda x: x
 
     def forward(self, x, state):
         h = self.lin(x.sigmoid()) / 2
@@ -157,6 +174,7 @@ class Model(nn.Module):
     def __init__(self, layers):
         super().__init__()
         self.embed, self.layers, self.head = nn.Linear(4, 4), nn.ModuleList(layers), nn.Linear(4, 2)
+        self.register_buffer("noted", torch.zeros(()))
 
     def forward(self, x):
         x = self.embed(x)
@@ -177,6 +195,7 @@ CHOSEN = [layers[{chosen}]]
 LISTED = nn.ModuleList(CHOSEN)
 WEIGHTS = [layers[{chosen}].lin.weight]
 WEIGHT_SET, SCALES = set(WEIGHTS), {{WEIGHTS[0]: 2.0}}
+IDS, NAMED, REFERENCE = {{id(CHOSEN[0]), id(WEIGHTS[0])}}, {{"one": CHOSEN[0]}}, weakref.ref(CHOSEN[0])
 model = Model(layers)
 """
 
