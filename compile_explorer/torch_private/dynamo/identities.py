@@ -19,11 +19,7 @@ from torch import nn
 from torch._dynamo import variables as kinds
 from torch._dynamo.guards import install_guard
 from torch._dynamo.source import is_from_global_source, is_from_local_source
-from torch._dynamo.symbolic_convert import (
-    InliningInstructionTranslator,
-    InstructionTranslator,
-    InstructionTranslatorBase,
-)
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.base import VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Guard, Source
@@ -34,8 +30,7 @@ Variable = Any
 
 NAMES = (
     "torch._dynamo.guards:GuardBuilder.add_python_lambda_leaf_guard_to_root",
-    "torch._dynamo.symbolic_convert:InliningInstructionTranslator.dispatch_table",
-    "torch._dynamo.symbolic_convert:InstructionTranslator.dispatch_table",
+    "torch._dynamo.symbolic_convert:InstructionTranslatorBase.dispatch_table",
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase._load_attr",
     "torch._dynamo.symbolic_convert:InstructionTranslatorBase.call_function",
     "torch._dynamo.variables:LazyVariableTracker.peek_value",
@@ -145,7 +140,11 @@ def watching_reads(on_read: Callable[[Source, Any], None]) -> Iterator[Callable[
 def guarding_comparisons(objects_of: Callable[[Any], Objects]) -> Iterator[None]:
     """Each operand is looked at afterwards, when Dynamo has read what it needs."""
     base = InstructionTranslatorBase
-    usual_load, usual_call = base._load_attr, base.call_function
+    usual_load, usual_call, usual_builtin = (
+        base._load_attr,
+        base.call_function,
+        kinds.BuiltinVariable.call_function,
+    )
 
     def comparing(usual: Callable[..., None]) -> Callable[..., None]:
         def compare(translator: Any, instruction: Any) -> None:
@@ -169,17 +168,26 @@ def guarding_comparisons(objects_of: Callable[[Any], Objects]) -> Iterator[None]
         try:
             usual_call(translator, function, args, kwargs)
         finally:  # `index` raises for what it does not find.
-            if owner or any(map(_is_comparing_function, (function, *args))):
-                objects.saw_compared([*owner, *args[: 1 if owner else None]], by_items=True)
+            if owner and (given := [arg for arg in args if not (is_unread(arg) or _is_constant(arg))]):
+                objects.saw_compared([*owner, *given], by_items=True)
+
+    def call_builtin(function: Variable, translator: Any, args: Any, kwargs: Any) -> Variable:
+        try:
+            return usual_builtin(function, translator, args, kwargs)
+        finally:
+            if any(function.fn is each for each in _COMPARING_FUNCTIONS):
+                by_items = function.fn not in (operator.is_, operator.is_not)
+                objects_of(translator).saw_compared(list(args), by_items=by_items)
 
     with ExitStack() as patches:
-        for cls in (InstructionTranslator, InliningInstructionTranslator):
+        for cls in _subclasses(base):
             table: list[Any] = list(cls.dispatch_table)
             for name in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
                 table[dis.opmap[name]] = comparing(table[dis.opmap[name]])
             patches.enter_context(patch.object(cls, "dispatch_table", table))
         patches.enter_context(patch.object(base, "_load_attr", load))
         patches.enter_context(patch.object(base, "call_function", call))
+        patches.enter_context(patch.object(kinds.BuiltinVariable, "call_function", call_builtin))
         yield
 
 
@@ -197,9 +205,9 @@ def _is_constant(variable: Variable) -> bool:
     return issubclass(type(variable.unwrap()), kinds.ConstantVariable | kinds.SymNodeVariable)
 
 
-def _is_comparing_function(variable: Variable) -> bool:
-    function = vars(variable.unwrap()).get("fn")
-    return any(function is each for each in _COMPARING_FUNCTIONS)
+def _subclasses(cls: type) -> set[Any]:
+    """Each has a table of its own, such as the one that traces generators."""
+    return {each for child in cls.__subclasses__() for each in (child, *_subclasses(child))}
 
 
 def _with_items(operands: Iterable[Variable]) -> list[Variable]:

@@ -36,31 +36,32 @@ INSIDE = {
     "asks for an attribute": "h = h + x.other if hasattr(x, 'other') else h",
     "marks its input": "x.gain = getattr(x, 'gain', 1.0) + 1",
     "hooks its weight": "if torch.is_grad_enabled():\n    self.scale.register_hook(halve)",
-    "is among some ids": "h = h if id(self) in IDS else h.sin()",
-    "is among a dict's values": "h = h if self in NAMED.values() else h.sin()",
-    "is behind a weak reference": "h = h if self is REFERENCE() else h.sin()",
-    "is by an operator": "h = h if any(map(operator.is_, [self], CHOSEN)) else h.sin()",
-    "is an item of an equal list": "h = h if [self] == CHOSEN else h.sin()",
-    "has a weight among some ids": "h = h if id(self.lin.weight) in IDS else h.sin()",
-    "has a weight of another block": "h = h if any(self.scale is w for w in CHOSEN[0].parameters()) else h.sin()",
-    "has a buffer of another block": "h = h if self.seen is CHOSEN[0].seen else h.sin()",
-    "has a function of another block": "h = h if self.function is CHOSEN[0].function else h.sin()",
-    "is the last": "h = h if self is self.stack[-1] else h.sin()",
-    "is a global": "h = h if self is CHOSEN[0] else h.sin()",
-    "equals a global": "h = h if self == CHOSEN[0] else h.sin()",
-    "is in a list": "h = h if self in CHOSEN else h.sin()",
-    "is in a module list": "h = h if self in LISTED else h.sin()",
+    "is among some ids": "h = h if id(self) in IDS else h + 1",
+    "is among a dict's values": "h = h if self in NAMED.values() else h + 1",
+    "is behind a weak reference": "h = h if self is REFERENCE() else h + 1",
+    "is by an operator": "h = h if any(map(operator.is_, [self], CHOSEN)) else h + 1",
+    "is found by an unbound method": "h = h + list.index(self.stack, self)",
+    "is an item of an equal list": "h = h if [self] == CHOSEN else h + 1",
+    "has a weight among some ids": "h = h if id(self.lin.weight) in IDS else h + 1",
+    "has a weight of another block": "h = h if any(self.scale is w for w in CHOSEN[0].parameters()) else h + 1",
+    "has a buffer of another block": "h = h if self.seen is CHOSEN[0].seen else h + 1",
+    "has a function of another block": "h = h if self.function is CHOSEN[0].function else h + 1",
+    "is the last": "h = h if self is self.stack[-1] else h + 1",
+    "is a global": "h = h if self is CHOSEN[0] else h + 1",
+    "equals a global": "h = h if self == CHOSEN[0] else h + 1",
+    "is in a list": "h = h if self in CHOSEN else h + 1",
+    "is in a module list": "h = h if self in LISTED else h + 1",
     "finds its place": "h = h + self.stack.index(self)",
     "counts itself": "h = h + CHOSEN.count(self)",
-    "has a child in a tuple": "h = h if self.lin in (CHOSEN[0].lin,) else h.sin()",
-    "has a weight that is a global": "h = h if self.lin.weight is WEIGHTS[0] else h.sin()",
-    "has a weight in a set": "h = h if self.lin.weight in WEIGHT_SET else h.sin()",
+    "has a child in a tuple": "h = h if self.lin in (CHOSEN[0].lin,) else h + 1",
+    "has a weight that is a global": "h = h if self.lin.weight is WEIGHTS[0] else h + 1",
+    "has a weight in a set": "h = h if self.lin.weight in WEIGHT_SET else h + 1",
     "has a weight that is a key": "h = h * SCALES.get(self.lin.weight, 1.0)",
-    "has tied weights": "h = h if self.lin.weight is self.side.weight else h.sin()",
-    "has one child twice": "h = h if self.lin is self.side else h.sin()",
-    "has the first one's settings": "h = h if self.settings is self.stack[0].settings else h.sin()",
-    "is the state's owner": "h = h if self is state.owner else h.sin()",
-    "is given the first input": "h = h if x is state.first else h.sin()",
+    "has tied weights": "h = h if self.lin.weight is self.side.weight else h + 1",
+    "has one child twice": "h = h if self.lin is self.side else h + 1",
+    "has the first one's settings": "h = h if self.settings is self.stack[0].settings else h + 1",
+    "is the state's owner": "h = h if self is state.owner else h + 1",
+    "is given the first input": "h = h if x is state.first else h + 1",
     "uses the owner's weight": "h = h + state.owner.scale + self.scale.cos()",
     "uses a global weight": "h = h + x @ WEIGHTS[0]",
     "sums its weights": "h = h + sum(weight.mean() for weight in self.parameters())",
@@ -71,6 +72,10 @@ INSIDE = {
     "writes to a dict": "state.table['count'] = state.table['count'] + 1\nh = h + state.table['count']",
     "advances an iterator": "h = h + next(state.numbers)",
     "runs a checkpoint": "h = checkpoint(self.side, h, use_reentrant=False)",
+}
+_SIDE_EFFECTS = {
+    *("writes to its input", "writes to a buffer", "keeps statistics", "hooks its input", "hooks its weight"),
+    *("marks its input", "appends to a list", "writes to a dict", "advances an iterator"),
 }
 # What the block returns, and how the model takes `y` and `extra` from that.
 RESULTS = {
@@ -107,7 +112,7 @@ BETWEEN = {
     "hooks the result": "if y.requires_grad:\n    y.register_hook(halve)",
     "sets an attribute": "if index == 1:\n    x.gain = 3.0",
     "reads an attribute": "x = x * getattr(y, 'gain', 1.0)",
-    "asks for the last": "x = x if layer is self.layers[-1] else x.sin()",
+    "asks for the last": "x = x if layer is self.layers[-1] else x + 1",
     "sets a tensor as an attribute": "x.other = y.cos()",
     "records a gradient": "if x.requires_grad:\n    x.register_hook(lambda g: self.noted.add_(g.sum()) * 0 + g)",
     "changes the owner": "state.owner = layer",
@@ -165,7 +170,7 @@ class Block(nn.Module):
         self.function = lambda x: x
 
     def forward(self, x, state):
-        h = self.lin(x.sigmoid()) / 2
+        h = self.lin(x.sigmoid()) * 2
 {inside}
         return {result}
 
@@ -205,7 +210,7 @@ class Program:
     """Its parts are keys of the tables above."""
 
     inside: tuple[str, ...] = ()
-    result: str = "one tensor"
+    result: str = "a residual"
     call: str = "plainly"
     join: str = "takes the result"
     between: tuple[str, ...] = ()
@@ -254,10 +259,14 @@ def draw(seed):
         return rng.choice(list(table)) if rng.random() < 0.5 else next(iter(table))
 
     losses = [tuple(rng.sample(range(6), rng.choice((1, 1, 2, 6)))) for _ in range(2)]
+    inside, call = some(INSIDE, 1, 2, 2, 3), mostly_first(CALLS)
+    # Whether a recomputation repeats a side effect depends, in eager too, on where it stops.
+    if call == "in a checkpoint" and not _SIDE_EFFECTS.isdisjoint(inside):
+        call = "plainly"
     return Program(
-        inside=some(INSIDE, 1, 2, 2, 3),
+        inside=inside,
         result=rng.choice(list(RESULTS)),
-        call=mostly_first(CALLS),
+        call=call,
         join=rng.choice(list(JOINS)),
         between=some(BETWEEN, 0, 1, 1, 2),
         changes={name: rng.randrange(DEPTH) for name in some(CHANGES, 0, 1, 2, 3)},

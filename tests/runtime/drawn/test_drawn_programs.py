@@ -8,6 +8,7 @@ from tests.runtime.drawn.comparing import campaign, check, eager_result
 from tests.runtime.drawn.programs import INSIDE, Program
 
 FORWARD, BACKWARD = (None,), ((0,),)
+BREAK_THE_GRAPH = ("has a weight in a set", "is found by an unbound method")
 
 
 def how_it_links(program, backend="eager"):
@@ -41,7 +42,7 @@ def test_drawn_programs():
 @pytest.mark.parametrize("chosen", [0, 2])
 def test_a_block_that_asks_which_object_it_has_gets_its_own_answer(line, chosen):
     how = how_it_links(Program((line,), chosen=chosen, losses=FORWARD))
-    assert how.startswith("linked") or line == "has a weight in a set"  # Dynamo breaks the graph there.
+    assert how.startswith("linked") or line in BREAK_THE_GRAPH
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,7 @@ def test_a_later_block_that_differs_in_a_small_way_gets_its_own_graph(line, chan
     "program",
     [
         Program(("reads an attribute",), between=("sets an attribute",), losses=FORWARD),
-        Program(("sets an attribute",), between=("reads an attribute",), losses=FORWARD),
+        Program(("sets an attribute",), "one tensor", between=("reads an attribute",), losses=FORWARD),
     ],
 )
 def test_what_a_copy_would_miss_is_traced_for_each_block(program):
