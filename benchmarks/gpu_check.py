@@ -37,6 +37,7 @@ TESTS = {
         "tests/worker/test_device.py",
         "tests/trials/test_profile.py",
         "tests/trials/test_nsys.py",
+        "tests/shipping/test_compiled_files.py::test_a_new_process_trains_on_a_card_from_the_file",
         "tests/diagnoses/test_blame.py::test_gradients_are_drawn_on_the_models_device_and_a_fault_in_them_is_found",
     ],
 }
