@@ -66,6 +66,7 @@ def is_replay() -> bool:
         or peek_interpreter_stack() is not None
         or is_jit_tracing()
         or torch.compiler.is_exporting()
+        or is_fx_symbolic_tracing()
     )
 
 

@@ -2,8 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
 from itertools import chain
 from types import FunctionType, MethodType
 from typing import Any, cast
@@ -141,6 +142,25 @@ def method_compile_suspended(module: nn.Module, name: str) -> Iterator[None]:
     finally:
         if attributes.get(name) is eager:
             attributes[name] = compiled
+
+
+def around_scripting(context: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
+    """From now on, TorchScript reads each model inside `context(model)`.
+
+    `__prepare_scriptable__` would not do: torch puts what that returns into the user's own model.
+    """
+    recursive: Any = sys.modules.get("torch.jit._recursive")
+    usual = getattr(recursive, "create_script_module", None)
+    if usual is None or getattr(usual, "compile_explorer_context", None) is context:
+        return  # Torch is dropping TorchScript. One that scripts in another way raises on a plan's `forward`.
+
+    @wraps(usual)
+    def create_script_module(nn_module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with context(nn_module):
+            return usual(nn_module, *args, **kwargs)
+
+    vars(create_script_module)["compile_explorer_context"] = context
+    recursive.create_script_module = create_script_module
 
 
 def hooks(module: nn.Module) -> Iterator[Any]:

@@ -1,24 +1,27 @@
-"""Keeping what we have put on a module out of its copies and pickles, so that each runs itself."""
+"""Keeping what we have put on a module out of its copies, pickles and scripted forms, so that each runs itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
 from torch import nn
 
 from compile_explorer.runtime.attaching.stand_in import StandIn, is_rebound
-from compile_explorer.torch_private.modules import REPLICATE
+from compile_explorer.torch_private.modules import REPLICATE, around_scripting
 
 UNDER_HOOK = "_old_forward"
 """Where accelerate keeps the `forward` that its hook wraps, and whence it puts that back."""
 _UNDER_AUTOCAST = "_original_forward"
 GATE_MARK = "compile_explorer_gate"
 """On a gate's function: that function, since `wraps` copies marks, the attribute that it hides, and its listener."""
+_NO_MARK: tuple[Any, Any, Any] = (None, None, None)
 _COPYING_METHODS = ("__getstate__", REPLICATE)
 
 
 def keep_out_of_copies(module: nn.Module) -> Callable[[], None]:
     """Gives the function that ends it. A plan and a monitor may each ask."""
+    around_scripting(_set_aside)
     attributes, asker = vars(module), object()
     for name in _COPYING_METHODS:
         if type(copier := attributes.setdefault(name, _Copier(module, name))) is _Copier:
@@ -65,17 +68,39 @@ def take_out(stand_in: StandIn, attributes: dict[str, Any]) -> None:
             attributes[name] = stand_in.__wrapped__
 
 
+@contextmanager
+def _set_aside(model: nn.Module) -> Iterator[None]:
+    """TorchScript compiles the source of a module's methods, in the globals of their functions."""
+    ours: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    try:
+        for attributes in map(vars, model.modules()):
+            kept = _without_ours(attributes)
+            taken = {name: value for name, value in attributes.items() if kept.get(name) is not value}
+            ours.append((attributes, taken))
+            for name in taken:
+                if name in kept:
+                    attributes[name] = kept[name]
+                else:
+                    del attributes[name]
+        yield
+    finally:
+        for attributes, taken in ours:
+            attributes.update(taken)
+
+
 def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
     kept = {name: value for name, value in attributes.items() if type(value) is not _Copier}
-    for name in ("forward", UNDER_HOOK):
-        while type(kept.get(name)) is StandIn:
-            take_out(kept[name], kept)
     for name in list(kept):
-        while type(method := kept.get(name)) is MethodType:
-            function, shadowed, _ = getattr(method, GATE_MARK, (None, None, None))
-            if function is not method.__func__:
+        while True:
+            method = kept.get(name)
+            function, shadowed, _ = (
+                getattr(method, GATE_MARK, _NO_MARK) if type(method) is MethodType else _NO_MARK
+            )
+            if type(method) is StandIn and name in ("forward", UNDER_HOOK):
+                take_out(method, kept)
+            elif function is None or function is not getattr(method, "__func__", None):
                 break
-            if shadowed is None:
+            elif shadowed is None:
                 del kept[name]
             else:
                 kept[name] = shadowed
