@@ -29,6 +29,10 @@ class Clock:
     def __init__(self):
         self._now, self._noise = 0.0, random.Random(0)
 
+    def __reduce__(self):
+        """A trial's steps spend on this very clock, and not on a copy."""
+        return "clock"
+
     def spend(self, seconds):
         self._now += seconds
 

@@ -1,5 +1,6 @@
 """What a job is, and what it is given to work with."""
 
+import pickle
 import queue
 import threading
 import time
@@ -7,11 +8,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from compile_explorer.errors import Cancelled, ExplorerError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.device_lock import device_lock, lock_name
+from compile_explorer.protocol.imported_code import catalogue, modules_in_play
 from compile_explorer.results.events import CardMemory, Event, Notice, Progress
 from compile_explorer.workloads.cards import card_names, used_and_total_bytes
 from compile_explorer.workloads.subject import Subject
@@ -51,6 +53,13 @@ class Heartbeat(Event):
     """Shows that a job is not hung. Callers never see it."""
 
 
+@dataclass(frozen=True)
+class Imported(Event):
+    """Code that the worker has imported, for the caller to compare with its own. Callers never see it."""
+
+    pickled_catalogue: bytes
+
+
 @dataclass
 class Host:
     """What a process keeps from one job to the next."""
@@ -69,6 +78,12 @@ class Host:
     """A trial has run since that fingerprint was last seen."""
     is_spent: bool = False
     """A job has left the process unfit for timing."""
+    has_profiled_cuda: ClassVar[bool] = False
+    """The profiler stays attached to the user's process, whichever session started it."""
+    homes: frozenset[str] = frozenset()
+    """In a worker: the modules that the workload names."""
+    reported: set[str] = field(default_factory=set)
+    """The modules whose code the caller has been told of."""
 
 
 @dataclass
@@ -107,6 +122,15 @@ class Context:
             self._next_heartbeat = time.monotonic() + 0.25
             self.emit(Heartbeat())
             self._report_cards()
+
+    def report_imports(self) -> None:
+        """A step may import more, and the caller starts the job again if it has patched any of that."""
+        host = self.host
+        if host.homes and (
+            new := [name for name in modules_in_play(host.homes) if name not in host.reported]
+        ):
+            host.reported.update(new)
+            self.emit(Imported(pickle.dumps(catalogue(new))))
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

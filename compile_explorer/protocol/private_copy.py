@@ -1,27 +1,47 @@
 """A copy of all that a workload reaches, for a trial in the user's own process.
 
-It is a pickle that never leaves the process, so whatever has no copy can stand in it by reference.
+It is a pickle that never leaves the process, so code that leads to no state can stand in it by reference.
 """
 
+import builtins
 import copy
 import copyreg
 import io
 import pickle
+import queue
+import threading
+import traceback
 import weakref
-from dataclasses import dataclass
-from enum import Enum
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compile_explorer.errors import TrialError, WorkloadError
+from compile_explorer.errors import ExplorerError, TrialError, WorkloadError
 from compile_explorer.protocol import closures
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
+from compile_explorer.protocol.imported_code import home_of
+from compile_explorer.protocol.namespaces import basics_of, forget_namespace, new_namespace
+from compile_explorer.protocol.patches import Patch, in_force, users_code_in_libraries
+from compile_explorer.protocol.reach import (
+    SCALARS,
+    Reach,
+    imported_by,
+    is_bookkeeping,
+    is_cached_function,
+    variables_of,
+)
 from compile_explorer.protocol.surroundings import gradient_hooks
-from compile_explorer.protocol.transfer import parameter_of_subclass
-from compile_explorer.protocol.user_code import cells_of, globals_used_by, is_users
+from compile_explorer.protocol.transfer import special_recipe, with_tracing_marks
+from compile_explorer.protocol.uncopied import Refusals, placeholder
+from compile_explorer.protocol.user_code import cells_of, enclosed_by, globals_used_by, is_users
+from compile_explorer.runtime.attaching.gate import without_class_gate
+from compile_explorer.structure.pipelines import as_given
 from compile_explorer.torch_private.measuring import hook_tables
 from compile_explorer.torch_private.measuring.trials import memory_of, storage_like
 from compile_explorer.torch_private.modules import method_compiled_in
@@ -29,59 +49,91 @@ from compile_explorer.workloads.room import bytes_by_device, require_room_for_co
 from compile_explorer.workloads.workload import Workload
 
 _PROTOCOL = 4
-_BY_REFERENCE = (type, ModuleType, CodeType, Enum)
-_NAMED = 6
+_NEW: dict[type, Callable[[], object]] = {
+    type(make()): make for make in (threading.Lock, threading.RLock, threading.local)
+}
+"""The trial needs one of its own, and not the state of the user's."""
+_FED_BY_THREADS = (threading.Thread, queue.Queue)
 
 
 class NeedsConsent(TrialError):
-    """A trial could change something of the user's, and its caller wants to ask first."""
+    """Never raised: no trial can change anything of the user's."""
 
 
 @dataclass(frozen=True)
 class PrivateCopy:
     workload: Workload
-    remarks: tuple[str, ...] = ()
-    risks: tuple[str, ...] = ()
-    """What of the user's may change all the same."""
+    refusals: Refusals
+    patches: tuple[Patch, ...]
+    """Copies of the patches to libraries that lead to state."""
+    global_hooks: dict[str, Any]
+    """The tables of global hooks in which one does, as copies."""
+    kept: list[Any]
+    """What the copy holds only weakly."""
+    namespaces: list[ModuleType]
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for patch in self.patches:
+                stack.enter_context(in_force(patch))
+            stack.enter_context(hook_tables.global_hooks_set_to(self.global_hooks))
+            yield
+
+    def discard(self) -> None:
+        while self.namespaces:
+            forget_namespace(self.namespaces.pop())
 
 
 def private_copy(workload: Workload) -> PrivateCopy:
-    """Where no copy can be made at all, it holds `workload` itself, and a risk that says why."""
     try:
         return _copy(workload)
     except Exception as error:
-        if isinstance(error, WorkloadError) or ran_out_of_memory(error):
+        if isinstance(error, ExplorerError) or ran_out_of_memory(error):
             raise
-        risk = (
-            f"The workload cannot be copied ({summary(error)}), so the trial runs on your own objects. Weights, "
-            "buffers and attributes that its first step writes are put back; anything else may change."
-        )
-        return PrivateCopy(workload, risks=(risk,))
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+        names = [
+            type(owner).__name__
+            for owner in owners
+            if not isinstance(owner, _Writer | _Reader | Reach | None)
+        ]
+        raise WorkloadError(
+            f"{names[-1] if names else workload.name} cannot be copied ({summary(error)}), and a trial never runs "
+            "on your own objects. Make copy.deepcopy work for it, or leave it out of the workload."
+        ) from error
 
 
 def _copy(workload: Workload) -> PrivateCopy:
-    content = (workload, gradient_hooks(workload))
-    known: dict[int, Any] = {}
+    reach, refusals = Reach(), Refusals()
+    tables = {name: table for name, table in hook_tables.global_hooks().items() if isinstance(table, dict)}
+    patches: tuple[Patch, ...] | None = None
     while True:
-        # A closure has to follow what is copied, and what it then brings along may concern another.
         file = io.BytesIO()
-        writer = _Writer(file, known)
-        writer.dump(content)
-        if not writer.has_missed_a_closure():
+        writer = _Writer(file, workload, reach, refusals)
+        changing = tuple(patch for patch in patches or () if reach.leads_to_state(patch.value))
+        hooks = {name: table for name, table in tables.items() if reach.leads_to_state(tuple(table.values()))}
+        writer.dump(
+            (workload, gradient_hooks(workload), [patch.value for patch in changing], hooks, writer.kept)
+        )
+        is_complete = not reach.has_changed_its_mind()
+        if patches is None:
+            patches = users_code_in_libraries(writer.homes())
+            is_complete = is_complete and not patches
+        if is_complete:
             break
-        known = writer.copied
     storages = (memory for memory in map(memory_of, writer.references) if memory is not None)
     require_room_for_copy(workload.name, bytes_by_device(storages))
     file.seek(0)
-    twin, hooks = _Reader(file, writer.references).load()
-    hook_tables.register_again(hooks)
-    risks = []
-    if left_open := _open_variables(writer):
-        risks.append(
-            f"Your code reaches {_listed(left_open)} through a closure, a global or a class, where the trial "
-            "shares your own objects. They may change."
-        )
-    return PrivateCopy(twin, _remarks(writer, workload, left_open), tuple(risks))
+    reader = _Reader(file, writer.references, writer.builtins())
+    try:
+        duplicate, on_gradients, values, hooks, kept = reader.load()
+    except BaseException:
+        for namespace in reader.namespaces.values():
+            forget_namespace(namespace)
+        raise
+    hook_tables.register_again(on_gradients)
+    copies = tuple(replace(patch, value=value) for patch, value in zip(changing, values, strict=True))
+    return PrivateCopy(duplicate, refusals, copies, hooks, kept, list(reader.namespaces.values()))
 
 
 @dataclass(frozen=True)
@@ -91,127 +143,214 @@ class _Same:
     value: Any
 
 
+@dataclass(frozen=True)
+class _ModuleFor:
+    """Unpickles as the new module that takes the place of these globals."""
+
+    source: dict[str, Any]
+
+
 class _Writer(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, known: dict[int, Any]) -> None:
-        """`known` holds what an earlier pass has copied, by id."""
+    def __init__(self, file: io.BytesIO, workload: Workload, reach: Reach, refusals: Refusals) -> None:
         super().__init__(file, _PROTOCOL)
         self.references: list[Any] = []
-        self.copied = dict(known)
-        self.uncopyable: list[Any] = []
-        self.replaced: dict[FunctionType, dict[str, Any]] = {}
-        """For each function, the variables in whose place it gets a copy."""
+        self.kept: list[Any] = []
+        self._reach, self._refusals = reach, refusals
+        modules = [] if isinstance(workload.model, str) else list(workload.skeleton.named_modules())
+        self._names = {id(as_given(module)): f"model.{path}".rstrip(".") for path, module in modules}
+        self._classes = {base for module in workload.skeleton.modules() for base in type(module).__mro__}
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
-        self._globals: dict[int, dict[str, Any]] = {}
+        self._codes: dict[int, CodeType] = {}
+        self._imported: dict[int, str] = {}
 
-    def has_missed_a_closure(self) -> bool:
-        return any(self._to_replace(f).keys() - names.keys() for f, names in self.replaced.items())
+    def homes(self) -> set[str]:
+        """The modules that what has been written comes from."""
+        return set(map(home_of, (*self.references, *self._classes, *self._reach.seen_code)))
+
+    def builtins(self) -> dict[str, Any]:
+        """For the copies of the user's functions, since an import in their bodies would give the original."""
+        refusals, imported = self._refusals, self._imported
+
+        def guarded_import(*args: Any, **kwargs: Any) -> ModuleType:
+            module = builtins.__import__(*args, **kwargs)
+            if id(module) in imported:
+                refusals.refuse(
+                    f"{imported[id(module)]} imports {module.__name__} as it runs, and would reach your own objects "
+                    "through it. Move that import to the top of its file."
+                )
+            return module
+
+        return vars(builtins) | {"__import__": guarded_import} if imported else vars(builtins)
 
     def persistent_id(self, value: Any) -> tuple[int, bool] | None:
-        """A place in `references`, and whether that is a tensor's memory, which the reader copies."""
+        """A place in `references`, and whether the reader has to make something of it."""
         kind = type(value)
-        is_memory = memory_of(value) is not None
-        if kind is FunctionType:
-            if method_compiled_in(value):
-                return None
-            if value not in self.replaced:
-                self.replaced[value] = self._to_replace(value)
-            if self.replaced[value]:
-                return None
-        elif kind is _Same:
+        if kind in SCALARS:
+            return None
+        is_source = kind is _ModuleFor or memory_of(value) is not None
+        if kind is _Same:
             value = value.value
         elif id(value) in self._twins:
             value = self._twins[id(value)][1]
-        elif not (is_memory or kind is object or issubclass(kind, _BY_REFERENCE)):
-            if closures.is_mutable(value):
-                self.copied[id(value)] = value
+        elif not is_source and (method_compiled_in(value) or not self._reach.is_shared(value)):
+            if kind in (dict, list, tuple) and (name := self._names.get(id(value))):
+                entries = value.items() if kind is dict else enumerate(value)
+                self._name({f"{name}[{key!r}]": held for key, held in entries if type(held) not in SCALARS})
+            self._reach.will_copy(value)
             return None
         self.references.append(value)
-        return len(self.references) - 1, is_memory
+        return len(self.references) - 1, is_source
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is FunctionType:
             method = method_compiled_in(value)
-            return (_identity, (method,)) if method else self._function(value)
-        if kind is CellType:
-            return CellType, (), (value.cell_contents,), None, None, closures.fill_cell
-        if kind is MethodType:
-            return MethodType, (value.__func__, value.__self__)
+            return (_identity, (method,)) if method else with_tracing_marks(value, self._function(value))
+        if issubclass(kind, type):
+            return with_tracing_marks(value, self._class(value))
+        if issubclass(kind, ModuleType):
+            return self._module(value)
+        if kind in weakref.ProxyTypes:
+            return self._weak(weakref.proxy, value.__repr__.__self__)
         if kind is weakref.ReferenceType:
-            is_inside = id(value()) in self.copied or isinstance(value(), nn.Module | torch.optim.Optimizer)
-            return (weakref.ref, (value(),)) if is_inside else _same(value)
+            return _same(value) if value() is None else self._weak(weakref.ref, value())
         if issubclass(kind, getattr(torch.jit, "ScriptModule", ())):  # Torch is dropping TorchScript.
             twin = copy.deepcopy(value)
             self._twins |= {id(a): (a, b) for a, b in zip(value.parameters(), twin.parameters(), strict=True)}
             return _same(twin)
+        if kind.__dictoffset__:
+            owner = self._names.get(id(value), kind.__name__)
+            self._name({f"{owner}.{name}": held for name, held in list(vars(value).items())})
+        return _recipe_of_pythons_own(value) or self._instance(value)
+
+    def _instance(self, value: Any) -> Any:
+        kind = type(value)
         # A copy that dies would release the file or connection that the original still uses.
-        if kind in weakref.ProxyTypes or (
-            hasattr(kind, "__del__") and not issubclass(kind, nn.Module | Tensor)
+        is_finalized = any("__del__" in vars(base) and not is_users(base) for base in kind.__mro__)
+        if issubclass(kind, _FED_BY_THREADS) or (
+            is_finalized and not issubclass(kind, nn.Module | Tensor | io.StringIO | io.BytesIO)
         ):
-            return self._shared(value)
+            return self._uncopied(value)
         try:
             reduce = copyreg.dispatch_table.get(kind)
-            recipe = (
-                reduce(value) if reduce else parameter_of_subclass(value) or value.__reduce_ex__(_PROTOCOL)
-            )
-        except Exception:
+            recipe = reduce(value) if reduce else special_recipe(value) or value.__reduce_ex__(_PROTOCOL)
+        except Exception as error:
             if isinstance(value, nn.Module):  # A parametrized one refuses to be saved, and only that.
-                return kind.__new__, (kind,), nn.Module.__getstate__(value)
-            if isinstance(value, Tensor):
+                return object.__new__, (kind,), nn.Module.__getstate__(value)
+            if isinstance(value, Tensor) or ran_out_of_memory(error):
                 raise
-            return self._shared(value)
+            is_compiled_function = callable(value) and not kind.__dictoffset__ and not is_users(kind)
+            return _same(value) if is_compiled_function else self._uncopied(value)
         return _same(value) if isinstance(recipe, str) else recipe
 
-    def _shared(self, value: Any) -> Any:
-        self.uncopyable.append(value)
-        return _same(value)
+    def _uncopied(self, value: Any) -> Any:
+        return _same(placeholder(value, self._names.get(id(value), "an object"), self._refusals))
 
-    def _to_replace(self, function: FunctionType) -> dict[str, Any]:
-        variables, of_user = closures.variables_of(function), is_users(function)
-        return {name: v for name, v in variables.items() if closures.belongs_in_copy(v, self.copied, of_user)}
+    def _weak(self, refer: Callable[[Any], Any], target: Any) -> Any:
+        self.kept.append(target)
+        return refer, (target,)
+
+    def _name(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            self._names.setdefault(id(value), name)
 
     def _function(self, function: FunctionType) -> Any:
-        replaced, used = self.replaced[function], globals_used_by(function)
-        replaced_ids = set(map(id, replaced.values()))
+        annotations = _Same(function.__annotations__)
+        if not is_users(function):
+            names, variables = self._reach.enclosed_state(function), variables_of(function)
+            copied = {id(variables[name]) for name in names}
 
-        def chosen(value: Any) -> Any:
-            return value if id(value) in replaced_ids else _Same(value)
+            def chosen(value: Any) -> Any:
+                return value if id(value) in copied else _Same(value)
 
-        own_globals = function.__globals__
-        new_values = {
-            name: value for name, value in used.items() if name in replaced and replaced[name] is value
-        }
-        if new_values:
-            # Without a name, or Dynamo would read the globals of the module that has it.
-            nameless = {name: value for name, value in list(own_globals.items()) if name != "__name__"}
-            own_globals = self._globals.setdefault(id(own_globals), nameless)
-        cells = [cell if name in replaced else _Same(cell) for name, cell in cells_of(function).items()]
-        state = (
-            new_values,
-            function.__defaults__ and tuple(map(chosen, function.__defaults__)),
-            function.__kwdefaults__
-            and {name: chosen(value) for name, value in function.__kwdefaults__.items()},
-            {name: chosen(value) for name, value in vars(function).items()},
+            cells = [cell if name in names else _Same(cell) for name, cell in cells_of(function).items()]
+            defaults = function.__defaults__ and tuple(map(chosen, function.__defaults__))
+            keywords = function.__kwdefaults__ and {k: chosen(v) for k, v in function.__kwdefaults__.items()}
+            attributes = {k: v if k == "__wrapped__" else chosen(v) for k, v in vars(function).items()}
+            state: tuple[Any, ...] = ({}, defaults, keywords, attributes, annotations)
+            return closures.reduce_function(
+                function, function.__code__, _Same(function.__globals__), cells, state
+            )
+        used = {name: value for name, value in globals_used_by(function).items() if name != "__name__"}
+        self._name(used | enclosed_by(function))
+        for module in filter(self._reach.leads_to_state, imported_by(function)):
+            self._imported[id(module)] = function.__qualname__
+        # Dynamo keeps what it compiles with the code, and that refers to the globals of its day.
+        code = self._codes.setdefault(id(function.__code__), function.__code__.replace())
+        state = (used, function.__defaults__, function.__kwdefaults__, vars(function), annotations)
+        home = _ModuleFor(function.__globals__)
+        return closures.reduce_function(function, code, home, list(function.__closure__ or ()), state)
+
+    def _class(self, cls: type) -> Any:
+        own = {name: value for name, value in closures.attributes_of_class(cls).items() if name != "__del__"}
+        self._name({f"{cls.__name__}.{name}": value for name, value in own.items()})
+        return closures.reduce_class(
+            cls,
+            {name: _Same(v) if is_bookkeeping(name, v) else without_class_gate(v) for name, v in own.items()},
         )
-        arguments = (_Same(function), _Same(own_globals), *cells)
-        return closures.new_function, arguments, state, None, None, closures.fill_function
+
+    def _module(self, module: ModuleType) -> Any:
+        named, others = {}, {}
+        for name, value in list(vars(module).items()):
+            if name.startswith("__"):
+                continue
+            self._name({f"{module.__name__}.{name}": value})
+            if name in self._reach.attribute_names or not self._reach.leads_to_state(value):
+                named[name] = value
+            else:  # It may be a whole data set.
+                others[name] = _Same(placeholder(value, f"{module.__name__}.{name}", self._refusals))
+        return _identity, (_ModuleFor(vars(module)),), (named, others), None, None, _fill_module
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, references: list[Any]) -> None:
+    def __init__(self, file: io.BytesIO, references: list[Any], built_in: dict[str, Any]) -> None:
         super().__init__(file)
-        self._references = references
+        self.namespaces: dict[int, ModuleType] = {}
+        self._references, self._built_in = references, built_in
         self._clones: dict[int, torch.UntypedStorage] = {}
 
     def persistent_load(self, reference: tuple[int, bool]) -> Any:
-        index, is_memory = reference
+        index, is_source = reference
         value = self._references[index]
-        memory = memory_of(value) if is_memory else None
-        if memory is None:
+        if not is_source:
             return value
-        if id(memory) not in self._clones:
-            self._clones[id(memory)] = memory.clone()
-        return storage_like(value, self._clones[id(memory)])
+        if (memory := memory_of(value)) is not None:
+            if id(memory) not in self._clones:
+                self._clones[id(memory)] = memory.clone()
+            return storage_like(value, self._clones[id(memory)])
+        if id(value.source) not in self.namespaces:
+            basics = basics_of(value.source) | {"__builtins__": self._built_in}
+            self.namespaces[id(value.source)] = new_namespace(basics)
+        return self.namespaces[id(value.source)]
+
+
+def _recipe_of_pythons_own(value: Any) -> Any:
+    """For what `pickle` refuses although a copy is easily made. None for anything else."""
+    kind = type(value)
+    if kind in _NEW:
+        return _NEW[kind], ()
+    if kind is CellType:
+        return closures.reduce_cell(value)
+    if kind is MethodType:
+        return MethodType, (value.__func__, value.__self__)
+    if kind in (staticmethod, classmethod):
+        return kind, (value.__func__,)
+    if kind is property:
+        return property, (value.fget, value.fset, value.fdel)
+    if kind in (MappingProxyType, weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+        return kind, (dict(value),)
+    if is_cached_function(value):
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    return None
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
+def _fill_module(module: ModuleType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    named, others = state
+    vars(module).update(others | vars(module) | named)
 
 
 def _same(value: Any) -> Any:
@@ -220,42 +359,3 @@ def _same(value: Any) -> Any:
 
 def _identity(value: Any) -> Any:
     return value
-
-
-def _remarks(writer: _Writer, workload: Workload, left_open: list[str]) -> tuple[str, ...]:
-    modules = () if isinstance(workload.model, str) else workload.skeleton.named_modules()
-    names = {id(held): f"{path}.{name}".lstrip(".") for path, m in modules for name, held in vars(m).items()}
-    shared = [f"{names.get(id(held), 'one')} ({type(held).__name__})" for held in writer.uncopyable]
-    replaced = [
-        name
-        for function, variables in writer.replaced.items()
-        for name, value in variables.items()
-        if is_users(function) and not isinstance(value, Tensor | FunctionType) and name not in left_open
-    ]
-    sentences = {
-        "The trial runs on a copy, but shares what cannot be copied: {}.": shared,
-        "The step reaches {} through a closure or a global. The trial gives it a copy in place of yours.": replaced,
-    }
-    return tuple(sentence.format(_listed(found)) for sentence, found in sentences.items() if found)
-
-
-def _open_variables(writer: _Writer) -> list[str]:
-    tables = [table for table in hook_tables.global_hooks().values() if isinstance(table, dict)]
-    hooks = [hook for table in tables for hook in table.values()]
-    names = [
-        f"the owner of a global hook ({type(h).__name__})"
-        for h in hooks
-        if not isinstance(h, FunctionType | bool)
-    ]
-    for code in [*hooks, *dict.fromkeys(held for held in writer.references if isinstance(held, type))]:
-        names += closures.left_open(code)
-    for function, replaced in writer.replaced.items():
-        names += closures.left_open(function, replaced)
-    return names
-
-
-def _listed(names: list[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    return ", ".join(distinct[:_NAMED]) + (
-        f" and {len(distinct) - _NAMED} more" if len(distinct) > _NAMED else ""
-    )

@@ -1,11 +1,8 @@
-"""What a model depends on, and its pickle lacks: hooks, and the present state of classes and their modules.
+"""What a model depends on, and its pickle lacks: hooks, patches, and the present data of classes and their modules.
 
-A class travels by name, so a new process has it as it was imported. Data that has changed since is sent along.
-Code that has changed cannot be, and is only detected.
+A class travels by name, so a new process has it as it was imported. What has changed since is sent along.
 """
 
-import hashlib
-import inspect
 import pickle
 import sys
 from argparse import Namespace
@@ -14,14 +11,22 @@ from contextlib import ExitStack
 from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from pkgutil import resolve_name
-from types import CodeType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from compile_explorer.protocol.user_code import functions_in, globals_used_by, is_users
+from compile_explorer.protocol.imported_code import home_of
+from compile_explorer.protocol.patches import Patch, in_force
+from compile_explorer.protocol.user_code import (
+    attributes_named_in,
+    functions_in,
+    globals_used_by,
+    is_users,
+    is_users_module,
+)
 from compile_explorer.structure.pipelines import as_given
 from compile_explorer.torch_private.measuring import hook_tables
 from compile_explorer.workloads.workload import Workload
@@ -37,31 +42,19 @@ _installed = ExitStack()
 
 @dataclass(frozen=True)
 class Surroundings:
-    digests: dict[Place, str]
     data: dict[Place, Any]
     global_hooks: dict[str, Any]
     gradient_hooks: list[hook_tables.GradientHooks]
+    patches: tuple[Patch, ...] = ()
 
     @classmethod
-    def of(cls, workload: Workload, model: nn.Module) -> "Surroundings":
-        digests, data = {}, {}
-        for place, value, is_users_own in _attributes(workload, model):
-            if _is_code(value):
-                digests[place] = _digest(value)
-            elif _is_data(value) if is_users_own else isinstance(value, _SCALARS):
-                data[place] = value
-        return cls(digests, data, hook_tables.global_hooks(), gradient_hooks(workload))
-
-    def first_patch(self) -> str | None:
-        """The name of some code that is another in this process."""
-        for (owner, name), digest in self.digests.items():
-            holder = resolve_name(owner)
-            own = vars(holder).get(name)
-            # Libraries fill globals lazily, and add methods to nn.Module that no model calls.
-            may_lack = not isinstance(holder, type) or holder is nn.Module
-            if _digest(own) != digest and not (own is None and may_lack):
-                return f"{owner.replace(':', '.').rstrip('.')}.{name}"
-        return None
+    def of(cls, workload: Workload, model: nn.Module, patches: tuple[Patch, ...] = ()) -> "Surroundings":
+        data = {
+            place: value
+            for place, value, is_users_own in _attributes(workload, model, patches)
+            if (_is_data(value) if is_users_own else isinstance(value, _SCALARS))
+        }
+        return cls(data, hook_tables.global_hooks(), gradient_hooks(workload), patches)
 
     def install(self) -> None:
         """Until `forget_surroundings`."""
@@ -69,6 +62,8 @@ class Surroundings:
             holder = resolve_name(owner)
             if name not in vars(holder) or not _is_same(vars(holder)[name], value):
                 _installed.enter_context(patch.object(holder, name, value, create=True))
+        for patched in self.patches:
+            _installed.enter_context(in_force(patched))
         _installed.enter_context(hook_tables.global_hooks_set_to(self.global_hooks))
         hook_tables.register_again(self.gradient_hooks)
 
@@ -83,33 +78,48 @@ def gradient_hooks(workload: Workload) -> list[hook_tables.GradientHooks]:
     return hook_tables.gradient_hooks(dict.fromkeys(p for module in modules for p in module.parameters()))
 
 
-def _attributes(workload: Workload, model: nn.Module) -> Iterator[tuple[Place, Any, bool]]:
+def _attributes(
+    workload: Workload, model: nn.Module, patches: tuple[Patch, ...]
+) -> Iterator[tuple[Place, Any, bool]]:
     """Each with its place, and whether that is in the user's own code. A class comes before its globals."""
     modules = [*model.modules(), *(workload.loss.modules() if isinstance(workload.loss, nn.Module) else ())]
     classes = dict.fromkeys(
         base for cls in dict.fromkeys(map(type, map(as_given, modules))) for base in cls.__mro__[:-1]
     )
     functions = [*functions_in(workload.step), *functions_in(workload.loss)]
-    for cls in filter(_is_importable, classes):
+    functions += [function for patched in patches for function in functions_in(patched.value)]
+    for cls in classes:
+        is_importable = _is_importable(cls)
         for name, value in list(vars(cls).items()):
             if name == "__call__" or not name.startswith("__"):
-                yield (f"{cls.__module__}:{cls.__qualname__}", name), value, is_users(cls)
+                if is_importable:
+                    yield (f"{cls.__module__}:{cls.__qualname__}", name), value, is_users(cls)
                 functions += functions_in(value) if is_users(cls) or name == "forward" else ()
     seen = set()
     for function in functions:  # It grows by the helpers that they call.
-        home = function.__globals__.get("__name__", "__main__")
-        if function in seen or home == "__main__" or home not in sys.modules:
+        if function in seen:
             continue
         seen.add(function)
-        for name, value in globals_used_by(function).items():
-            if not name.startswith("__") and (is_users(function) or _is_code(value)):
-                yield (f"{home}:", name), value, is_users(function)
-                functions += [
-                    f for f in functions_in(value) if f.__globals__ is function.__globals__ or is_users(f)
-                ]
-    for name, value in vars(nn.functional).items():
-        if callable(value) and not name.startswith("_"):
-            yield ("torch.nn.functional:", name), value, False
+        for home, name, value in _module_attributes_used_by(function):
+            module = sys.modules.get(home)
+            is_users_own = module is None or is_users_module(module)
+            # A library's private flags, such as whether CUDA has started, belong to one process.
+            if module and home != "__main__" and not name.startswith("__" if is_users_own else "_"):
+                yield (f"{home}:", name), value, is_users_own
+            functions += [
+                f for f in functions_in(value) if f.__globals__ is function.__globals__ or is_users(f)
+            ]
+
+
+def _module_attributes_used_by(function: FunctionType) -> Iterator[tuple[str, str, Any]]:
+    """Its globals, and what it reads from the user's modules, as in `config.SCALE`."""
+    used = [(home_of(function), name, value) for name, value in globals_used_by(function).items()]
+    attributes, modules = attributes_named_in(function.__code__), set()
+    for home, name, value in used:
+        yield home, name, value
+        if isinstance(value, ModuleType) and is_users_module(value) and value not in modules:
+            modules.add(value)
+            used += [(value.__name__, held, vars(value)[held]) for held in attributes if held in vars(value)]
 
 
 def _is_importable(cls: type) -> bool:
@@ -118,11 +128,6 @@ def _is_importable(cls: type) -> bool:
     for name in cls.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is cls
-
-
-def _is_code(value: object) -> bool:
-    is_callable = callable(value) or isinstance(value, classmethod | property)
-    return is_callable and not isinstance(value, _TORCH_STATE)
 
 
 def _is_data(value: object, depth: int = 0) -> bool:
@@ -141,16 +146,3 @@ def _is_same(own: object, sent: object) -> bool:
         return not isinstance(sent, _TORCH_STATE) and pickle.dumps(own) == pickle.dumps(sent)
     except (pickle.PicklingError, TypeError, AttributeError):
         return False
-
-
-def _digest(value: object) -> str:
-    """The same in every process."""
-    parts: list[Any] = [_outline(function.__code__) for function in functions_in(value)]
-    named = value if isinstance(value, type) or inspect.isbuiltin(value) else type(value)
-    return hashlib.blake2s(repr(parts or named.__qualname__).encode()).hexdigest()
-
-
-def _outline(code: CodeType) -> tuple[Any, ...]:
-    literals = [value for value in code.co_consts if isinstance(value, int | float | str)]
-    nested = [_outline(value) for value in code.co_consts if isinstance(value, CodeType)]
-    return code.co_code, code.co_names, literals, nested

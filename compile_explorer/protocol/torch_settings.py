@@ -72,12 +72,3 @@ class TorchSettings:
             setattr(attrgetter(owner)(torch.backends), flag, value)
         for name, is_on in self.attention_kernels.items():
             getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_on)
-
-
-def contexts_around_the_call() -> list[str]:
-    """Those that belong to the caller's thread, and so reach no trial."""
-    contexts = {
-        "Autocast": any(torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda", "xpu", "mps")),
-        "A default device": torch.get_default_device().type != "cpu",
-    }
-    return [name for name, is_on in contexts.items() if is_on]

@@ -9,11 +9,10 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, cast
 
 import cloudpickle
@@ -22,9 +21,13 @@ from torch import Tensor, nn
 
 from compile_explorer.errors import TrialError
 from compile_explorer.plans.plan import Plan
+from compile_explorer.protocol.closures import reduce_cell, reduce_function
 from compile_explorer.protocol.failures import full_disk, is_full_disk, ran_out_of_memory
+from compile_explorer.protocol.imported_code import Holder, contents_of, describe, holder_at, home_of
 from compile_explorer.protocol.namespaces import Namespace
+from compile_explorer.protocol.patches import Patch
 from compile_explorer.protocol.surroundings import Surroundings
+from compile_explorer.protocol.user_code import is_users
 from compile_explorer.torch_private.measuring import trials as private
 from compile_explorer.torch_private.modules import method_compiled_in
 from compile_explorer.workloads.workload import Workload
@@ -34,12 +37,14 @@ class NotTransferable(TrialError):
     """Something cannot be pickled or unpickled. The trial then runs in the caller's process."""
 
 
-def write_workload(workload: Workload, path: Path) -> None:
+def write_workload(workload: Workload, path: Path, patches: tuple[Patch, ...] = ()) -> None:
     """Every tensor is written by value: a process that could open the user's memory could also write to it."""
     model = workload.skeleton
     cells: dict[str, Any] = {}
 
     class WithCells(WorkloadPickler):
+        patched = patches
+
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, FunctionType):
                 self.globals_ref.setdefault(id(value.__globals__), Namespace(value.__globals__))
@@ -52,7 +57,11 @@ def write_workload(workload: Workload, path: Path) -> None:
 
     pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=WithCells)
     with refusing("The workload cannot be sent to another process"), path.open("wb") as file:
-        content = (workload, Surroundings.of(workload, model), cells)  # Pickling the workload fills `cells`.
+        content = (
+            workload,
+            Surroundings.of(workload, model, patches),
+            cells,
+        )  # Pickling the workload fills `cells`.
         torch.save(content, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
 
 
@@ -64,20 +73,47 @@ def read_workload(path: Path, device: torch.device | None = None) -> Workload:
 
     with refusing("The worker cannot rebuild the workload"):
         workload, surroundings, cells = torch.load(path, map_location=place, mmap=True, weights_only=False)
-        patched = surroundings.first_patch()
-    if patched:
-        raise NotTransferable(
-            f"{patched} was patched or edited after its import, so a new process has another."
-        )
+        surroundings.install()
+    for patch in surroundings.patches:
+        if patch.original and describe(patch.value) == patch.original:
+            raise NotTransferable(
+                f"The patch to {patch} is pickled by that name, so a new process has the original."
+            )
     linecache.cache.update(cells)
-    surroundings.install()
     if not isinstance(workload.model, str):
         private.register_recordable_outputs(workload.skeleton)
     return cast(Workload, workload)
 
 
-def parameter_of_subclass(value: object) -> tuple[Any, ...] | None:
-    """How to pickle one, since torch would make a plain parameter of it. None for anything else."""
+def special_recipe(value: Any) -> tuple[Any, ...] | None:
+    """How to pickle what its library would refuse, or would pickle as something else. None for anything else."""
+    kind = type(value)
+    if kind.__name__ == "ConvertOutputsToFp32":
+        # Accelerate forbids pickling this, to keep mixed precision out of checkpoints. We want it kept.
+        return kind, (value.model_forward,)
+    if kind.__name__ == "GradientState" and "_dataloader_references_ref" in vars(value):
+        # Accelerate's optimizer knows every loader that was left before its end. A trial reads from none.
+        return object.__new__, (kind,), vars(value) | {"_dataloader_references_ref": [None]}
+    if issubclass(kind, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
+        # Torch would leave out its hooks, and whatever a subclass has added.
+        return object.__new__, (kind,), vars(value)
+    return _parameter_of_subclass(value)
+
+
+def with_tracing_marks(code: Any, recipe: Any) -> Any:
+    """Dynamo knows what `allow_in_graph` was given by its id, which a rebuilt function or class does not have."""
+    if isinstance(recipe, tuple) and len(recipe) == 6 and private.is_allowed_in_graph(code):
+        return *recipe[:5], partial(_fill_and_allow, recipe[5])
+    return recipe
+
+
+def _fill_and_allow(fill: Callable[[Any, Any], None], code: Any, state: Any) -> None:
+    fill(code, state)
+    torch.compiler.allow_in_graph(code)
+
+
+def _parameter_of_subclass(value: object) -> tuple[Any, ...] | None:
+    """How to pickle one, since torch would make a plain parameter of it."""
     kind = type(value)
     if (
         kind is nn.Parameter
@@ -141,43 +177,49 @@ class Courier:
 
 
 class WorkloadPickler(cloudpickle.Pickler):
+    patched: tuple[Patch, ...] = ()
+    """Until all is unpickled, a new process has the originals in these places."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._global_names: dict[int, str] = {}
+        self._originals = {patch.original: patch.place for patch in self.patched if patch.original}
+        self._patched_names = {str(patch) for patch in self.patched}
 
     def reducer_override(self, value: Any) -> Any:
         if method := method_compiled_in(value):
             return operator.getitem, ((method,), 0)
-        if isinstance(value, FunctionType):
-            self._global_names |= _context_variables_used_by(value)
-        elif id(value) in self._global_names:
-            return resolve_name, (self._global_names[id(value)],)
-        elif isinstance(value, ModuleType) and type(value) is not ModuleType and _is_imported(value):
+        if isinstance(value, FunctionType | type | BuiltinFunctionType):
+            return with_tracing_marks(value, self._reduce_code(value))
+        if type(value) is CellType:
+            return reduce_cell(value)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and _is_imported(value):
             return import_module, (
                 value.__name__,
             )  # Such as torch.backends.cudnn, which cloudpickle refuses.
-        elif type(value) is weakref.ref and isinstance(value(), nn.Module | torch.optim.Optimizer):
+        if type(value) is weakref.ref and isinstance(value(), nn.Module | torch.optim.Optimizer):
             return weakref.ref, (value(),)  # As a scheduler leaves on its optimizer.
-        elif type(value).__name__ == "ConvertOutputsToFp32":
-            # Accelerate forbids pickling this, to keep mixed precision out of checkpoints. We want it kept.
-            return type(value), (value.model_forward,)
-        elif type(value).__name__ == "GradientState" and "_dataloader_references_ref" in vars(value):
-            # Accelerate's optimizer knows every loader that was left before its end. A trial reads from none.
-            return object.__new__, (type(value),), vars(value) | {"_dataloader_references_ref": [None]}
-        return parameter_of_subclass(value) or super().reducer_override(value)
+        return special_recipe(value) or super().reducer_override(value)
+
+    def _reduce_code(self, code: Any) -> Any:
+        if self._originals and (place := self._originals.get(describe(code))):
+            return _original_at, place
+        is_misnamed = f"{code.__module__}.{code.__qualname__}" in self._patched_names
+        if isinstance(code, type) and is_misnamed:
+            return cloudpickle.cloudpickle._dynamic_class_reduce(code)
+        recipe = super().reducer_override(code)
+        if not isinstance(code, FunctionType) or (recipe is NotImplemented and not is_misnamed):
+            return recipe
+        home = sys.modules.get(home_of(code))
+        if is_users(code) or home is None or vars(home) is not code.__globals__:
+            return self._dynamic_function_reduce(code)
+        # A library's function has to see its library's own variables, such as a registry or a ContextVar.
+        state: tuple[Any, ...] = ({}, code.__defaults__, code.__kwdefaults__, vars(code), {})
+        return reduce_function(code, code.__code__, home, list(code.__closure__ or ()), state)
 
 
-def _context_variables_used_by(function: FunctionType) -> dict[int, str]:
-    """A hook is pickled with copies of its globals, but has to see the variable that its library sets."""
-    module = function.__globals__.get("__name__")
-    if module == "__main__" or module not in sys.modules or "<locals>" not in function.__code__.co_qualname:
-        return {}
-    used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
-    return {
-        id(value): f"{module}:{name}"
-        for name, value in used.items()
-        if any(isinstance(held, ContextVar) for held in (value, *getattr(value, "__dict__", {}).values()))
-    }
+def _original_at(holder: Holder, name: str) -> Any:
+    import_module(holder[0])
+    return contents_of(holder_at(holder))[name]
 
 
 def _is_in_no_file(cached_lines: tuple[Any, ...]) -> bool:

@@ -7,19 +7,30 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 _PACKAGE = Path(__file__).parents[1]
+_NEVER_THE_USERS = {*sys.stdlib_module_names, "torch"}
+"""Their compiled parts have no file either."""
 
 
 def is_users(thing: FunctionType | type) -> bool:
     """A notebook's code has no file, and counts."""
     if isinstance(thing, FunctionType):
         return not is_installed(thing.__globals__.get("__file__"))
-    if thing.__module__.partition(".")[0] in {*sys.stdlib_module_names, "torch"}:
-        return False  # Their compiled parts have no file either.
+    if thing.__module__.partition(".")[0] in _NEVER_THE_USERS:
+        return False
     return not is_installed(getattr(sys.modules.get(thing.__module__), "__file__", None))
+
+
+def is_users_module(module: ModuleType) -> bool:
+    attributes = vars(module)
+    if str(attributes.get("__name__")).partition(".")[0] in _NEVER_THE_USERS:
+        return False
+    spec = attributes.get("__spec__")
+    folders = getattr(spec, "submodule_search_locations", None) or [None]  # A namespace package has no file.
+    return not is_installed(attributes.get("__file__") or next(iter(folders)))
 
 
 @cache
@@ -46,8 +57,12 @@ def enclosed_by(function: FunctionType) -> dict[str, Any]:
 
 
 def globals_used_by(function: FunctionType) -> dict[str, Any]:
-    names = names_in(function.__code__, "LOAD_GLOBAL")
+    names = names_in(function.__code__, "LOAD_GLOBAL", "LOAD_NAME")
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
+def attributes_named_in(code: CodeType) -> tuple[str, ...]:
+    return names_in(code, "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM")
 
 
 @cache

@@ -1,31 +1,48 @@
 """Takes one job at a time to the worker and back, and replaces a worker that is lost."""
 
+import pickle
 import queue
+import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from compile_explorer.errors import Cancelled, ExplorerError, TrialError
-from compile_explorer.protocol.context import Heartbeat, Job, Outcome
-from compile_explorer.protocol.fingerprint import fingerprint
+from compile_explorer.protocol.context import Heartbeat, Imported, Job, Outcome
+from compile_explorer.protocol.fingerprint import digest_of_patches, fingerprint
+from compile_explorer.protocol.imported_code import catalogue, modules_in_play
+from compile_explorer.protocol.patches import Patch, find_patches, identity_at
 from compile_explorer.protocol.transfer import Courier, NotTransferable, write_workload
+from compile_explorer.protocol.user_code import is_users_module
 from compile_explorer.results.events import Event, Notice, Progress, Sample
 from compile_explorer.sessions.in_process import InProcess
 from compile_explorer.sessions.run import Request
 from compile_explorer.sessions.spare_worker import keep_as_spare, take_spare
 from compile_explorer.sessions.worker_process import WorkerProcess, search_path
-from compile_explorer.worker.execution import LoadJob, UnloadJob
+from compile_explorer.worker.execution import ImportJob, LoadJob, UnloadJob
 from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
 from compile_explorer.workloads.subject import device_of
 
 CANCEL_GRACE_S = 1.0
 _POLL_S = 0.01
 _LOADING_LIMIT_S = 3600.0
+
+
+@dataclass(frozen=True)
+class WriteJob:
+    """Writes the workload for a process that we do not start. The worker only tells which code is patched."""
+
+    path: Path
+    plans = ()
+
+
+class _MorePatches(Exception):
+    """The job has imported a module that is patched here, so it has to start again."""
 
 
 class Dispatcher:
@@ -39,6 +56,8 @@ class Dispatcher:
         self._loaded: bytes | None = None
         self._refusal = (b"", "")
         self._file: Path | None = None
+        self._patched_modules: set[str] = set()
+        """Those that a job imported only as it went."""
 
     @property
     def worker_pid(self) -> int | None:
@@ -50,9 +69,13 @@ class Dispatcher:
             return self._leave_as_spare(request)
         if self._in_process:
             return self._here.execute(request)
+        if isinstance(request.run.job, WriteJob):
+            return self._write(request.run.job.path, request)
         try:
-            loading = self._load_in_worker(request)
-            return loading if loading.error else self._exchange(request.run.job, request)
+            while True:
+                with suppress(_MorePatches):
+                    loading = self._load_in_worker(request)
+                    return loading if loading.error else self._exchange(request.run.job, request)
         except NotTransferable as error:
             if isinstance(request.run.job, WarmUpJob):
                 return Outcome()
@@ -65,82 +88,118 @@ class Dispatcher:
         self._here.close()
         if self._worker:
             self._worker.stop()
-        self._worker = self._loaded = None
+        self._worker = self._loaded = self._file = None
 
     def _leave_as_spare(self, request: Request) -> Outcome:
         """A worker that has used an accelerator would go on holding some of its memory."""
-        if self._worker and self._file and self._loaded and device_of(request.workload).type == "cpu":
+        is_on_cpu = device_of(request.workload).type == "cpu"
+        if self._worker and (self._file is None or (self._loaded and is_on_cpu)):
             outcome = self._exchange(request.run.job, request)
             if self._worker and not outcome.error:
-                self._file.unlink(missing_ok=True)
+                if self._file:
+                    self._file.unlink(missing_ok=True)
                 worker, self._worker = self._worker, None
                 keep_as_spare(worker)
         self.close()
         return Outcome()
 
+    def _write(self, path: Path, request: Request) -> Outcome:
+        # Nobody will watch what its steps import.
+        named = fingerprint(request.workload, request.workload.skeleton).modules
+        libraries = [name for name in modules_in_play(named) if not is_users_module(sys.modules[name])]
+        patches = self._patches(ImportJob(named, frozenset(libraries)), request)
+        if isinstance(patches, Outcome):
+            return patches
+        write_workload(request.workload, path, patches)
+        return Outcome()
+
     def _load_in_worker(self, request: Request) -> Outcome:
-        release_cached_memory()
         found = fingerprint(request.workload, request.workload.skeleton)
-        wanted = found.digest
+        release_cached_memory()
+        worker = self._worker if self._worker and self._worker.is_alive and self._loaded else None
+        if worker and self._loaded == found.digest + digest_of_patches(find_patches(worker.code)):
+            return Outcome()
+        patches = self._patches(ImportJob(found.modules, frozenset(self._patched_modules)), request)
+        if isinstance(patches, Outcome):
+            return patches
+        wanted = found.digest + digest_of_patches(patches)
         if wanted == self._refusal[0]:
             raise NotTransferable(self._refusal[1])
-        if self._worker is None or not self._worker.is_alive:
-            self.close()
-            request.run.emit(Progress("Starting the worker"))
-            self._worker = take_spare() or WorkerProcess()
-        if wanted == self._loaded:
-            return Outcome()
-        # The worker still has the last file mapped, so it must not be overwritten.
-        earlier, self._file = self._file, self._worker.folder / f"workload-{time.monotonic_ns()}.pt"
-        self._loaded = None
-        try:
-            write_workload(request.workload, self._file)
-            on_cards = {device: size for device, size in found.sizes.items() if device.type != "cpu"}
-            # The user's limit is for compiles and steps, not for imports and downloads.
-            patient = replace(request, time_limit_s=max(request.time_limit_s, _LOADING_LIMIT_S))
-            outcome = self._exchange(LoadJob(self._file, request.workload.name, on_cards), patient)
-        except NotTransferable as error:
-            self._refusal = (wanted, str(error))
-            self._file.unlink(missing_ok=True)
-            raise
-        except ExplorerError:
-            self._file.unlink(missing_ok=True)
-            raise
-        finally:
+        assert self._worker is not None
+        self._worker.patched |= {patch.place: identity_at(patch.place) for patch in patches}
+        if self._file:
             with suppress(OSError):
-                if earlier:
-                    earlier.unlink()
+                self._file.unlink()
+        # The last file may still be mapped, so it must not be overwritten.
+        file = self._file = self._worker.folder / f"workload-{time.monotonic_ns()}.pt"
+        try:
+            write_workload(request.workload, file, patches)
+            on_cards = {device: size for device, size in found.sizes.items() if device.type != "cpu"}
+            outcome = self._exchange(LoadJob(file, request.workload.name, on_cards), _patient(request))
+        except ExplorerError as error:
+            if isinstance(error, NotTransferable):
+                self._refusal = (wanted, str(error))
+            file.unlink(missing_ok=True)
+            raise
         if not outcome.error:
             self._loaded = wanted
         return outcome
+
+    def _patches(self, job: ImportJob, request: Request) -> tuple[Patch, ...] | Outcome:
+        """Those that an empty worker lacks, or the outcome of its failure."""
+        if self._worker is None or not self._worker.is_alive or self._worker.has_stale_patch():
+            self.close()
+            request.run.emit(Progress("Starting the worker"))
+            self._worker = take_spare() or WorkerProcess()
+        worker, self._loaded = self._worker, None
+        catalogue(modules_in_play(job.modules))  # The first takes a while, in which the worker is starting.
+        worker.code = {}
+        outcome = self._exchange(job, _patient(request))
+        return outcome if outcome.error else find_patches(worker.code)
 
     def _exchange(self, job: Job[Any], request: Request) -> Outcome:
         assert self._worker is not None
         courier = Courier(in_worker=False)
         message = courier.dumps((job, request.settings), *job.plans)
         self._worker.send("job", search_path(), str(Path.cwd()), message)
-        outcome = self._follow(self._worker, courier, request, takes_plans=job is request.run.job)
+        newly_patched: set[str] = set()
+        outcome = self._follow(self._worker, courier, request, job, newly_patched)
         if outcome.spent:
             self.close()
+        if newly_patched and not request.run.mailbox.cancelled.is_set():
+            if newly_patched <= self._patched_modules:
+                raise NotTransferable(
+                    f"{min(newly_patched)} is patched, and a new process cannot import it ahead."
+                )
+            self._patched_modules |= newly_patched
+            self._loaded = None
+            raise _MorePatches
         if isinstance(outcome.error, NotTransferable):
             raise outcome.error
         return outcome
 
     def _follow(
-        self, worker: WorkerProcess, courier: Courier, request: Request, takes_plans: bool
+        self,
+        worker: WorkerProcess,
+        courier: Courier,
+        request: Request,
+        job: Job[Any],
+        newly_patched: set[str],
     ) -> Outcome:
-        """Pass messages both ways until the job ends, or has to be ended."""
+        """Pass messages both ways until the job ends, or has to be ended. It fills `newly_patched`."""
         run = request.run
         last_heard, cancelled_at, step_s = time.monotonic(), None, 0.0
         while True:
             now = time.monotonic()
-            if cancelled_at is None and run.mailbox.cancelled.is_set():
+            if cancelled_at is None and (
+                run.mailbox.cancelled.is_set() or (newly_patched and job is run.job)
+            ):
                 cancelled_at = now
                 worker.send("cancel")
             # A job in the middle of a slow step is left to finish it, and so keeps its worker.
             if self.closing.is_set() or (cancelled_at and now - cancelled_at > CANCEL_GRACE_S + 2 * step_s):
                 return Outcome(error=Cancelled("The trial was cancelled."), spent=True)
-            while takes_plans and not run.mailbox.plans.empty():
+            while job is run.job and not newly_patched and not run.mailbox.plans.empty():
                 plan = run.mailbox.plans.get()
                 try:
                     worker.send("plan", courier.dumps(plan, plan))
@@ -159,7 +218,11 @@ class Dispatcher:
             event = courier.loads(message)
             if isinstance(event, Outcome):
                 return event
-            if not isinstance(event, Heartbeat):
+            if isinstance(event, Imported):
+                worker.code |= (code := pickle.loads(event.pickled_catalogue))
+                if not isinstance(job, ImportJob):
+                    newly_patched.update(patch.holder[0] for patch in find_patches(code))
+            elif not (isinstance(event, Heartbeat) or newly_patched):
                 step_s = max(event.eager_ms, event.plan_ms) / 1000 if _is_steady(event) else 0.0
                 run.emit(event)
             last_heard = time.monotonic()
@@ -170,6 +233,11 @@ def release_cached_memory() -> None:
     for device in (torch.cuda, torch.xpu):
         if device.is_initialized():
             device.empty_cache()
+
+
+def _patient(request: Request) -> Request:
+    """The user's limit is for compiles and steps, not for imports and downloads."""
+    return replace(request, time_limit_s=max(request.time_limit_s, _LOADING_LIMIT_S))
 
 
 def _is_steady(event: Event) -> bool:

@@ -3,9 +3,9 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
-from compile_explorer.errors import TrialError
+from compile_explorer.errors import WorkloadError
 from compile_explorer.protocol.context import Context, Heartbeat, Host, Outcome
-from compile_explorer.protocol.private_copy import private_copy
+from compile_explorer.protocol.private_copy import PrivateCopy, private_copy
 from compile_explorer.results.events import Event, Progress
 from compile_explorer.sessions.run import Request
 from compile_explorer.worker.execution import LoadJob, execute
@@ -27,31 +27,39 @@ class InProcess:
         context = Context(self._host, request.run.mailbox, emit)
         if reason:
             context.notice(reason)
+        context.emit(Progress("Copying the model"))
+        copy = private_copy(request.workload)
         try:
-            with generators_left_alone() if self._in_background else nullcontext():
-                outcome = self._load(request, context)
+            if self._in_background:
+                _require_nothing_global(copy)
+            with copy.in_force(), generators_left_alone() if self._in_background else nullcontext():
+                outcome = self._load(copy.workload, request, context)
                 if not outcome.error:
                     outcome = execute(request.run.job, context, request.settings)
         finally:
+            copy.discard()
             if self._loaded_by_name is None:
                 self.close()  # The next job copies the model as it is then.
+        if copy.refusals.first:
+            return Outcome(error=WorkloadError(copy.refusals.first))
         return Outcome(outcome.value, outcome.error)
 
     def close(self) -> None:
         self._host.subject = self._loaded_by_name = None
 
-    def _load(self, request: Request, context: Context) -> Outcome:
-        context.emit(Progress("Copying the model"))
-        copy = private_copy(request.workload)
-        if copy.workload is request.workload and self._in_background:
-            raise TrialError(
-                f"{copy.risks[0]} That is not safe while your notebook goes on. Use ce.measure, which blocks."
-            )
-        request.accept(copy.risks, context.notice)
-        for remark in copy.remarks:
-            context.notice(remark)
+    def _load(self, copy: Workload, request: Request, context: Context) -> Outcome:
         if self._host.subject and self._loaded_by_name is request.workload:
-            self._host.subject = replace(self._host.subject, workload=copy.workload)
+            self._host.subject = replace(self._host.subject, workload=copy)
             return Outcome()
         self._loaded_by_name = request.workload if isinstance(request.workload.model, str) else None
-        return execute(LoadJob(copy.workload), context, request.settings)
+        return execute(LoadJob(copy), context, request.settings)
+
+
+def _require_nothing_global(copy: PrivateCopy) -> None:
+    """A copy of a patch or of a global hook takes the original's place for every thread."""
+    names = [f"The patch to {patch}" for patch in copy.patches] + ["A global hook"] * bool(copy.global_hooks)
+    if names:
+        raise WorkloadError(
+            f"{names[0]} holds objects of yours, and a trial in this process cannot use a copy of it while your "
+            "notebook goes on. Measure in the worker, or with a call that blocks, such as ce.measure."
+        )

@@ -1,12 +1,10 @@
 """Where the calls that measure run their jobs."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from compile_explorer.errors import ExplorerWarning, TrialError
-from compile_explorer.protocol.torch_settings import contexts_around_the_call
+from compile_explorer.errors import TrialError
 from compile_explorer.sessions.pool import Lane
 from compile_explorer.sessions.ray_lanes import ray_lanes
 from compile_explorer.sessions.session import Session
@@ -19,9 +17,6 @@ Executor = Literal["local", "ray"]
 def session_for_a_call(workload: Workload, in_process: bool, time_limit_s: float) -> Iterator[Session]:
     """For a call that blocks. If that ends well, its worker serves the next."""
     with Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session:
-        for name in contexts_around_the_call():
-            message = f"{name} is on around this call, but not in the trial. Turn it on inside step=."
-            warnings.warn(message, ExplorerWarning, stacklevel=4)
         yield session
         session.leave_worker_for_the_next()
 

@@ -10,7 +10,6 @@ from typing import Any, Protocol, TypeVar
 from compile_explorer.errors import Cancelled, ExplorerError, ModelError, WorkloadError
 from compile_explorer.protocol.context import Job, Outcome
 from compile_explorer.protocol.failures import explained
-from compile_explorer.protocol.private_copy import NeedsConsent
 from compile_explorer.results.events import Event, Notice, Progress
 from compile_explorer.results.result import Result
 from compile_explorer.sessions.run import Run
@@ -113,7 +112,7 @@ def wait_or_interrupt(run: Run[T]) -> T:
 def _outcome(run: Run[T]) -> T | ExplorerError:
     try:
         return run.wait()
-    except (ModelError, WorkloadError, NeedsConsent):
+    except (ModelError, WorkloadError):
         raise
     except ExplorerError as error:
         return error

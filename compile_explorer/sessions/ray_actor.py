@@ -68,6 +68,7 @@ class DeviceActor:
         workload = read_workload(file, device)
         if workload.device is not None and workload.device.type != "cpu":
             workload.device = device
+        workload.default_device = workload.default_device and device
         self._packed = b""
         return Session(workload, warm=False, time_limit_s=self._time_limit_s)
 

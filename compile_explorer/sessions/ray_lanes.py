@@ -14,11 +14,12 @@ from compile_explorer.protocol.context import Job, Outcome
 from compile_explorer.protocol.failures import explained
 from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.protocol.torch_settings import TorchSettings
-from compile_explorer.protocol.transfer import Courier, write_workload
+from compile_explorer.protocol.transfer import Courier
 from compile_explorer.results.events import Progress
 from compile_explorer.sessions.pool import Listener
 from compile_explorer.sessions.ray_actor import DeviceActor
 from compile_explorer.sessions.run import Run
+from compile_explorer.sessions.session import write_with_patches
 from compile_explorer.sessions.worker_process import search_path
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload
@@ -48,7 +49,7 @@ def ray_lanes(workload: Workload, time_limit_s: float) -> Iterator[list["RayLane
     placements = _placements(ray, workload)
     with tempfile.TemporaryDirectory(prefix="compile-explorer-") as folder:
         file = Path(folder, "workload.pt")
-        write_workload(workload, file)
+        write_with_patches(workload, file)
         arguments = ray.put(file.read_bytes()), search_path(), time_limit_s
     with ExitStack() as stack:
         lanes = [RayLane(ray, placement, arguments) for placement in placements]

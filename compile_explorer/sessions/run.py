@@ -2,14 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from compile_explorer.errors import Cancelled, StillRunning, TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.context import Mailbox, Outcome
-from compile_explorer.protocol.private_copy import NeedsConsent
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.results.events import Event, Finished
 from compile_explorer.workloads.workload import Workload
@@ -87,11 +86,3 @@ class Request:
     workload: Workload
     settings: TorchSettings
     time_limit_s: float
-    asks_first: bool = False
-    """Where something of the user's may change, end with `NeedsConsent` instead of a warning."""
-
-    def accept(self, risks: Sequence[str], notice: Callable[[str], object]) -> None:
-        if risks and self.asks_first:
-            raise NeedsConsent(" ".join(risks))
-        for risk in risks:
-            notice(risk)

@@ -4,7 +4,8 @@ import queue
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any, Self, TypeVar
+from pathlib import Path
+from typing import Any, Self, TypeVar, cast
 
 import torch
 
@@ -17,13 +18,14 @@ from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.results.events import Event, Progress
 from compile_explorer.runtime.backends import check_settings
-from compile_explorer.sessions.dispatch import Dispatcher
+from compile_explorer.sessions.dispatch import Dispatcher, WriteJob
 from compile_explorer.sessions.run import Request, Run
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.compilers import make_tracing_safe_for_threads
 from compile_explorer.torch_private.measuring.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.worker.execution import UnloadJob
 from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
+from compile_explorer.workloads.contexts import Contexts
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload
 
@@ -53,8 +55,7 @@ class Session:
     ) -> None:
         self.workload = require_workload(workload)
         self.time_limit_s = require_seconds("time_limit_s", time_limit_s)
-        self.asks_first = False
-        """For the jobs that are started from now on; see `Request`."""
+        self._opener, self._contexts = threading.current_thread(), Contexts.current()
         self._warm = warm and not in_process
         self._dispatcher = Dispatcher(in_process, in_background)
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
@@ -78,6 +79,8 @@ class Session:
             check(plan)
         if torch.cuda.is_initialized():
             allow_cuda_graphs_in_this_thread()  # Or a trial in this process might take them for its thread.
+        if threading.current_thread() is self._opener:  # A search starts its jobs from a thread of its own.
+            self._contexts = Contexts.current()
         run: Run[T] = Run(job, on_event, check)
         if not self._queue(run, TorchSettings.current()):
             raise TrialError("This session is closed. Open a new one.")
@@ -113,9 +116,9 @@ class Session:
         with self._lock:
             if not self._closed:
                 self._unfinished.append(run)
-                # A warm-up runs no step, so it has nothing to ask.
-                asks = self.asks_first and not isinstance(run.job, WarmUpJob)
-                self._requests.put(Request(run, self.workload, settings, self.time_limit_s, asks))
+                self._requests.put(
+                    Request(run, self._contexts.around(self.workload), settings, self.time_limit_s)
+                )
             return not self._closed
 
     def _warm_up(self, settings: TorchSettings) -> None:
@@ -151,6 +154,13 @@ class Session:
             if outcome.spent and is_idle and self._warm and not isinstance(run.job, WarmUpJob):
                 self._warm_up(request.settings)
             run.finish(outcome)
+
+
+def write_with_patches(workload: Workload, path: Path) -> None:
+    """For `read_workload` in a process that is not our worker, such as Ray's or Nsight's."""
+    with Session(workload, warm=False) as session:
+        session.start(cast(Job[None], WriteJob(path))).wait()
+        session.leave_worker_for_the_next()
 
 
 def plan_checker(workload: Workload) -> Callable[[Plan], None]:

@@ -53,7 +53,7 @@ def keep_as_spare(worker: WorkerProcess) -> None:
 def take_spare() -> WorkerProcess | None:
     """One that differs from a new worker is ended."""
     worker = _slot.swap(None)
-    if worker is None or (worker.is_alive and worker.is_up_to_date()):
+    if worker is None or (worker.is_alive and worker.is_up_to_date() and not worker.has_stale_patch()):
         return worker
     worker.stop()
     return None

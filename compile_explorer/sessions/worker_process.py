@@ -19,6 +19,8 @@ import psutil
 
 from compile_explorer.errors import TrialError
 from compile_explorer.protocol.device_lock import FOLDER_VARIABLE, lock_folder
+from compile_explorer.protocol.imported_code import Catalogue, Place
+from compile_explorer.protocol.patches import identity_at
 from compile_explorer.protocol.user_code import is_installed
 from compile_explorer.sessions import janitor
 
@@ -48,6 +50,10 @@ class WorkerProcess:
         self.folder = Path(tempfile.mkdtemp(prefix="compile-explorer-"))
         self.messages: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         """What the worker has sent. None follows the last message."""
+        self.code: Catalogue = {}
+        """What it has imported for its workload, as that is without patches."""
+        self.patched: dict[Place, tuple[int, str]] = {}
+        """The patches that it has ever run under, by their identity in this process."""
         environment = os.environ | dict.fromkeys(_PRIVATE_FOLDERS, str(self.folder))
         environment |= {FOLDER_VARIABLE: str(lock_folder()), "PYTHONFAULTHANDLER": "1"}
         environment |= {
@@ -82,6 +88,10 @@ class WorkerProcess:
         own = [file for file in files if isinstance(file, str) and not is_installed(file)]
         libraries = [folder for folder in sys.path if is_installed(folder)]
         return self._conditions == _conditions() and not any(map(self._has_changed, own + libraries))
+
+    def has_stale_patch(self) -> bool:
+        """A module that it imported meanwhile, or Dynamo's tables, may hold on to a patch that is gone here."""
+        return any(identity_at(place) != identity for place, identity in self.patched.items())
 
     def memory_bytes(self) -> int:
         with suppress(psutil.NoSuchProcess):

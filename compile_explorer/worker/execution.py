@@ -3,7 +3,9 @@
 import gc
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from compile_explorer.protocol.namespaces import forget_namespaces
 from compile_explorer.protocol.surroundings import forget_surroundings
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.protocol.transfer import NotTransferable, read_workload
+from compile_explorer.torch_private.measuring.probes import require_known_torch
 from compile_explorer.torch_private.measuring.toolchain_files import toolchain_files_from
 from compile_explorer.torch_private.measuring.trials import (
     allow_cuda_graphs_in_this_thread,
@@ -31,6 +34,24 @@ from compile_explorer.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
+class ImportJob:
+    """Drops the workload with its patches, imports `modules`, and reports all the code that they draw on."""
+
+    modules: frozenset[str]
+    also: frozenset[str] = frozenset()
+    """More to import. What these draw on is not reported."""
+    plans = ()
+
+    def run(self, context: Context) -> None:
+        _unload(context.host)
+        for name in sorted(self.modules | self.also):
+            # If the workload needs it, loading meets the same error, and reports it.
+            with suppress(Exception):
+                import_module(name)
+        context.host.homes, context.host.reported = self.modules, set()
+
+
+@dataclass(frozen=True)
 class LoadJob:
     source: Workload | Path
     name: str = ""
@@ -40,6 +61,7 @@ class LoadJob:
 
     def run(self, context: Context) -> None:
         context.progress("Loading the model")
+        require_known_torch()
         context.host.trials = context.host.first_size = 0
         _unload(context.host)
         require_room_for_copy(self.name, self.needs)
@@ -54,7 +76,7 @@ class UnloadJob:
 
     def run(self, context: Context) -> None:
         _unload(context.host)
-        context.host.trials = 0
+        context.host.trials, context.host.homes = 0, frozenset()
 
 
 def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome:
@@ -69,7 +91,7 @@ def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome
             torch.accelerator.device_index(_index(device)),
             toolchain_files_from(ToolchainCache(cache_folder(), context.notice)),
         ):
-            if not isinstance(job, LoadJob | UnloadJob):
+            if not isinstance(job, ImportJob | LoadJob | UnloadJob):
                 _load_again_if_changed(context.host)
             return Outcome(job.run(context), spent=context.host.is_spent)
     except BaseException as error:  # noqa: BLE001  Even a step that calls sys.exit() must give an outcome.
@@ -93,9 +115,10 @@ def _load(host: Host, source: Workload | Path) -> None:
 
 def _unload(host: Host) -> None:
     had_one, host.subject, host.loaded, host.is_touched = host.subject is not None, None, None, False
-    if had_one and not host.in_process:
-        forget_surroundings()
+    if not host.in_process:
+        forget_surroundings()  # Even a load that failed may have installed them.
         forget_namespaces()
+    if had_one and not host.in_process:
         reset_compiler()
         gc.collect()  # Two models may not fit.
 

@@ -23,7 +23,7 @@ from compile_explorer.protocol.context import Context, Host, Mailbox, Outcome
 from compile_explorer.protocol.failures import explained
 from compile_explorer.protocol.transfer import Courier, NotTransferable
 from compile_explorer.results.events import Notice
-from compile_explorer.worker.execution import execute
+from compile_explorer.worker.execution import ImportJob, execute
 
 # A process never unloads a compiled kernel, so a worker that has grown by this much is replaced.
 MAX_GROWTH_BYTES = 2 * 2**30
@@ -90,7 +90,8 @@ def _serve_order(
     settings.set_globals()
     _turn_warnings_into_notices(context)
     outcome = execute(job, context, settings)
-    if not outcome.spent:
+    context.report_imports()
+    if not (outcome.spent or isinstance(job, ImportJob)):
         # A cancelled job has a second to answer, and collecting garbage can take as long.
         _free_memory(host, thoroughly=not isinstance(outcome.error, Cancelled))
         outcome = replace(outcome, spent=_has_grown_too_much(host))

@@ -68,8 +68,8 @@ def load_subject(workload: Workload) -> Subject:
 def _move(workload: Workload, device: torch.device) -> None:
     """The workload is the trial's own copy."""
     for part in (workload.model, workload.loss):
-        if hasattr(part, "to"):
-            part.to(device)
+        if move := getattr(part, "to", None):
+            move(device)
     if isinstance(optimizer := workload.optimizer, torch.optim.Optimizer):
         optimizer.load_state_dict(optimizer.state_dict())  # That puts the state where its parameter is.
 

@@ -34,7 +34,11 @@ def make_optimizer(workload: Workload, model: nn.Module) -> torch.optim.Optimize
     if isinstance(workload.optimizer, torch.optim.Optimizer):
         # The same parameters under a copy of its state. Accelerate's wrapper would skip accumulation steps.
         own = getattr(workload.optimizer, "optimizer", workload.optimizer)
-        return copy.deepcopy(own, {id(parameter): parameter for parameter in model.parameters()})
+        duplicate = copy.deepcopy(own, {id(parameter): parameter for parameter in model.parameters()})
+        # Torch copies no hooks, and nothing that a subclass has added. A scheduler's `step` calls the original.
+        left_out = vars(own).keys() - {*own.__getstate__(), "step"}
+        vars(duplicate).update({name: vars(own)[name] for name in left_out})
+        return duplicate
     optimizer = workload.optimizer(trainable)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise WorkloadError(

@@ -57,6 +57,8 @@ class Workload:
     """
 
     layers: int | None = None
+    default_device: torch.device | None = None
+    """The caller's, if that is an accelerator."""
 
     def __init__(
         self,

@@ -1,8 +1,14 @@
-"""A trial in the user's process changes nothing of theirs, or names what it may change."""
+"""A trial in the user's process changes nothing of theirs. What it cannot copy, it refuses to use."""
 
+import contextlib
+import functools
 import gc
+import itertools
+import queue
 import random
+import sys
 import threading
+import types
 import warnings
 import weakref
 
@@ -12,8 +18,8 @@ import torch
 from torch import nn
 
 import compile_explorer as ce
-from compile_explorer.errors import TrialError
-from compile_explorer.protocol.private_copy import NeedsConsent, private_copy
+from compile_explorer.errors import WorkloadError
+from compile_explorer.protocol.private_copy import private_copy
 from compile_explorer.sessions.session import Session
 from compile_explorer.worker.jobs.measure_job import MeasureJob
 from tests.models import build, tokens
@@ -54,17 +60,16 @@ class Restless(nn.Module):
         return self.blocks(x)
 
 
-def test_a_model_that_cannot_be_pickled_stays_as_it_was_and_what_is_shared_is_named():
+def test_a_model_that_cannot_be_pickled_stays_as_it_was():
     model = Restless()
     before = weights(model)
 
-    with pytest.warns(ce.ExplorerWarning) as caught:
+    with pytest.warns(ce.ExplorerWarning, match="measured in this process"):
         result = ce.measure(ce.Workload(model, rows()), CAPTURED, sampling_s=0, warm_compile=False)
 
     assert_unchanged(model, before)
     assert (model.memory[0].item(), model.history) == (0, [])
     assert (states(result), result.environment.in_process) == (["compiled", "reused", "reused"], True)
-    assert str(caught[-1].message).endswith("shares what cannot be copied: lock (lock).")
 
 
 class Centred(nn.Module):
@@ -100,6 +105,7 @@ def step(_, x):
     loss.backward()
     update()
     report(float(model[0].linear.bias.detach().sum()))
+    assert len(biases) > 1 or schedule.last_epoch == 1
     return loss
 """
 
@@ -110,18 +116,15 @@ def test_a_step_that_uses_the_notebooks_own_model_and_optimizer_trains_copies_of
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 5)
     cell = {"__name__": "__main__", "model": model, "optimizer": optimizer, "schedule": schedule}
     exec(NOTEBOOK, cell)
-    cell["report"] = biases.add
+    cell |= {"biases": biases, "report": biases.add}
     before = weights(model)
 
     result = here(ce.Workload(model, rows(), step=cell["step"]))
 
     assert_unchanged(model, before)
     assert (len(optimizer.state), schedule.last_epoch) == (0, 0)
-    assert len(biases) > 10
+    assert (biases, result.notes) == (set(), ())
     assert all(status.ran_compiled for status in result.regions.values())
-    risk, remark = result.notes
-    assert risk.startswith("Your code reaches report through a closure")
-    assert "model, optimizer, schedule through a closure" in remark
 
 
 def test_a_hook_and_a_loss_that_share_a_table_share_its_copy():
@@ -183,7 +186,7 @@ def test_the_optimizer_of_a_copy_holds_its_scripted_parameters():
     assert twin.model[0].weight.data_ptr() != model[0].weight.data_ptr()
 
 
-def test_a_real_model_under_adapters_and_a_plan_is_copied_without_a_word():
+def test_a_real_model_under_adapters_and_a_plan_is_copied_without_the_plan():
     peft = pytest.importorskip("peft")
     model = build("llama", num_hidden_layers=2)
     model.gradient_checkpointing_enable()
@@ -194,17 +197,151 @@ def test_a_real_model_under_adapters_and_a_plan_is_copied_without_a_word():
         copy = private_copy(ce.Workload(model, kind="train"))
         copy.workload.model(input_ids=tokens())
 
-    assert (copy.remarks, copy.risks) == ((), ())
     assert {status.calls for status in applied.status().values()} == {0}
 
 
-def test_a_caller_that_asks_first_gets_the_question_before_any_step():
-    log = []
-    with Session(stack_workload(step=lambda model, x: log.append(1) or model(x)), in_process=True) as session:
-        session.asks_first = True
-        with pytest.raises(NeedsConsent, match="reaches log through a closure"):
-            session.start(MeasureJob(ce.Plan(), 0)).wait()
-    assert log == []
+def in_a_cell(text, **variables):
+    cell = {"__name__": "__main__", "torch": torch, "nn": nn, "functools": functools, **variables}
+    exec(text, cell)
+    return cell
+
+
+def helper_module(text):
+    module = types.ModuleType("helpers")
+    exec(text, vars(module))
+    return module
+
+
+# Each defines `bump()`, which changes something and gives the number of its calls so far.
+COUNTERS = {
+    "list": "log = []\ndef bump(): log.append(1); return len(log)",
+    "iterator": "numbers = iter(range(1, 10**6))\ndef bump(): return next(numbers)",
+    "bound method": "numbers = iter(range(1, 10**6))\nbump = numbers.__next__",
+    "array": "import numpy\ntotal = numpy.zeros(1)\ndef bump(): total[0] += 1; return total[0]",
+    "global": "n = 0\ndef add():\n global n\n n += 1\ndef read(): return n\ndef bump(): add(); return read()",
+    "nonlocal": (
+        "def make():\n n = 0\n def add():\n  nonlocal n\n  n += 1\n return add, lambda: n\n"
+        "add, read = make()\ndef bump(): add(); return read()"
+    ),
+    "default": "def bump(log=[]): log.append(1); return len(log)",
+    "function attribute": "def bump(): bump.n += 1; return bump.n\nbump.n = 0",
+    "class attribute": "class Count: n = 0\ndef bump(): Count.n += 1; return Count.n",
+    "own class": (
+        "class Count:\n n = 0\n def __call__(self): type(self).n += 1; return self.n\nbump = Count()"
+    ),
+    "base class": (
+        "class Base:\n log = []\n def add(self): self.log.append(1)\n"
+        "class Count(Base):\n def add(self): super().add(); return len(self.log)\nbump = Count().add"
+    ),
+    "property": (
+        "log = []\nclass Count:\n __slots__ = ('x',)\n @property\n def n(self): log.append(1); return len(log)\n"
+        "def bump(): return Count().n"
+    ),
+    "decorated": "log = []\n@torch.no_grad()\ndef bump(): log.append(1); return len(log)",
+    "cached": (
+        "import itertools\nlog = []\n@functools.lru_cache(0)\ndef bump(): log.append(1); return len(log)"
+    ),
+    "partial": "bump = functools.partial(lambda log: log.append(1) or len(log), [])",
+    "weak reference": (
+        "import weakref\nclass Count: pass\ncount = Count(); count.n = 0\nweak = weakref.ref(count)\n"
+        "def bump(): weak().n += 1; return weak().n"
+    ),
+    "finalizer": (
+        "class Count:\n def __del__(self): closed.append(1)\nclosed, count = [], Count(); count.n = 0\n"
+        "def bump(): count.n += 1; return count.n + len(closed)"
+    ),
+    "locked": (
+        "import threading\nlock, log = threading.Condition(), []\n"
+        "def bump():\n with lock: log.append(1); return len(log)"
+    ),
+    "autograd function": (
+        "log = []\nclass Noting(torch.autograd.Function):\n forward = staticmethod(lambda ctx, x: x + 1)\n"
+        " backward = staticmethod(lambda ctx, gradient: log.append(1) or gradient)\n"
+        "def bump(): Noting.apply(torch.ones((), requires_grad=True)).backward(); return len(log)"
+    ),
+    "list in a module": "def bump(): helpers.log.append(1); return len(helpers.log)",
+    "number in a module": "def bump(): helpers.add(); return helpers.n",
+}
+
+
+@pytest.mark.parametrize("kind", COUNTERS)
+def test_a_copy_goes_on_from_the_users_state_and_leaves_that_alone(kind):
+    helpers = helper_module("log, n = [], 0\ndef add():\n global n\n n += 1")
+    cell = in_a_cell(COUNTERS[kind] + "\nstep = lambda model, x: bump()", helpers=helpers)
+    assert cell["bump"]() == 1
+
+    copy = private_copy(ce.Workload(nn.Identity(), rows(), step=cell["step"]))
+    counted = [copy.workload.step(None, None) for _ in range(2)]
+    copy.discard()
+
+    assert (counted, cell["bump"]()) == ([2, 3], 2)
+
+
+NOTING = """
+shapes, calls = [None], 0
+
+@torch.compiler.allow_in_graph
+def opaque(x, unused=[]):
+    print(end="")
+    return x * 2
+
+class Noting(nn.Linear):
+    def forward(self, x):
+        global calls
+        calls = 1
+        shapes[0] = x.shape
+        return opaque(super().forward(x))
+"""
+
+
+@pytest.mark.parametrize("job", [ce.measure, ce.profile, ce.check, ce.blame])
+def test_no_job_changes_what_a_compiled_forward_reaches(job):
+    cell = in_a_cell(NOTING)
+    workload = ce.Workload(nn.Sequential(cell["Noting"](16, 16)), rows())
+    quick = {"sampling_s": 0, "warm_compile": False} if job is ce.measure else {"progress": False}
+
+    found = job(workload, ce.Plan().compile("0", backend="eager"), in_process=True, **quick)
+
+    assert (cell["shapes"], cell["calls"]) == ([None], 0)
+    assert (found.regions["0"].state, found.regions["0"].breaks) == ("compiled", ())
+
+
+def test_code_that_leads_to_no_state_stays_itself():
+    copy = private_copy(stack_workload(step=torch.no_grad()(lambda model, x: model(x))))
+    assert (type(copy.workload.model[0]), copy.namespaces) == (type(stack()[0]), [])
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        ("next(stream)", r"uses stream \(generator\).*batches="),
+        ("next(held['train'])", r"uses held\['train'\] \(_SingleProcessDataLoaderIter\).*batches="),
+        ("print(1, file=model.log)", r"uses model.log \(TextIOWrapper\).*Leave it out"),
+        ("jobs.get()", r"uses jobs \(Queue\)"),
+        ("with suppress(Exception): next(stream)", "uses stream"),
+        ("import helpers; helpers.log.append(1)", "step imports helpers as it runs"),
+    ],
+)
+def test_a_step_that_uses_what_cannot_be_copied_is_refused_by_name(use, message, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "helpers", helpers := helper_module("log = []"))
+    model, stream, jobs = nn.Identity(), (number for number in itertools.count()), queue.Queue()
+    held = {"train": iter(torch.utils.data.DataLoader(range(9)))}
+    variables = {"stream": stream, "held": held, "jobs": jobs, "suppress": contextlib.suppress}
+    step = in_a_cell(f"def step(model, x):\n {use}\n return x", **variables)["step"]
+
+    with (tmp_path / "log").open("w") as model.log, pytest.raises(WorkloadError, match=message):
+        here(ce.Workload(model, rows(), step=step), ce.Plan())
+
+    assert (next(stream), next(held["train"]), (tmp_path / "log").read_text(), helpers.log) == (0, 0, "", [])
+
+
+def test_what_cannot_be_copied_does_no_harm_while_the_step_leaves_it_alone(tmp_path):
+    model = stack()
+    model.stream = (number for number in itertools.count())
+    with (tmp_path / "log").open("w") as model.log:
+        assert here(ce.Workload(model, rows())).matches_eager is True
+        gc.collect()
+        assert not model.log.closed
 
 
 class Unrepeatable(nn.Linear):
@@ -212,15 +349,61 @@ class Unrepeatable(nn.Linear):
         raise RuntimeError("one of a kind")
 
 
-def test_what_cannot_be_copied_at_all_runs_only_while_its_caller_waits():
-    workload = ce.Workload(Unrepeatable(16, 16), rows())
+def test_an_object_whose_copy_fails_is_refused_by_its_class():
+    with pytest.raises(WorkloadError, match=r"Unrepeatable cannot be copied.*one of a kind.*deepcopy"):
+        here(ce.Workload(nn.Sequential(Unrepeatable(16, 16)), rows()), ce.Plan())
 
-    assert "runs on your own objects" in here(workload, ce.Plan()).notes[0]
-    with (
-        Session(workload, in_process=True, in_background=True) as session,
-        pytest.raises(TrialError, match=r"one of a kind.*Use ce\.measure"),
-    ):
-        session.start(MeasureJob(ce.Plan(), 0)).wait()
+
+def test_a_patch_and_a_global_hook_run_as_copies_and_only_while_their_caller_waits(monkeypatch):
+    calls, tanh, workload = [], torch.tanh, stack_workload()
+    monkeypatch.setattr(torch, "tanh", patch := lambda x: calls.append("patch") or tanh(x).cos())
+
+    with nn.modules.module.register_module_forward_hook(lambda *_: calls.append("hook")):
+        result = here(workload)
+        assert (calls, torch.tanh) == ([], patch)
+        with (
+            Session(workload, in_process=True, in_background=True) as session,
+            pytest.raises(WorkloadError, match=r"patch to torch\.tanh holds objects of yours"),
+        ):
+            session.start(MeasureJob(ce.Plan(), 0)).wait()
+        workload.model(rows())
+
+    assert "cos" in result.artifacts["0"]["FX graph"]
+    assert set(calls) == {"patch", "hook"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_process", [False, True])
+def test_a_trainers_own_step_is_measured_on_a_copy_of_the_trainer(measured, in_process, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    from transformers import Trainer, TrainingArguments
+
+    def step(model, batch):
+        loss = trainer.training_step(model, batch)
+        trainer.optimizer.step()
+        trainer.lr_scheduler.step()
+        trainer.state.global_step += 1
+        model.zero_grad()
+        return loss
+
+    def state():
+        adam = trainer.optimizer.state[model.lm_head.weight]["step"].item()
+        return adam, trainer.lr_scheduler.last_epoch, trainer.state.global_step
+
+    model, batch = build("llama", num_hidden_layers=2), {"input_ids": tokens(), "labels": tokens()}
+    arguments = TrainingArguments(tmp_path, max_steps=1, use_cpu=True, bf16=True, save_strategy="no")
+    try:
+        trainer = Trainer(model, arguments, train_dataset=[{k: v[0] for k, v in batch.items()}] * 16)
+        trainer.train()
+        before = weights(model)
+        result = (here if in_process else measured)(ce.Workload(model, batch, step=step), CAPTURED)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        accelerate.state.GradientState._reset_state()
+
+    assert (states(result), result.matches_eager, state()) == (["compiled", "reused"], True, (1, 1, 1))
+    assert result.environment.in_process == in_process
+    assert_unchanged(model, before)
 
 
 def draw():

@@ -6,6 +6,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.protocol.fingerprint import folded
+from compile_explorer.worker.stepping.steps import prepared_steps
 from tests import toys
 from tests.toys import CallJob, Scaled, rows, stack, stack_workload
 
@@ -76,21 +77,23 @@ def test_changed_data_of_a_class_or_its_module_holds_in_the_worker_until_it_is_u
     assert changed != in_worker(session, output) == (False, model(rows()).tolist())
 
 
-@pytest.mark.parametrize(
-    ("target", "patch"),
-    [
-        ("tests.toys.Scaled.activate", lambda self, x: x.cos()),
-        ("tests.toys.shifted", lambda x: x.cos()),
-        ("torch.nn.functional.gelu", lambda x: x.cos()),
-    ],
-)
-def test_patched_code_is_measured_here_and_named(measured, monkeypatch, target, patch):
-    monkeypatch.setattr(target, patch)
+def test_data_that_is_read_from_a_module_of_the_users_holds_in_the_worker(session, monkeypatch):
+    monkeypatch.setattr(toys, "SHIFT", 5.0)
+    session.workload = stack_workload(step=lambda model, x: toys.SHIFT)
+    assert in_worker(session, lambda subject: subject.workload.step(None, None)) == (False, 5.0)
 
-    result = measured(ce.Workload(Scaled(), rows()), ce.Plan.full(backend="eager"))
 
-    assert "cos" in result.artifacts[""]["FX graph"]
-    assert result.notes[0].startswith(f"{target} was patched")
+def test_an_optimizers_hooks_run_in_the_worker(session):
+    def bias_after_a_step(context):
+        with prepared_steps(context) as steps:
+            return context.host.in_process, steps.model[0].linear.bias[0].item()
+
+    model = stack()
+    optimizer = torch.optim.SGD(model.parameters())
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.register_step_post_hook(lambda *_: model[0].linear.bias.data.fill_(7))
+    session.workload = ce.Workload(model, rows(), "train", loss=torch.mean, optimizer=optimizer)
+    assert session.start(CallJob(bias_after_a_step)).wait() == (False, 7)
 
 
 def test_what_one_trial_leaves_in_the_workers_model_is_gone_for_the_next(measured, session):
@@ -120,7 +123,8 @@ def test_autocast_that_a_step_turns_on_is_recorded(measured):
     assert measured(stack_workload(step=step), ce.Plan()).environment.autocast == "bfloat16"
 
 
-def test_autocast_around_the_call_is_said_not_to_apply():
-    with pytest.warns(ce.ExplorerWarning, match="Autocast is on around this call"), torch.autocast("cpu"):
-        result = ce.measure(stack_workload(), ce.Plan(), sampling_s=0, in_process=True)
-    assert result.environment.autocast is None
+def test_autocast_around_the_call_holds_in_its_trials():
+    workload = stack_workload()
+    with torch.autocast("cpu", torch.bfloat16):
+        compared = ce.compare(workload, {"eager": ce.Plan()}, sampling_s=0, in_process=True, progress=False)
+    assert (compared["eager"].environment.autocast, workload.autocast) == ("bfloat16", None)

@@ -11,7 +11,7 @@ from torch import nn
 
 import compile_explorer as ce
 from tests.models import build, tokens
-from tests.toys import TRACED, Block, CallJob, rows, stack, stack_workload, states
+from tests.toys import TRACED, CallJob, rows, stack, stack_workload, states
 
 CELL = """
 import torch
@@ -156,17 +156,6 @@ def test_a_class_that_the_worker_cannot_import_is_measured_here(measured, monkey
 
     assert result.environment.in_process
     assert "No module named 'made_at_run_time'" in result.notes[0]
-
-
-def test_a_patched_forward_is_what_gets_measured(measured, monkeypatch):
-    workload = stack_workload()
-    assert not measured(workload, ce.Plan()).environment.in_process
-    monkeypatch.setattr(Block, "forward", lambda self, x: torch.cos(x))
-
-    result = measured(workload, TRACED)
-
-    assert "cos" in result.artifacts["0"]["FX graph"]
-    assert "toys.Block.forward was patched" in result.notes[0]
 
 
 def test_the_callers_torch_settings_hold_in_the_worker_until_they_are_undone(session):

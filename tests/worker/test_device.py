@@ -14,6 +14,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import TrialError, WorkloadError
+from compile_explorer.protocol.context import Host
 from compile_explorer.torch_private.measuring.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.worker import execution
 from compile_explorer.worker.jobs.profile_job import ProfileJob, retire_after_profiling
@@ -280,6 +281,13 @@ def test_on_a_crowded_card_the_first_weights_are_kept_on_the_host(monkeypatch):
 
 
 @needs_cuda
+def test_the_default_device_around_the_call_holds_in_the_step(measured):
+    workload = on_device(step=lambda model, x: model(x + torch.ones(16)))
+    with DEVICE:
+        assert measured(workload, TRACED).matches_eager is True
+
+
+@needs_cuda
 def test_a_write_to_weights_on_a_card_reaches_the_worker(session):
     def total(context):
         return context.subject.model[0].linear.bias.sum().item()
@@ -379,3 +387,13 @@ def test_after_profiling_cuda_the_next_job_gets_a_new_worker(session):
         assert session.worker_pid is not None
         session.start(CallJob(lambda context: retire_after_profiling(context, torch.device("cuda")))).wait()
     assert session.worker_pid is None
+
+
+@needs_cuda
+def test_after_profiling_cuda_in_this_process_a_trial_here_gives_no_verdict(monkeypatch):
+    monkeypatch.setattr(Host, "has_profiled_cuda", False)
+    ce.profile(on_device(), in_process=True, progress=False)
+
+    result = ce.measure(on_device(), TRACED, sampling_s=0, warm_compile=False, in_process=True)
+
+    assert (result.verdict, result.reason.startswith("CUDA was profiled")) == (None, True)

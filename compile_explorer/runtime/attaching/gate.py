@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import wraps
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
@@ -100,3 +100,10 @@ def open_class_gate(owner: object, name: str, listener: Listener) -> Callable[[]
                 setattr(cls, name, shadowed)
 
     return close
+
+
+def without_class_gate(attribute: Any) -> Any:
+    """A copy of the class has no use for the monitor's wrapper."""
+    while type(attribute) is FunctionType and attribute.__globals__ is globals():
+        attribute = vars(attribute)["__wrapped__"]
+    return attribute

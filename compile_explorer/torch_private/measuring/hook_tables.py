@@ -14,6 +14,10 @@ GradientHooks = tuple[Tensor, list[Callable[..., Any]], list[Callable[..., Any]]
 
 _HOMES = ("torch.nn.modules.module", "torch.optim.optimizer")
 _PREFIXES = ("_global_forward", "_global_backward", "_global_is_full", "_global_optimizer")
+KNOWN_TABLES = (
+    *(f"{_HOMES[0]}:_global_{kind}_hooks" for kind in ("forward", "forward_pre", "backward", "backward_pre")),
+    *(f"{_HOMES[1]}:_global_optimizer_{when}_hooks" for when in ("pre", "post")),
+)
 
 
 def global_hooks() -> dict[str, Any]:

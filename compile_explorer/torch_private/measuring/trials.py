@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType, NoneType
 from typing import Any
 from unittest.mock import patch
 
@@ -16,8 +17,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
+from compile_explorer.errors import TrialError
+from compile_explorer.torch_private.support import TESTED_TORCH
+
+MADE_BY_METACLASS = ("_backward_cls",)
+"""Each subclass of `autograd.Function` gets one, which leads back to it."""
+_CONFIGS = (
+    *("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config"),
+    *("torch.compiler.config", "torch.fx.experimental._config"),
+)
 _MARK_PREFIXES = ("_dynamo_", "_has_dynamo_", "_specialize_on")
+
+
+def unknown_torch(problem: str) -> TrialError:
+    return TrialError(
+        f"A trial on torch {torch.__version__} might not run your program as it is ({problem}). Trials work on "
+        f"torch {TESTED_TORCH}: install one of those, or a newer compile_explorer."
+    )
 
 
 @contextmanager
@@ -65,8 +81,12 @@ def own_shape_history() -> Any:
 
 def changed_compiler_configs() -> dict[str, dict[str, Any]]:
     """What the user has set in this thread, by config module."""
-    loaded = (sys.modules.get(name) for name in _CONFIGS)
-    changes = {m.__name__: m._get_dict(skip_default=True) for m in loaded if hasattr(m, "_get_dict") and m}
+    # One that is not imported, or only just being imported by another thread, has its defaults.
+    loaded: list[Any] = [m for m in map(sys.modules.get, _CONFIGS) if type(m) not in (NoneType, ModuleType)]
+    try:
+        changes = {module.__name__: module._get_dict(skip_default=True) for module in loaded}
+    except (AttributeError, TypeError) as error:
+        raise unknown_torch(f"its compiler settings cannot be read: {error}") from error
     return {name: values for name, values in changes.items() if values}
 
 
@@ -100,6 +120,11 @@ def register_backend_again(name: str, backend: Callable[..., Any]) -> None:
     registry._lazy_import()
     registry._BACKENDS[name] = None
     registry._COMPILER_FNS[name] = backend
+
+
+def is_allowed_in_graph(code: object) -> bool:
+    rules = sys.modules.get("torch._dynamo.trace_rules")
+    return rules is not None and id(code) in rules._allowed_callable_ids
 
 
 def allow_cuda_graphs_in_this_thread() -> None:

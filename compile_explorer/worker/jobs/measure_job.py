@@ -32,6 +32,10 @@ from compile_explorer.worker.stepping.toolchain import start_toolchains
 from compile_explorer.workloads.environment import describe_environment
 
 SAMPLING_S = 10.0
+_PROFILED = (
+    "CUDA was profiled in this process, which slows each launch from then on, and eager has more of those. "
+    "Measure in the worker, or restart the kernel, for a verdict."
+)
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,8 @@ class MeasureJob:
 
         nvtx = any(settings.nvtx for settings in settings_in(steps, self.plan))
         reason = _why_no_verdict(self.plan, statuses, nvtx)
+        if not reason and context.host.has_profiled_cuda and subject.device.type == "cuda":
+            reason = _PROFILED
         notes = [note for status in statuses for note in status.notes]
         notes += _shortfall(statuses) if not reason else []
         if any(status.cuda_graphs for status in statuses) and cache_grows(steps):

@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, record_function, supported_activiti
 from compile_explorer.errors import TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
-from compile_explorer.protocol.context import Context
+from compile_explorer.protocol.context import Context, Host
 from compile_explorer.results import trace
 from compile_explorer.results.events import Sample
 from compile_explorer.results.module_times import Profile
@@ -129,10 +129,7 @@ def retire_after_profiling(context: Context, device: torch.device) -> None:
     if device.type != "cuda":
         return
     if context.host.in_process:
-        context.notice(
-            "CUDA's profiler stays attached to this process and slows eager most, which flatters later speed-ups "
-            "measured in it. Restart the kernel before you trust those."
-        )
+        Host.has_profiled_cuda = True
     else:
         context.host.is_spent = True
 

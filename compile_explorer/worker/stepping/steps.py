@@ -144,7 +144,7 @@ class Steps:
         return batch, self.subject.targets[index] if self.subject.targets else batch
 
     def _step(self, batch: Any, target: Any, on_token: Any = None, update: bool = True) -> Any:
-        with self.around_step():
+        with self.around_step(), self.workload.default_device or nullcontext():
             if self.workload.step:
                 with self._autocast():
                     return self.workload.step(as_given(self.model), batch)
@@ -212,6 +212,7 @@ def prepared_steps(context: Context) -> Iterator[Steps]:
         keep_generate_eager(model)
         steps, drawn = Steps(context, state), users_random_state(subject.device)
         steps.prepare()
+        context.report_imports()
         if drawn != users_random_state(subject.device):
             context.notice(
                 "Random numbers were drawn during the first step. In this process a step draws them from your own "
