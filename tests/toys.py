@@ -70,6 +70,13 @@ def changing_outputs(change):
     return backend
 
 
+class Log(list):
+    """A trial in this process writes to this very list, and not to a copy."""
+
+    def __reduce__(self):
+        return "log"
+
+
 def sleeping(seconds):
     def delay(output):
         time.sleep(seconds)

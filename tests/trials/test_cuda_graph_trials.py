@@ -11,7 +11,10 @@ from tests.models import build, tokens
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_a_result_says_when_each_length_was_recorded(cache, recorder):
+def test_a_result_says_when_each_length_was_recorded(cache, recorder, monkeypatch):
+    monkeypatch.setattr(
+        type(recorder), "__reduce__", lambda self: "recorder"
+    )  # The trial must not get a copy.
     inputs = {"input_ids": tokens(), "max_new_tokens": 6, "cache_implementation": cache}
     workload = ce.Workload(build("llama", num_hidden_layers=2), inputs, kind="generate")
     plan = ce.Plan.regional(backend="cudagraphs")

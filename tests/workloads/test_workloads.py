@@ -13,7 +13,7 @@ import compile_explorer as ce
 from compile_explorer.errors import ModelError, WorkloadError
 from compile_explorer.workloads.subject import load_subject
 from tests.models import build, tokens
-from tests.toys import TRACED, changing_outputs, rows, stack, stack_workload, states
+from tests.toys import TRACED, Log, changing_outputs, rows, stack, stack_workload, states
 
 CAPTURED = ce.Plan.regional(backend="eager")
 
@@ -52,7 +52,7 @@ def test_generate_catches_wrong_scores_that_pick_the_same_tokens(measured):
 
 @pytest.mark.parametrize("way", ["keywords", "config", "custom step"])
 def test_transformers_does_not_compile_the_baseline_of_a_static_cache(way):
-    graphs = []
+    graphs = Log()
     config = transformers.CompileConfig(backend=lambda graph, _: graphs.append(graph) or graph, mode=None)
     config._compile_all_devices = True  # As on a GPU.
     settings = {"cache_implementation": "static", "compile_config": config, "max_new_tokens": 2}
@@ -83,7 +83,7 @@ def test_hugging_face_models_train_on_their_own_loss(measured, name, smaller):
 
 
 def test_training_uses_the_given_loss_targets_optimizer_and_autocast():
-    seen = []
+    seen = Log()
 
     def loss(output, target):
         seen.append((torch.is_autocast_enabled("cpu"), tuple(target.shape)))
@@ -93,7 +93,7 @@ def test_training_uses_the_given_loss_targets_optimizer_and_autocast():
         made.append(torch.optim.SGD(parameters, lr=0.1, momentum=0.9))
         return made[-1]
 
-    made = []
+    made = Log()
     workload = stack_workload(
         kind="train", loss=loss, targets=[torch.ones(16)], optimizer=optimizer, autocast=torch.bfloat16
     )
@@ -138,17 +138,17 @@ def test_batches_of_several_shapes_report_their_recompiles(measured):
 
 
 def test_a_cache_among_the_inputs_is_fresh_for_each_step():
-    model, lengths = llama(), set()
+    model, lengths = llama(), Log()
     with torch.no_grad():
         cache = model(tokens(8)).past_key_values
 
     def record(module, args, kwargs):
-        lengths.add(kwargs["past_key_values"].get_seq_length())
+        lengths.append(kwargs["past_key_values"].get_seq_length())
 
     model.register_forward_pre_hook(record, with_kwargs=True)
     in_process(ce.Workload(model, {"input_ids": tokens(1), "past_key_values": cache}), ce.Plan())
 
-    assert lengths == {8} == {cache.get_seq_length()}
+    assert set(lengths) == {8} == {cache.get_seq_length()}
 
 
 _TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
