@@ -13,48 +13,17 @@ from compile_explorer.trials.tuner import search
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.plots import summary
 from tests.planted import backend, waiting_stack, waiting_workload
-from tests.ui.widgets import QUICK, answer, click, messages, stack, text
+from tests.ui.widgets import QUICK, click, messages, stack, text
 
 FAST = ce.Plan.regional(backend=backend("quick", step_s=0.001))
 
 
-@pytest.fixture
-def log():
-    return []
-
-
-@pytest.fixture
-def logging(explore, log):
-    return explore(*stack(), step=lambda model, x: log.append(1) or model(x))
-
-
-@pytest.mark.parametrize("button", ["Run", "Live", "Profile", "Start tuning"])
-def test_a_click_asks_before_a_step_reaches_the_users_objects(logging, log, button):
-    logging.show("history")
-    click(logging, button)
-
-    assert logging.wait(60) is None
-    assert "reaches log through a closure" in messages(logging)[0]
-    answer(logging, "Do not run")
-    assert (log, messages(logging), logging.running) == ([], [], False)
-
-
-def test_a_yes_starts_the_job_and_is_remembered(logging, log):
-    click(logging, "Profile")
-    logging.wait(60)
-    answer(logging, "Run anyway")
-    assert logging.wait(60).eager
-    steps = len(log)
-
-    click(logging, "Profile")
-    logging.wait(60)
-    assert len(log) > steps > 0
-
-
-def test_a_method_goes_on_and_names_what_may_change(logging):
-    logging.run(**QUICK)
-    assert logging.wait(60).matches_eager is True
-    assert "reaches log through a closure" in text(logging)
+def test_a_click_runs_on_a_copy_of_what_the_step_reaches(explore):
+    log = []
+    ex = explore(*stack(), step=lambda model, x: log.append(1) or model(x))
+    click(ex, "Profile")
+    assert ex.wait(60).eager
+    assert (log, messages(ex)) == ([], [])
 
 
 def test_a_trial_in_the_background_leaves_the_users_draws_alone(explore):

@@ -10,7 +10,6 @@ from compile_explorer.errors import Cancelled, ModelError, StillRunning, TrialEr
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.limits import require_seconds
-from compile_explorer.protocol.private_copy import NeedsConsent
 from compile_explorer.results.diagnoses.baseline import load_baseline
 from compile_explorer.results.diagnoses.blame import Blame
 from compile_explorer.results.diagnoses.check import Check
@@ -26,7 +25,6 @@ from compile_explorer.trials.tune import start_tune
 from compile_explorer.ui.control.editor import Editor
 from compile_explorer.ui.control.store import Store, action
 from compile_explorer.ui.model.activity import Activity, Kind
-from compile_explorer.ui.model.state import Offer
 from compile_explorer.worker.jobs.blame_job import BlameJob
 from compile_explorer.worker.jobs.check_job import CheckJob
 from compile_explorer.worker.jobs.live_job import LiveJob
@@ -49,22 +47,9 @@ class JobControl:
         """A live run that a button started, as against a cell: without the page, nobody could stop it."""
         self._outcome: Any = None
         self._linger_until = 0.0
-        self._clicked: Callable[[], None] | None = None
-        """What a click is starting just now."""
-        self._unconfirmed: Callable[[], None] | None = None
-        """The same for the running job, to start it again once the user has agreed."""
-        self._has_agreed = False
         self._rtol: float | None = None
         """That of the last trial."""
         editor.before_change = self._follow_plan
-
-    def click(self, start: Callable[[], None]) -> None:
-        """Start a job for a button. Where it could change something of the user's, they are asked first."""
-        self._clicked = None if self._has_agreed else start
-        try:
-            start()
-        finally:
-            self._clicked = None
 
     @action
     def run(
@@ -166,8 +151,7 @@ class JobControl:
             )
         workload = for_tracing(self.store.workload) if kind == "check" else self.store.workload
         session = self._started_session(may_warm=kind != "check")
-        session.workload, session.asks_first = workload, self._clicked is not None
-        self._unconfirmed = self._clicked
+        session.workload = workload
         # The lock is held, so no event is handled before the run and its activity are in place.
         self._run, self._outcome = start(session), None
         self.store.forgive()
@@ -216,17 +200,9 @@ class JobControl:
                 self.store.update(
                     activity=activity.ended("Stopped" if activity.kind == "live" else "Cancelled")
                 )
-            except NeedsConsent as question:
-                offer = Offer(str(question), "Run anyway", self._agree, no="Do not run")
-                self.store.update(activity=activity.ended("Not started"), offer=offer)
             except Exception as error:  # noqa: BLE001  It is shown, and wait() raises it.
                 self.store.unraised = error
                 self.store.update(activity=replace(activity.ended("Failed"), error=error))
-
-    def _agree(self) -> None:
-        self._has_agreed = True
-        if self._unconfirmed:
-            self._unconfirmed()
 
     def _take(self, outcome: Result | Profile | Tuning | Check | Blame, activity: Activity) -> None:
         tree, results = self.store.outline.tree, self.store.state.results

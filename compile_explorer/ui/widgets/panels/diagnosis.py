@@ -1,7 +1,5 @@
 """In the Results tab: what a check or a blame found, and the click that follows from wrong outputs."""
 
-from functools import partial
-
 from compile_explorer.reports.markup import note, tag
 from compile_explorer.results.diagnoses import blame, check
 from compile_explorer.ui.model.state import State
@@ -17,7 +15,7 @@ class DiagnosisPanel:
         self.find = kit.button(
             _FIND,
             "Give each region eager's own inputs, and compare",
-            partial(jobs.click, jobs.blame_like_the_trial),
+            jobs.blame_like_the_trial,
             "ce-primary",
         )
         self.accept = kit.button(

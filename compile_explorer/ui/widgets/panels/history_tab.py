@@ -1,6 +1,5 @@
 """The History tab: every trial, a break-even plot of those picked, and tuning."""
 
-from functools import partial
 from typing import Any
 
 import ipywidgets
@@ -33,7 +32,7 @@ class HistoryPanel:
         self.tune = kit.button(
             "Start tuning",
             "A plan that proves better replaces yours",
-            lambda: controls.jobs.click(partial(controls.jobs.tune, steps.value, budget.value)),
+            lambda: controls.jobs.tune(steps.value, budget.value),
         )
         about = "Try plans, and take the one that ends your job soonest, compile time included."
         form = kit.stack(

@@ -18,18 +18,14 @@ class Toolbar:
         self.kit, controls = kit, kit.controls
         jobs = controls.jobs
         self.starters = (
-            kit.button("Run", "Measure this plan against eager", partial(jobs.click, jobs.run), "ce-primary"),
-            kit.button(
-                "Check", "Trace this plan, without weights or a compiler", partial(jobs.click, jobs.check)
-            ),
+            kit.button("Run", "Measure this plan against eager", jobs.run, "ce-primary"),
+            kit.button("Check", "Trace this plan, without weights or a compiler", jobs.check),
             kit.button(
                 "Live",
                 "Keep stepping while you flip switches",
-                partial(jobs.click, partial(jobs.live, ends_with_page=True)),
+                partial(jobs.live, ends_with_page=True),
             ),
-            kit.button(
-                "Profile", "Time each module, eager and under this plan", partial(jobs.click, jobs.profile)
-            ),
+            kit.button("Profile", "Time each module, eager and under this plan", jobs.profile),
             kit.button("Tune…", "Search for the best plan", partial(controls.navigator.show, "history")),
         )
         self.cancel = kit.button("Cancel", "Stop the running job", controls.jobs.cancel)
