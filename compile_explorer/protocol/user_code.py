@@ -16,9 +16,12 @@ _NEVER_THE_USERS = {*sys.stdlib_module_names, "torch"}
 
 
 def is_users(thing: FunctionType | type) -> bool:
-    """A notebook's code has no file, and counts."""
+    """A notebook's code has no file, and counts. So does the main script, wherever it is."""
     if isinstance(thing, FunctionType):
-        return not is_installed(thing.__globals__.get("__file__"))
+        home = thing.__globals__
+        return home.get("__name__") == "__main__" or not is_installed(home.get("__file__"))
+    if thing.__module__ == "__main__":
+        return True
     if thing.__module__.partition(".")[0] in _NEVER_THE_USERS:
         return False
     return not is_installed(getattr(sys.modules.get(thing.__module__), "__file__", None))
