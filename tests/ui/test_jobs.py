@@ -225,7 +225,7 @@ def test_with_a_worker_cancel_stops_a_compile_and_close_frees_everything(monkeyp
     senders = set()
     send = ipywidgets.Widget._send
     monkeypatch.setattr(
-        ipywidgets.Widget, "_send", lambda *a, **k: (senders.add(threading.current_thread()), send(*a, **k))
+        ipywidgets.Widget, "_send", lambda *a, **k: (senders.add(threading.get_ident()), send(*a, **k))
     )
     before = open_widgets(), set(threading.enumerate()), set(psutil.Process().children(recursive=True))
     model, inputs = stack()
@@ -248,7 +248,7 @@ def test_with_a_worker_cancel_stops_a_compile_and_close_frees_everything(monkeyp
 
     ex.plan = AOT
     assert measured(ex).matches_eager
-    assert senders == {threading.current_thread()}  # Colab drops what other threads send.
+    assert senders == {threading.get_ident()}  # Colab drops what other threads send.
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
     assert not any("forward" in vars(module) for module in model.modules())
 
