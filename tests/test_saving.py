@@ -15,6 +15,7 @@ import compile_explorer as ce
 from compile_explorer.cli.main import app
 from compile_explorer.errors import FileError
 from tests.diagnoses.blocks import Plain, check, stack, workload
+from tests.ui.widgets import send
 
 RECORDED = Path(__file__).parent / "release" / "e963c1d"
 KINDS = ("plan.json", "result.json", "comparison.json", "check.json", "comparison.csv", "comparison.html")
@@ -80,7 +81,7 @@ def test_a_save_replaces_its_own_kind_and_no_other(savers, folder, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "run.html"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_overwrite_replaces_any_file(savers, folder, kind):
     savers[kind](folder / "train.py", overwrite=True)
     assert (folder / "train.py").read_bytes() != USERS_FILES["train.py"]
@@ -103,6 +104,23 @@ def test_a_pipe_is_neither_read_nor_replaced(tmp_path):
     with pytest.raises(FileError, match="a pipe"):
         ce.Plan().save(pipe, overwrite=True)
     assert pipe.is_fifo()
+
+
+def test_a_profile_refuses_its_traces_path_before_it_runs(tmp_path):
+    (file := tmp_path / "config.json").write_text("{}")
+    failing = ce.Workload(stack(Plain), step=lambda *_: pytest.fail("it ran"))
+    with pytest.raises(FileError, match="overwrite=True"):
+        ce.profile(failing, trace=file, in_process=True)
+
+
+def test_the_monitors_button_overwrites_once_the_user_agrees(tmp_path):
+    (file := tmp_path / "index.html").write_text("mine")
+    with ce.monitor(stack(Plain)) as monitor:
+        (view := monitor._shown().view).kit.controls.navigator.show("export")
+        send(view.panels["export"].link, label="Report", path=str(file))
+        assert file.read_text() == "mine"
+        monitor._following.controls.store.answer(True)
+    assert "What the program did" in file.read_text()
 
 
 @pytest.mark.parametrize("name", ["replay-workload.pt", "replay-job.pickle", "report.nsys-rep"])

@@ -1,6 +1,7 @@
 """`ce.profile`: where a step's time goes, eager and under a plan."""
 
-from compile_explorer.files import FilePath, require_folder_of
+from compile_explorer.file_kinds import Kind, require_writable
+from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.module_times import Profile
 from compile_explorer.sessions.lanes import session_for_a_call
@@ -15,6 +16,7 @@ def profile(
     plan: Plan | None = None,
     *,
     trace: FilePath | None = None,
+    overwrite: bool = False,
     repeats: int = REPEATS,
     progress: bool = True,
     in_process: bool = False,
@@ -24,16 +26,17 @@ def profile(
 
     Args:
         trace: Where to write the trace for Perfetto. `save_trace` on the result does that later.
+        overwrite: Whether `trace` may replace a file that is no trace.
         repeats: How many steps to record on each batch.
     """
     job = ProfileJob(Plan() if plan is None else plan, repeats)
     if trace is not None:
-        require_folder_of(trace)
+        require_writable(trace, Kind.TRACE, overwrite)
     with (
         shown_progress(progress) as show,
         session_for_a_call(workload, in_process, time_limit_s) as session,
     ):
         found = session.start(job, show).wait()
     if trace is not None:
-        found.save_trace(trace)
+        found.save_trace(trace, overwrite=overwrite)
     return found

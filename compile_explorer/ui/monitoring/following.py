@@ -80,12 +80,11 @@ class Following:
         assert self.recorder.recent is not None
         return self.recorder.recent.workload(self.recorder.backwards.has_seen_one)
 
-    def save_report(self, path: FilePath) -> None:
+    def save_report(self, path: FilePath, *, overwrite: bool) -> None:
         from compile_explorer.ui.monitoring.report import save_report
 
-        save_report(
-            path, f"A monitor of {self.recorder.name}", {self._ranks: self._ranks.publish()}, self.functions()
-        )
+        title, own = f"A monitor of {self.recorder.name}", {self._ranks: self._ranks.publish()}
+        save_report(path, title, own, self.functions(), overwrite=overwrite)
 
     def require_open(self) -> None:
         if self.recorder.is_closed:

@@ -60,10 +60,10 @@ class Monitor:
         """The recent calls, for `ce.measure` or `ce.explore`."""
         return self._following.workload()
 
-    def save_report(self, path: FilePath) -> None:
+    def save_report(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a page with the plot, the compiles and the regions. Of several ranks, it shows the slowest."""
         self._recorder.refresh()
-        self._following.save_report(path)
+        self._following.save_report(path, overwrite=overwrite)
 
     def close(self) -> None:
         """Leave the model as it was, with the plan that you had applied. The records stay readable."""

@@ -135,9 +135,9 @@ class MonitorExport(ExportPanel):
     def unready(self, state: State) -> list[str]:
         return []
 
-    def savers(self) -> dict[str, Callable[[str], Any]]:
+    def savers(self) -> dict[str, Callable[..., Any]]:
         return super().savers() | {"Report": self._save_report}
 
-    def _save_report(self, path: str) -> None:
-        self._following.save_report(path)
+    def _save_report(self, path: str, *, overwrite: bool = False) -> None:
+        self._following.save_report(path, overwrite=overwrite)
         self.kit.store.update(notices=(f"Saved the report as {path}.",))
