@@ -40,6 +40,10 @@ class SavedTensors:
         def pack_copy(saved: Tensor) -> Any:
             return pack(_copy(saved) if _is_dense(saved) and _address(saved) not in weights else saved)
 
+        # Torch 2.16's selective checkpointing knows its own hooks by these marks, and raises under any others.
+        for mark in ("_checkpoint_internal", "_user_hooks"):
+            if hasattr(pack, mark):
+                setattr(pack_copy, mark, getattr(pack, mark))
         return torch.autograd.graph.saved_tensors_hooks(pack_copy, unpack)
 
     def after_call(self, node: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:

@@ -24,7 +24,7 @@ _VALUES = _names(
     Slice BaseList ConstDict MappingProxy DictView BaseSet Set Cell NewGlobal Super PythonModule Exception Traceback
     UserDefinedClass UserDefinedObject AutogradFunction AutogradFunctionContext WeakRef
     BaseUserFunction WrapperUserFunction FunctoolsPartial PolyfilledFunction SkipFunction Lambda GetAttr CallMethod
-    BaseBuiltin Builtin BuiltinMethod BoundBuiltinMethod Itertools TorchInGraphFunction TorchCtxManagerClass
+    Type BaseBuiltin Builtin BuiltinMethod BoundBuiltinMethod Itertools TorchInGraphFunction TorchCtxManagerClass
     Descriptor WrapperDescriptor MethodWrapper MethodDescriptor ClassMethodDescriptor MemberDescriptor
     GetSetDescriptor StaticMethod ClassMethod Property TupleGetter IgnoredFunction LoggingLogger Comptime
     WithEnterFunction WithExitFunction GradMode AutocastMode NullContext SDPAKernel ProfilerContext
