@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compile_explorer.errors import ExplorerError, TrialError, WorkloadError
+from compile_explorer.errors import ExplorerError, WorkloadError
 from compile_explorer.protocol import closures
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.protocol.imported_code import home_of
@@ -54,10 +54,6 @@ _NEW: dict[type, Callable[[], object]] = {
 }
 """The trial needs one of its own, and not the state of the user's."""
 _FED_BY_THREADS = (threading.Thread, queue.Queue)
-
-
-class NeedsConsent(TrialError):
-    """Never raised: no trial can change anything of the user's."""
 
 
 @dataclass(frozen=True)
