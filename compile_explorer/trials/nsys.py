@@ -19,10 +19,10 @@ from compile_explorer.plans.plan import Plan, is_linkable
 from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context, Host, Mailbox
 from compile_explorer.protocol.torch_settings import TorchSettings
-from compile_explorer.protocol.transfer import Courier, write_workload
+from compile_explorer.protocol.transfer import Courier
 from compile_explorer.results.events import Event
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.sessions.session import plan_checker, require_workload
+from compile_explorer.sessions.session import plan_checker, require_workload, write_with_patches
 from compile_explorer.sessions.worker_process import search_path
 from compile_explorer.worker.execution import LoadJob, execute
 from compile_explorer.worker.jobs.replay_job import ReplayJob
@@ -49,7 +49,7 @@ def nsys_command(
         home = as_path(folder).resolve()
         home.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=home) as drafts:
-            write_workload(workload, Path(drafts, _WORKLOAD))
+            write_with_patches(workload, Path(drafts, _WORKLOAD))
             Path(drafts, _JOB).write_bytes(_HEADER + pickle.dumps((search_path(), message)))
             for name in (_WORKLOAD, _JOB):
                 Path(drafts, name).replace(home / name)
