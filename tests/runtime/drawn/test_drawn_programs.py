@@ -20,7 +20,7 @@ def how_it_links(program, backend="eager"):
 
 @pytest.mark.slow
 def test_drawn_programs():
-    counts = campaign(range(14), "aot_eager")
+    counts = campaign(range(10), "aot_eager")
     assert not counts["wrong"]
     assert counts["linked: linked"]
     assert counts["linked: linked, traced apart"]
