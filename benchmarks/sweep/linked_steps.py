@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 import compile_explorer as ce
@@ -91,7 +92,7 @@ def _training(model: nn.Module, inputs: Inputs) -> Values:
 
 
 def _outputs(model: nn.Module, inputs: Inputs) -> Values:
-    torch.manual_seed(0)
+    transformers.set_seed(0)  # Speech models draw their masks with NumPy.
     tensors = (value for value in leaves(model(**inputs)) if isinstance(value, Tensor))
     return {f"output {position}": tensor for position, tensor in enumerate(tensors)}
 
