@@ -56,7 +56,7 @@ def backward_keeps_graph() -> bool:
 
 def is_in_compile_wrapper() -> bool:
     """Whether a module that `torch.compile` returned is being called, on any thread."""
-    return getattr(eval_frame, "_in_optimized_module", False)
+    return eval_frame._in_optimized_module
 
 
 def is_replay() -> bool:

@@ -139,6 +139,7 @@ def check() -> None:
             "torch._dynamo:optimize",
             "torch._dynamo.convert_frame:has_tensor_in_frame",
             "torch._dynamo.eval_frame:_optimize",
+            "torch._dynamo.eval_frame:OptimizedModule",
             "torch._dynamo.symbolic_convert:InstructionTranslatorBase.log_graph_break",
             "torch._dynamo.trace_rules:check",
             "torch._guards:TracingContext.get_traced_code",
@@ -148,6 +149,9 @@ def check() -> None:
     )
     if "gb_type" not in inspect.signature(exc.Unsupported).parameters:
         raise LookupError("a graph break no longer tells its kind")
+    unwrapping = eval_frame.innermost_fn.__code__
+    if "_torchdynamo_orig_callable" not in (*unwrapping.co_names, *unwrapping.co_consts):
+        raise LookupError("a function that the user has compiled can no longer be told from others")
     if not why_dynamo_is_off():
         _check_context()
     _eager_once(FrameAction.SKIP)

@@ -54,6 +54,7 @@ def check() -> None:
             "torch._dynamo.convert_frame:get_and_maybe_log_recompilation_reasons",
             "torch._C._autograd:_get_current_graph_task_keep_graph",
             "torch._dynamo.eval_frame:_TorchDynamoContext",
+            "torch._dynamo.eval_frame:_in_optimized_module",
             "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
         ]
     )
