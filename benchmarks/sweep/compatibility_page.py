@@ -154,7 +154,7 @@ def link_notes(name: str, outcome: Outcome) -> list[str]:
 
 def _without_advice(why: str) -> str:
     """Of a graph break, the place and the kind."""
-    return re.sub(r"(a graph break at [^(]*\([^:)]*).*", r"\1).", why)
+    return re.sub(r"(a graph break at [^(]*\([^:)]*).*", r"\1).", why.partition(" For more information")[0])
 
 
 def _link_section(outcomes: dict[str, Outcome]) -> list[str]:

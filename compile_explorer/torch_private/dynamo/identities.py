@@ -207,7 +207,8 @@ def _is_constant(variable: Variable) -> bool:
 
 def _subclasses(cls: type) -> set[Any]:
     """Each has a table of its own, such as the one that traces generators."""
-    return {each for child in cls.__subclasses__() for each in (child, *_subclasses(child))}
+    children: list[type] = cls.__subclasses__()
+    return {each for child in children for each in (child, *_subclasses(child))}
 
 
 def _with_items(operands: Iterable[Variable]) -> list[Variable]:
