@@ -1,11 +1,12 @@
 """A compiled graph whose backward gives what eager's gives."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.autograd import edges
@@ -23,6 +24,7 @@ Compiled = Callable[..., Any]
 # A backward would be too late to find one missing, and to run eager instead.
 _NAMES = (
     "torch:Tensor._backward_hooks",
+    "torch:Tensor._post_accumulate_grad_hooks",
     "torch._C:_current_autograd_node",
     "torch._C:_current_graph_task_id",
     "torch._C:_FunctionBase._raw_saved_tensors",
@@ -81,7 +83,7 @@ class CompiledBackward:
             if all(before[at] for at in self._differentiable):
                 self._layout = layout
         if layout and (node := layout.node_of(outputs, inputs, made)) is not None:
-            hooks = [tensor_hooks(inputs[at]) for at in layout.activations]
+            hooks = [(weakref.ref(inputs[at]), tensor_hooks(inputs[at])) for at in layout.activations]
             node.register_hook(partial(_after_backward, layout.missing, saved, hooks))
             if saved and saved.is_needed:
                 saved.after_call(node, outputs, inputs)
@@ -136,10 +138,12 @@ class _Layout:
 def _after_backward(
     missing: MissingGradients,
     saved: SavedTensors | None,
-    hooks: list[Hooks | None],
+    hooks: list[tuple["weakref.ref[Tensor]", Hooks | None]],
     outgoing: Gradients,
     incoming: Gradients,
 ) -> Gradients | None:
     if saved:
         saved.saw_backward()
-    return missing.drop(outgoing, incoming, hooks)
+    # A hook may have been put on since the forward, and outlives its tensor.
+    present = (earlier if (tensor := alive()) is None else tensor_hooks(tensor) for alive, earlier in hooks)
+    return missing.drop(outgoing, incoming, present)

@@ -79,6 +79,8 @@ def _prepare_for_none(start: Iterable[Edge]) -> None:
                 node.register_hook(_none_from_none)
         elif isinstance(leaf := getattr(node, "variable", None), Tensor):
             _skip_for_none(tensor_hooks(leaf))
+            if hooks := leaf._post_accumulate_grad_hooks:
+                _skip_unless_accumulated(node, hooks)
         return True
 
     for _ in edges_behind(start, visit):
@@ -89,17 +91,30 @@ def _none_from_none(outgoing: Gradients, incoming: Gradients) -> Gradients | Non
     return (None,) * len(outgoing) if all(gradient is None for gradient in incoming) else None
 
 
-def _skip_for_none(hooks: Hooks | None) -> None:
+def _unless_none(hook: Callable[..., Any], gradient: Tensor | None) -> Any:
+    return None if gradient is None else hook(gradient)
+
+
+def _skip_unless_accumulated(node: Any, hooks: Hooks) -> None:
+    """These get the weight and not its gradient, as where an optimizer steps inside the backward."""
+    arrived: list[bool] = []
+    noting = node.register_prehook(lambda gradients: arrived.append(gradients[0] is not None))
+    compilers.at_end_of_backward(noting.remove)
+
+    def unless_none(hook: Callable[..., Any], weight: Tensor) -> None:
+        if arrived[-1]:
+            hook(weight)
+
+    _skip_for_none(hooks, unless_none)
+
+
+def _skip_for_none(hooks: Hooks | None, unless_none: Callable[..., Any] = _unless_none) -> None:
     """Until this backward ends. Torch's own hooks expect None, and FSDP needs its own to run."""
     for key, hook in list(hooks.items()) if hooks else ():
         module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
         if hooks and module != __name__ and not module.startswith(("torch.autograd", "torch.distributed")):
-            hooks[key] = skipping = partial(_unless_none, hook)
+            hooks[key] = skipping = partial(unless_none, hook)
             compilers.at_end_of_backward(partial(_put_back, hooks, key, skipping))
-
-
-def _unless_none(hook: Callable[..., Any], gradient: Tensor | None) -> Any:
-    return None if gradient is None else hook(gradient)
 
 
 def _put_back(hooks: Hooks, key: int, skipping: partial[Any]) -> None:

@@ -186,3 +186,27 @@ def test_compiled_autograd_still_runs_where_an_output_is_unused():
         loss.backward()
     streams_step(twin, [0])
     assert_close(gradients(model.layers[0].linear), gradients(twin.layers[0].linear))
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_an_optimizer_inside_the_backward_steps_only_the_weights_that_eager_reaches(preset):
+    def stepped(model):
+        names = []
+        for name, weight in model.named_parameters():
+            weight.register_post_accumulate_grad_hook(lambda _, name=name: names.append(name))
+        for used in (0, 1, 0):
+            model(rows(), rows())[used].sum().backward()
+        return sorted(names)
+
+    model = Streams()
+    ce.apply(model, preset(backend="aot_eager"))
+    assert stepped(model) == stepped(Streams())
+
+
+def test_a_hook_that_comes_after_the_forward_is_not_called_for_an_unused_input():
+    block, heard, y = TwoStreams(0), [], rows() * 2
+    ce.apply(block, ce.Plan.full(backend="aot_eager"))
+    used, _ = block(rows(), y)
+    y.register_hook(heard.append)
+    used.sum().backward()
+    assert heard == []
