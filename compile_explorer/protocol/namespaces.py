@@ -37,7 +37,8 @@ def new_namespace(basics: dict[str, Any]) -> ModuleType:
 def forget_namespace(module: ModuleType) -> None:
     """One of those globals may be the last model."""
     del sys.modules[module.__name__]
-    vars(module).clear()  # Dynamo never lets go of a module.
+    # Dynamo never lets go of a module. The names stay, since it deletes its own when their code is collected.
+    vars(module).update(dict.fromkeys(vars(module).keys() - {"__name__"}))
 
 
 def forget_namespaces() -> None:
