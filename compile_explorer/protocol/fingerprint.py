@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from compile_explorer.protocol.imported_code import describe, home_of
 from compile_explorer.protocol.patches import Patch
 from compile_explorer.protocol.surroundings import Surroundings
-from compile_explorer.protocol.transfer import WorkloadPickler, refusing
+from compile_explorer.protocol.transfer import WorkloadPickler, code_in_pickle, refusing
 from compile_explorer.protocol.user_code import is_users, is_users_module
 from compile_explorer.structure.pipelines import as_given
 from compile_explorer.torch_private.measuring.trials import memory_of
@@ -38,7 +38,7 @@ def fingerprint(workload: Workload, model: nn.Module) -> Fingerprint:
         base for module in model.modules() for base in type(as_given(module)).__mro__ if not is_users(base)
     }
     with refusing("The workload cannot be pickled"):
-        found = _fingerprint((workload, Surroundings.of(workload, model)))
+        found = _fingerprint((workload, Surroundings.of(workload, model, code_in_pickle)))
     return replace(found, modules=found.modules | {cls.__module__ for cls in classes})
 
 

@@ -15,7 +15,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -24,6 +23,7 @@ from torch import Tensor, nn
 
 from compile_explorer.errors import ExplorerError, WorkloadError
 from compile_explorer.protocol import closures
+from compile_explorer.protocol.cached_functions import is_cached_function, reduce_cached_function
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.protocol.imported_code import home_of
 from compile_explorer.protocol.namespaces import basics_of, forget_namespace, new_namespace
@@ -33,7 +33,6 @@ from compile_explorer.protocol.reach import (
     Reach,
     imported_by,
     is_bookkeeping,
-    is_cached_function,
     variables_of,
 )
 from compile_explorer.protocol.surroundings import gradient_hooks
@@ -336,12 +335,8 @@ def _recipe_of_pythons_own(value: Any) -> Any:
     if kind in (MappingProxyType, weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
         return kind, (dict(value),)
     if is_cached_function(value):
-        return _cached, (value.__wrapped__, value.cache_parameters())
+        return reduce_cached_function(value)
     return None
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return lru_cache(**parameters)(function)
 
 
 def _fill_module(module: ModuleType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:

@@ -38,6 +38,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from compile_explorer.protocol.cached_functions import caches_users_code, is_cached_function
 from compile_explorer.protocol.closures import attributes_of_class
 from compile_explorer.protocol.imported_code import OURS, home_of, package_of
 from compile_explorer.protocol.user_code import (
@@ -85,7 +86,7 @@ class Reach:
     def __init__(self) -> None:
         self.attribute_names: set[str] = set()
         """Those that the user's code names. No other is taken from a module."""
-        self._libraries_own = _ids_of_library_globals()
+        self._libraries_own = ids_of_library_globals()
         self._assigned: set[object] = set()
         self._changing: dict[int, Any] = {}
         self._constant: dict[int, Any] = {}
@@ -113,7 +114,7 @@ class Reach:
             return not self.leads_to_state(value)
         if id(value) in self._libraries_own and not issubclass(kind, (*_WRAPPERS, *_TORCH_STATE)):
             return kind is BuiltinMethodType or not is_users(kind)
-        return _is_never_copied(kind)
+        return is_never_copied(kind)
 
     def leads_to_state(self, start: Any) -> bool:
         seen, waiting = {id(start): start}, [start]
@@ -176,7 +177,11 @@ class Reach:
             is_assigned = any((id(vars(value)), name) in self._assigned for name in named)
             return None if is_assigned else [vars(value)[name] for name in named if not name.startswith("__")]
         if is_cached_function(value):
-            return [value.__wrapped__]
+            # Even an empty cache would be left with the trial's results.
+            is_made_here = id(value) not in self._libraries_own and "." not in getattr(
+                value, "__qualname__", ""
+            )
+            return None if is_made_here or caches_users_code(value) else [value.__wrapped__]
         if kind is BuiltinMethodType:
             return [value.__self__]
         if issubclass(kind, partial | partialmethod):
@@ -273,12 +278,8 @@ def is_bookkeeping(name: str, value: object) -> bool:
     )
 
 
-def is_cached_function(value: object) -> bool:
-    return type(value) is type(_is_never_copied)
-
-
 @cache
-def _is_never_copied(kind: type) -> bool:
+def is_never_copied(kind: type) -> bool:
     if kind is object or issubclass(kind, (*_CONSTANTS, *_HANDLES)) or kind.__module__ == "typing":
         return True
     # An operator or a kernel.
@@ -313,7 +314,7 @@ def _sets_attributes(code: CodeType) -> bool:
     return "setattr" in code.co_names or any(map(_sets_attributes, nested))
 
 
-def _ids_of_library_globals() -> set[int]:
+def ids_of_library_globals() -> set[int]:
     """Registries, default generators and the standard streams."""
     found = {id(sys.stdout), id(sys.stderr)}
     for name, module in list(sys.modules.items()):

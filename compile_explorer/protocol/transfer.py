@@ -21,14 +21,16 @@ from torch import Tensor, nn
 
 from compile_explorer.errors import TrialError
 from compile_explorer.plans.plan import Plan
+from compile_explorer.protocol.cached_functions import reduce_cached_function
 from compile_explorer.protocol.closures import reduce_cell, reduce_function
 from compile_explorer.protocol.failures import full_disk, is_full_disk, ran_out_of_memory
 from compile_explorer.protocol.imported_code import Holder, contents_of, describe, holder_at, home_of
 from compile_explorer.protocol.namespaces import Namespace
 from compile_explorer.protocol.patches import Patch
-from compile_explorer.protocol.surroundings import Surroundings
-from compile_explorer.protocol.user_code import is_users
+from compile_explorer.protocol.surroundings import Surroundings, is_cache_to_send
+from compile_explorer.protocol.user_code import globals_used_by, is_users
 from compile_explorer.torch_private.measuring import trials as private
+from compile_explorer.torch_private.measuring.operators import registered_operators
 from compile_explorer.torch_private.modules import method_compiled_in
 from compile_explorer.workloads.workload import Workload
 
@@ -59,7 +61,7 @@ def write_workload(workload: Workload, path: Path, patches: tuple[Patch, ...] = 
     with refusing("The workload cannot be sent to another process"), path.open("wb") as file:
         content = (
             workload,
-            Surroundings.of(workload, model, patches),
+            Surroundings.of(workload, model, code_in_pickle, patches),
             cells,
         )  # Pickling the workload fills `cells`.
         torch.save(content, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
@@ -74,6 +76,10 @@ def read_workload(path: Path, device: torch.device | None = None) -> Workload:
     with refusing("The worker cannot rebuild the workload"):
         workload, surroundings, cells = torch.load(path, map_location=place, mmap=True, weights_only=False)
         surroundings.install()
+    if missing := sorted(set(surroundings.operators) - registered_operators()):
+        raise NotTransferable(
+            f"The operator {missing[0]} is not registered by a module that a new process can import."
+        )
     for patch in surroundings.patches:
         if patch.original and describe(patch.value) == patch.original:
             raise NotTransferable(
@@ -83,6 +89,24 @@ def read_workload(path: Path, device: torch.device | None = None) -> Workload:
     if not isinstance(workload.model, str):
         private.register_recordable_outputs(workload.skeleton)
     return cast(Workload, workload)
+
+
+def code_in_pickle(value: Any, name: str) -> list[Any]:
+    """The functions, classes and modules that a pickle of `value` holds. `name` is for the error."""
+    found = []
+
+    class Listing(WorkloadPickler):
+        def persistent_id(self, value: Any) -> int | None:
+            return None if private.memory_of(value) is None else 0
+
+        def reducer_override(self, value: Any) -> Any:
+            if issubclass(type(value), FunctionType | type | ModuleType):
+                found.append(value)
+            return super().reducer_override(value)
+
+    with refusing(f"{name} cannot be pickled"):
+        Listing(SimpleNamespace(write=id)).dump(value)
+    return found
 
 
 def special_recipe(value: Any) -> tuple[Any, ...] | None:
@@ -190,6 +214,8 @@ class WorkloadPickler(cloudpickle.Pickler):
             return operator.getitem, ((method,), 0)
         if isinstance(value, FunctionType | type | BuiltinFunctionType):
             return with_tracing_marks(value, self._reduce_code(value))
+        if is_cache_to_send(value):
+            return reduce_cached_function(value)
         if type(value) is CellType:
             return reduce_cell(value)
         if isinstance(value, ModuleType) and type(value) is not ModuleType and _is_imported(value):
@@ -211,7 +237,11 @@ class WorkloadPickler(cloudpickle.Pickler):
             return recipe
         home = sys.modules.get(home_of(code))
         if is_users(code) or home is None or vars(home) is not code.__globals__:
-            return self._dynamic_function_reduce(code)
+            recipe = self._dynamic_function_reduce(code)
+            recipe[2][1]["__globals__"].update(
+                globals_used_by(code) if "globals" in code.__code__.co_names else {}
+            )
+            return recipe
         # A library's function has to see its library's own variables, such as a registry or a ContextVar.
         state: tuple[Any, ...] = ({}, code.__defaults__, code.__kwdefaults__, vars(code), {})
         return reduce_function(code, code.__code__, home, list(code.__closure__ or ()), state)
@@ -239,7 +269,7 @@ def refusing(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if ran_out_of_memory(error):
+        if isinstance(error, NotTransferable) or ran_out_of_memory(error):
             raise
         if is_full_disk(error):
             raise full_disk(error) from error

@@ -61,11 +61,17 @@ def enclosed_by(function: FunctionType) -> dict[str, Any]:
 
 def globals_used_by(function: FunctionType) -> dict[str, Any]:
     names = names_in(function.__code__, "LOAD_GLOBAL", "LOAD_NAME")
+    names += strings_in(function.__code__) if "globals" in names else ()
     return {name: function.__globals__[name] for name in names if name in function.__globals__}
 
 
 def attributes_named_in(code: CodeType) -> tuple[str, ...]:
-    return names_in(code, "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM")
+    names = names_in(code, "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM")
+    return names + strings_in(code) if "getattr" in names_in(code, "LOAD_GLOBAL") else names
+
+
+def strings_in(code: CodeType) -> tuple[str, ...]:
+    return tuple(value for value in names_in(code, "LOAD_CONST") if isinstance(value, str))
 
 
 @cache

@@ -241,6 +241,11 @@ COUNTERS = {
     "cached": (
         "import itertools\nlog = []\n@functools.lru_cache(0)\ndef bump(): log.append(1); return len(log)"
     ),
+    "cached result": "@functools.cache\ndef log(): return []\ndef bump(): log().append(1); return len(log())",
+    "cached by arguments": (
+        "@functools.lru_cache(4, typed=True)\ndef log(a, b): return []\nlog(0, 0)\n"
+        "def bump(): log(1, b=2).append(1); return len(log(1, b=2))"
+    ),
     "partial": "bump = functools.partial(lambda log: log.append(1) or len(log), [])",
     "weak reference": (
         "import weakref\nclass Count: pass\ncount = Count(); count.n = 0\nweak = weakref.ref(count)\n"
@@ -449,3 +454,16 @@ def test_the_copy_is_gone_after_its_trial():
     gc.collect()
     alive = [held for held in gc.get_objects() if type(held) is nn.Parameter and held.shape == (24, 24)]
     assert len(alive) == 3
+
+
+def test_dynamo_can_still_delete_its_globals_from_a_discarded_copy():
+    cell = in_a_cell("log = []\ndef step(model, x):\n x = x + len(log)\n print(end='')\n return x * 2")
+    copy = private_copy(ce.Workload(nn.Identity(), rows(), step=cell["step"]))
+    torch.compile(copy.workload.step, backend="eager")(None, rows())
+    variables = copy.workload.step.__globals__
+    added = [name for name in variables if name.startswith("__resume")]
+
+    copy.discard()
+
+    assert added
+    assert [variables[name] for name in (*added, "log")] == [None] * (len(added) + 1)

@@ -1,5 +1,9 @@
 """The worker measures the user's model as it is now, or says how it differs."""
 
+import sys
+import uuid
+from importlib import import_module
+
 import pytest
 import torch
 from torch import nn
@@ -128,3 +132,96 @@ def test_autocast_around_the_call_holds_in_its_trials():
     with torch.autocast("cpu", torch.bfloat16):
         compared = ce.compare(workload, {"eager": ce.Plan()}, sampling_s=0, in_process=True, progress=False)
     assert (compared["eager"].environment.autocast, workload.autocast) == ("bfloat16", None)
+
+
+SETTINGS = """
+import dataclasses, enum, functools, pathlib, threading
+
+@dataclasses.dataclass
+class Config:
+    scale: float = 1.0
+    out: pathlib.Path = pathlib.Path("runs")
+
+class Plain:
+    scale = 1.0
+
+class Flags:
+    scale = 1.0
+
+class Split(enum.Enum):
+    TRAIN = 1
+    def __init__(self, _): self.scale = 1.0
+
+config, plain, lock, held = Config(), Plain(), threading.Lock(), Plain()
+
+@functools.lru_cache
+def cached(name): return Config()
+
+def step(model, x):
+    with lock:
+        return [holder.scale for holder in (config, plain, Flags, Split.TRAIN, cached(name="a"), held)]
+"""
+
+
+@pytest.fixture
+def imported(tmp_path, monkeypatch):
+    """Makes a module of the user's that the worker can import too."""
+    names = []
+
+    def make(text):
+        names.append(name := f"helper_{uuid.uuid4().hex}")
+        (tmp_path / f"{name}.py").write_text(text)
+        monkeypatch.syspath_prepend(tmp_path)
+        return import_module(name)
+
+    yield make
+    for name in names:
+        del sys.modules[name]
+
+
+def stepped(subject):
+    return subject.workload.step(None, torch.ones(()))
+
+
+def test_changed_objects_of_a_helper_module_hold_in_the_worker(session, imported):
+    settings = imported(SETTINGS)
+    session.workload = stack_workload(step=settings.step)
+    assert in_worker(session, stepped) == (False, [1] * 6)
+
+    own = (settings.config, settings.plain, settings.Flags, settings.Split.TRAIN, settings.cached(name="a"))
+    for scale, holder in enumerate((*own, settings.Plain), 2):
+        holder.scale = scale
+
+    assert in_worker(session, stepped) == (False, [2, 3, 4, 5, 6, 7])
+
+
+def test_an_object_of_a_helper_module_that_cannot_be_sent_is_named(session, imported):
+    settings, events = imported(SETTINGS), []
+    settings.plain.scale, settings.plain.lock = 2, settings.lock
+    session.workload = stack_workload(step=settings.step)
+
+    assert session.start(CallJob(lambda context: stepped(context.subject)), events.append).wait()[1] == 2
+    assert f"{settings.__name__}.plain cannot be pickled" in str(events)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "@torch.library.custom_op('NS::twice', mutates_args=())\n"
+        "def twice(x: torch.Tensor) -> torch.Tensor: return x * 2",
+        "library = torch.library.Library('NS', 'DEF')\nlibrary.define('twice(Tensor x) -> Tensor')\n"
+        "library.impl('twice', lambda x: x * 2, 'CPU')",
+        "torch.library.define('NS::twice', '(Tensor x) -> Tensor')\n"
+        "torch.library.impl('NS::twice', 'cpu', lambda x: x * 2)",
+    ],
+    ids=["custom_op", "Library", "define"],
+)
+@pytest.mark.parametrize("in_a_cell", [False, True])
+def test_an_operator_of_the_users_is_there_for_the_trial(session, imported, text, in_a_cell):
+    namespace = f"own_{uuid.uuid4().hex}"
+    text, cell = "import torch\n" + text.replace("NS", namespace), {"__name__": "__main__"}
+    exec(text, cell) if in_a_cell else imported(text)
+    caller = imported(f"import torch\ndef step(model, x): return torch.ops.{namespace}.twice(x).item()")
+    session.workload = stack_workload(step=caller.step)
+
+    assert in_worker(session, stepped) == (in_a_cell, 2)
