@@ -9,11 +9,13 @@ import copyreg
 import io
 import pickle
 import queue
+import tempfile
 import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -22,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import ExplorerError, WorkloadError
-from compile_explorer.protocol import closures
+from compile_explorer.protocol import closures, variables
 from compile_explorer.protocol.cached_functions import is_cached_function, reduce_cached_function
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.protocol.imported_code import home_of
@@ -33,8 +35,11 @@ from compile_explorer.protocol.reach import (
     Reach,
     imported_by,
     is_bookkeeping,
+    looked_up_by,
+    takes_its_globals,
     variables_of,
 )
+from compile_explorer.protocol.slots import Slot
 from compile_explorer.protocol.surroundings import gradient_hooks
 from compile_explorer.protocol.transfer import special_recipe, with_tracing_marks
 from compile_explorer.protocol.uncopied import Refusals, placeholder
@@ -48,11 +53,10 @@ from compile_explorer.workloads.room import bytes_by_device, require_room_for_co
 from compile_explorer.workloads.workload import Workload
 
 _PROTOCOL = 4
-_NEW: dict[type, Callable[[], object]] = {
-    type(make()): make for make in (threading.Lock, threading.RLock, threading.local)
-}
+_NEW: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 """The trial needs one of its own, and not the state of the user's."""
 _FED_BY_THREADS = (threading.Thread, queue.Queue)
+_TEMPORARY_FILE = tempfile._TemporaryFileWrapper
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,8 @@ class PrivateCopy:
     """Copies of the patches to libraries that lead to state."""
     global_hooks: dict[str, Any]
     """The tables of global hooks in which one does, as copies."""
+    slots: tuple[tuple[Slot, Any], ...]
+    """Each with the copy that takes its place."""
     kept: list[Any]
     """What the copy holds only weakly."""
     namespaces: list[ModuleType]
@@ -72,6 +78,8 @@ class PrivateCopy:
         with ExitStack() as stack:
             for patch in self.patches:
                 stack.enter_context(in_force(patch))
+            for slot, value in self.slots:
+                stack.enter_context(slot.holding(value))
             stack.enter_context(hook_tables.global_hooks_set_to(self.global_hooks))
             yield
 
@@ -107,10 +115,10 @@ def _copy(workload: Workload) -> PrivateCopy:
         writer = _Writer(file, workload, reach, refusals)
         changing = tuple(patch for patch in patches or () if reach.leads_to_state(patch.value))
         hooks = {name: table for name, table in tables.items() if reach.leads_to_state(tuple(table.values()))}
-        writer.dump(
-            (workload, gradient_hooks(workload), [patch.value for patch in changing], hooks, writer.kept)
-        )
-        is_complete = not reach.has_changed_its_mind()
+        slots = reach.changing_slots()
+        values = [patch.value for patch in changing], [slot.original for slot in slots]
+        writer.dump((workload, gradient_hooks(workload), values, hooks, writer.kept))
+        is_complete = len(reach.changing_slots()) == len(slots) and not reach.has_changed_its_mind()
         if patches is None:
             patches = users_code_in_libraries(writer.homes())
             is_complete = is_complete and not patches
@@ -121,14 +129,15 @@ def _copy(workload: Workload) -> PrivateCopy:
     file.seek(0)
     reader = _Reader(file, writer.references, writer.builtins())
     try:
-        duplicate, on_gradients, values, hooks, kept = reader.load()
+        duplicate, on_gradients, (for_patches, for_slots), hooks, kept = reader.load()
     except BaseException:
         for namespace in reader.namespaces.values():
             forget_namespace(namespace)
         raise
     hook_tables.register_again(on_gradients)
-    copies = tuple(replace(patch, value=value) for patch, value in zip(changing, values, strict=True))
-    return PrivateCopy(duplicate, refusals, copies, hooks, kept, list(reader.namespaces.values()))
+    copies = tuple(replace(patch, value=value) for patch, value in zip(changing, for_patches, strict=True))
+    filled = tuple(zip(slots, for_slots, strict=True))
+    return PrivateCopy(duplicate, refusals, copies, hooks, filled, kept, list(reader.namespaces.values()))
 
 
 @dataclass(frozen=True)
@@ -145,6 +154,13 @@ class _ModuleFor:
     source: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class _WholeModule:
+    """Like `_ModuleFor`, and with all of its variables."""
+
+    source: dict[str, Any]
+
+
 class _Writer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, workload: Workload, reach: Reach, refusals: Refusals) -> None:
         super().__init__(file, _PROTOCOL)
@@ -157,6 +173,7 @@ class _Writer(pickle.Pickler):
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
         self._codes: dict[int, CodeType] = {}
         self._imported: dict[int, str] = {}
+        self._whole: dict[int, _WholeModule] = {}
 
     def homes(self) -> set[str]:
         """The modules that what has been written comes from."""
@@ -204,7 +221,11 @@ class _Writer(pickle.Pickler):
         if issubclass(kind, type):
             return with_tracing_marks(value, self._class(value))
         if issubclass(kind, ModuleType):
-            return self._module(value)
+            return self._module(vars(value))
+        if kind is _WholeModule:
+            return self._module(value.source)
+        if kind is threading.local:
+            return self._local(value)
         if kind in weakref.ProxyTypes:
             return self._weak(weakref.proxy, value.__repr__.__self__)
         if kind is weakref.ReferenceType:
@@ -222,7 +243,7 @@ class _Writer(pickle.Pickler):
         kind = type(value)
         # A copy that dies would release the file or connection that the original still uses.
         is_finalized = any("__del__" in vars(base) and not is_users(base) for base in kind.__mro__)
-        if issubclass(kind, _FED_BY_THREADS) or (
+        if issubclass(kind, (*_FED_BY_THREADS, _TEMPORARY_FILE)) or (
             is_finalized and not issubclass(kind, nn.Module | Tensor | io.StringIO | io.BytesIO)
         ):
             return self._uncopied(value)
@@ -238,6 +259,14 @@ class _Writer(pickle.Pickler):
             return _same(value) if is_compiled_function else self._uncopied(value)
         return _same(value) if isinstance(recipe, str) else recipe
 
+    def _local(self, local: threading.local) -> Any:
+        """The job runs on the thread that makes the copy, which is not the user's."""
+        threads = variables.values_by_thread(local)
+        if len(threads) > 1:
+            name = self._names.get(id(local), "threading.local()")
+            return _same(variables.ambiguous_local(local, name, self._refusals))
+        return threading.local, (), dict(*threads), None, None, variables.fill_local
+
     def _uncopied(self, value: Any) -> Any:
         return _same(placeholder(value, self._names.get(id(value), "an object"), self._refusals))
 
@@ -252,8 +281,8 @@ class _Writer(pickle.Pickler):
     def _function(self, function: FunctionType) -> Any:
         annotations = _Same(function.__annotations__)
         if not is_users(function):
-            names, variables = self._reach.enclosed_state(function), variables_of(function)
-            copied = {id(variables[name]) for name in names}
+            names, held = self._reach.enclosed_state(function), variables_of(function)
+            copied = {id(held[name]) for name in names}
 
             def chosen(value: Any) -> Any:
                 return value if id(value) in copied else _Same(value)
@@ -268,6 +297,14 @@ class _Writer(pickle.Pickler):
             )
         used = {name: value for name, value in globals_used_by(function).items() if name != "__name__"}
         self._name(used | enclosed_by(function))
+        if takes_its_globals(function):
+            source = function.__globals__
+            used["__this_module__"] = self._whole.setdefault(id(source), _WholeModule(source))
+        for module in filter(self._reach.leads_to_state, looked_up_by(function)):
+            raise WorkloadError(
+                f"{function.__qualname__} looks up {module.__name__} by name, and would reach your own objects "
+                "through it. Import that module at the top of its file, and use that variable."
+            )
         for module in filter(self._reach.leads_to_state, imported_by(function)):
             self._imported[id(module)] = function.__qualname__
         # Dynamo keeps what it compiles with the code, and that refers to the globals of its day.
@@ -284,17 +321,18 @@ class _Writer(pickle.Pickler):
             {name: _Same(v) if is_bookkeeping(name, v) else without_class_gate(v) for name, v in own.items()},
         )
 
-    def _module(self, module: ModuleType) -> Any:
+    def _module(self, source: dict[str, Any]) -> Any:
         named, others = {}, {}
-        for name, value in list(vars(module).items()):
+        for name, value in list(source.items()):
             if name.startswith("__"):
                 continue
-            self._name({f"{module.__name__}.{name}": value})
+            full_name = f"{source.get('__name__')}.{name}"
+            self._name({full_name: value})
             if name in self._reach.attribute_names or not self._reach.leads_to_state(value):
                 named[name] = value
             else:  # It may be a whole data set.
-                others[name] = _Same(placeholder(value, f"{module.__name__}.{name}", self._refusals))
-        return _identity, (_ModuleFor(vars(module)),), (named, others), None, None, _fill_module
+                others[name] = _Same(placeholder(value, full_name, self._refusals))
+        return _identity, (_ModuleFor(source),), (named, others), None, None, _fill_module
 
 
 class _Reader(pickle.Unpickler):
@@ -324,6 +362,8 @@ def _recipe_of_pythons_own(value: Any) -> Any:
     kind = type(value)
     if kind in _NEW:
         return _NEW[kind], ()
+    if kind is ContextVar:
+        return variables.reduce_context_variable(value)
     if kind is CellType:
         return closures.reduce_cell(value)
     if kind is MethodType:

@@ -10,7 +10,6 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextvars import ContextVar
 from enum import Enum
 from functools import cache, cached_property, partial, partialmethod
 from itertools import pairwise
@@ -41,6 +40,7 @@ from torch import Tensor, nn
 from compile_explorer.protocol.cached_functions import caches_users_code, is_cached_function
 from compile_explorer.protocol.closures import attributes_of_class
 from compile_explorer.protocol.imported_code import OURS, home_of, package_of
+from compile_explorer.protocol.slots import Slot, slots_of
 from compile_explorer.protocol.user_code import (
     attributes_named_in,
     cells_of,
@@ -49,8 +49,10 @@ from compile_explorer.protocol.user_code import (
     is_users,
     is_users_module,
     names_in,
+    strings_in,
 )
 from compile_explorer.runtime.attaching.gate import without_class_gate
+from compile_explorer.torch_private.measuring import operators
 
 SCALARS = (bool, int, float, complex, str, bytes, NoneType)
 _CONSTANTS = (
@@ -59,7 +61,7 @@ _CONSTANTS = (
     *(GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType),
 )
 _HANDLES = (
-    *(logging.Logger, ContextVar, torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event),
+    *(logging.Logger, torch.Stream, torch.Event, torch.cuda.Stream, torch.cuda.Event),
     getattr(torch.distributed, "ProcessGroup", logging.Logger),
 )
 """These hold no value of the user's, and only work as themselves."""
@@ -94,6 +96,19 @@ class Reach:
         self._asking: set[int] = set()
         self._read: set[FunctionType] = set()
         self._closures: dict[FunctionType, set[str]] = {}
+        self._never_copied: dict[int, Any] = {}
+
+    def changing_slots(self) -> list[Slot]:
+        """Of the operators, Enums and named tuples that have been met, those that lead to state."""
+        for name in operators.operators_named(self.attribute_names):
+            if definition := operators.definition_of(name):
+                self._never_copied[id(definition)] = definition
+        owners: list[Any] = []
+        slots = []
+        while new := list(self._never_copied.values())[len(owners) :]:  # One may lead to another.
+            owners += new
+            slots += [slot for owner in new for slot in slots_of(owner) if self.leads_to_state(slot.original)]
+        return slots
 
     @property
     def seen_code(self) -> list[Any]:
@@ -110,6 +125,10 @@ class Reach:
     def is_shared(self, value: Any) -> bool:
         """Whether a trial gets this very object."""
         kind: Any = type(value)
+        if operators.is_definition(value):
+            self._never_copied[id(value)] = value
+        elif issubclass(kind, Enum) and is_users(kind):
+            self._never_copied[id(kind)] = kind
         if kind is FunctionType or issubclass(kind, type | ModuleType) or is_cached_function(value):
             return not self.leads_to_state(value)
         if id(value) in self._libraries_own and not issubclass(kind, (*_WRAPPERS, *_TORCH_STATE)):
@@ -161,7 +180,10 @@ class Reach:
                 else []
             )
         if issubclass(kind, type):
-            if not is_users(value) or issubclass(value, Enum | tuple):
+            if not is_users(value):
+                return []
+            if issubclass(value, Enum | tuple):
+                self._never_copied[id(value)] = value
                 return []
             if "__del__" in vars(value):
                 return (
@@ -200,6 +222,7 @@ class Reach:
         if function not in self._read:
             self._read.add(function)
             self.attribute_names.update(attributes_named_in(code))
+            self.attribute_names.update(strings_in(code) if takes_its_globals(function) else ())
             self._assigned |= {(id(function.__globals__), name) for name in _assigned_globals(code)}
             self._assigned |= {id(cells[name]) for name in names_in(code, "STORE_DEREF") if name in cells}
             if _sets_attributes(code):
@@ -210,7 +233,11 @@ class Reach:
         sets_its_class = _sets_attributes(code) and not _CLASS_NAMES.isdisjoint(
             (*code.co_names, *code.co_varnames)
         )
-        return None if sets_its_class or not places.isdisjoint(self._assigned) else parts
+        return (
+            None
+            if sets_its_class or takes_its_globals(function) or not places.isdisjoint(self._assigned)
+            else parts
+        )
 
     def _leads_to_the_users(self, start: Any, function: FunctionType) -> bool:
         level, seen = [start], {id(start), id(function)}
@@ -263,10 +290,29 @@ def imported_by(function: FunctionType) -> Iterator[ModuleType]:
     """The user's modules that an import in its body may give."""
     package = function.__globals__.get("__package__") or ""
     parents = [package.rsplit(".", level)[0] for level in range(package.count(".") + 1)]
+    yield from looked_up_by(function)
     for name in names_in(function.__code__, "IMPORT_NAME"):
         for full in {name, package_of(name), *(f"{parent}.{name}".strip(".") for parent in parents)}:
             if isinstance(module := sys.modules.get(full), ModuleType) and is_users_module(module):
                 yield module
+
+
+def looked_up_by(function: FunctionType) -> Iterator[ModuleType]:
+    """The user's modules that it may take from `sys.modules` or `import_module` by a literal name."""
+    for name in strings_in(function.__code__) if _looks_up_modules(function.__code__) else ():
+        if isinstance(module := sys.modules.get(name), ModuleType) and is_users_module(module):
+            yield module
+
+
+def takes_its_globals(function: FunctionType) -> bool:
+    """As a whole, by `globals()` or `sys.modules[__name__]`."""
+    names = names_in(function.__code__, "LOAD_GLOBAL")
+    return "globals" in names or ("__name__" in names and _looks_up_modules(function.__code__))
+
+
+def _looks_up_modules(code: CodeType) -> bool:
+    names = {*names_in(code, "LOAD_GLOBAL", "IMPORT_NAME"), *attributes_named_in(code)}
+    return "import_module" in names or {"sys", "modules"} <= names
 
 
 def is_bookkeeping(name: str, value: object) -> bool:

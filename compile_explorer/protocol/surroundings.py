@@ -31,6 +31,7 @@ from compile_explorer.protocol.user_code import (
     attributes_named_in,
     enclosed_by,
     functions_in,
+    globals_read_by_computed_name,
     globals_used_by,
     is_users,
     is_users_module,
@@ -181,6 +182,9 @@ class _Search:
             self._names.update(attributes_named_in(function.__code__))
             for held in (*imported_by(function), *enclosed_by(function).values()):
                 self._add_code(held)
+            for held in map(function.__globals__.get, globals_read_by_computed_name(function.__code__)):
+                if isinstance(held, ModuleType) and is_users_module(held):
+                    self._names.update(vars(held))
         for name, value in globals_used_by(function).items():
             self._add_global(home_of(function), name, value)
             self._names.update(["ops"] if value is torch.ops else [])

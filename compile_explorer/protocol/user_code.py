@@ -70,6 +70,21 @@ def attributes_named_in(code: CodeType) -> tuple[str, ...]:
     return names + strings_in(code) if "getattr" in names_in(code, "LOAD_GLOBAL") else names
 
 
+@cache
+def globals_read_by_computed_name(code: CodeType) -> tuple[str, ...]:
+    """Those that it passes to `vars`, or to `getattr` with anything but a literal."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"]
+    own = [
+        held.argval
+        for call, held, name in zip(steps, steps[1:], steps[2:], strict=False)
+        if call.opname == held.opname == "LOAD_GLOBAL"
+        and call.argval in ("getattr", "vars")
+        and name.opname not in ("LOAD_CONST", "LOAD_ATTR")
+    ]
+    nested = (part for part in code.co_consts if isinstance(part, CodeType))
+    return (*own, *(name for part in nested for name in globals_read_by_computed_name(part)))
+
+
 def strings_in(code: CodeType) -> tuple[str, ...]:
     return tuple(value for value in names_in(code, "LOAD_CONST") if isinstance(value, str))
 

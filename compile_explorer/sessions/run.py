@@ -3,7 +3,8 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
 from compile_explorer.errors import Cancelled, StillRunning, TrialError
@@ -86,3 +87,5 @@ class Request:
     workload: Workload
     settings: TorchSettings
     time_limit_s: float
+    variables: Context = field(default_factory=copy_context)
+    """The values of the caller's `ContextVar`s."""

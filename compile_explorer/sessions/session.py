@@ -22,7 +22,7 @@ from compile_explorer.sessions.dispatch import Dispatcher, WriteJob
 from compile_explorer.sessions.run import Request, Run
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.compilers import make_tracing_safe_for_threads
-from compile_explorer.torch_private.measuring.trials import allow_cuda_graphs_in_this_thread
+from compile_explorer.torch_private.measuring.trials import active_modes, allow_cuda_graphs_in_this_thread
 from compile_explorer.worker.execution import UnloadJob
 from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
 from compile_explorer.workloads.contexts import Contexts
@@ -74,6 +74,11 @@ class Session:
         `on_event` is called from a background thread. What it raises cancels the job, and `wait()` raises it.
         """
         workload = require_workload(self.workload)
+        if (modes := active_modes()) and not isinstance(job, UnloadJob):
+            raise TrialError(
+                f"{modes[0]} is active in this thread only, so a trial would run without it. Enter it inside the "
+                "step that you pass as step=, or leave it before you measure."
+            )
         check = plan_checker(workload)
         for plan in job.plans:
             check(plan)

@@ -1,12 +1,15 @@
 """A trial in the user's process changes nothing of theirs. What it cannot copy, it refuses to use."""
 
 import contextlib
+import contextvars
 import functools
 import gc
 import itertools
+import os
 import queue
 import random
 import sys
+import tempfile
 import threading
 import types
 import warnings
@@ -246,6 +249,23 @@ COUNTERS = {
         "@functools.lru_cache(4, typed=True)\ndef log(a, b): return []\nlog(0, 0)\n"
         "def bump(): log(1, b=2).append(1); return len(log(1, b=2))"
     ),
+    "globals()": "log = []\ndef bump(): globals()['log'].append(1); return len(globals()['log'])",
+    "thread's own": (
+        "import threading\nlocal = threading.local(); local.n = 0\ndef bump(): local.n += 1; return local.n"
+    ),
+    "enum member": (
+        "import enum\nclass Split(enum.Enum):\n A = 1\n def __init__(self, _): self.log = []\n"
+        "def bump(): Split.A.log.append(1); return len(Split.A.log)"
+    ),
+    "enum method": (
+        "import enum\nlog = []\nclass Split(enum.Enum):\n A = 1\n def n(self): log.append(1); return len(log)\n"
+        "def bump(): return Split.A.n()"
+    ),
+    "operator": (
+        "log = []\n@torch.library.custom_op('copied::count', mutates_args=())\n"
+        "def count(x: torch.Tensor) -> torch.Tensor: log.append(1); return x * len(log)\n"
+        "def bump(): return torch.ops.copied.count(torch.ones(())).item()"
+    ),
     "partial": "bump = functools.partial(lambda log: log.append(1) or len(log), [])",
     "weak reference": (
         "import weakref\nclass Count: pass\ncount = Count(); count.n = 0\nweak = weakref.ref(count)\n"
@@ -276,7 +296,8 @@ def test_a_copy_goes_on_from_the_users_state_and_leaves_that_alone(kind):
     assert cell["bump"]() == 1
 
     copy = private_copy(ce.Workload(nn.Identity(), rows(), step=cell["step"]))
-    counted = [copy.workload.step(None, None) for _ in range(2)]
+    with copy.in_force():
+        counted = [copy.workload.step(None, None) for _ in range(2)]
     copy.discard()
 
     assert (counted, cell["bump"]()) == ([2, 3], 2)
@@ -325,6 +346,8 @@ def test_code_that_leads_to_no_state_stays_itself():
         ("jobs.get()", r"uses jobs \(Queue\)"),
         ("with suppress(Exception): next(stream)", "uses stream"),
         ("import helpers; helpers.log.append(1)", "step imports helpers as it runs"),
+        ("import sys; sys.modules['helpers'].log.append(1)", "step looks up helpers by name"),
+        ("globals()['HELD'.lower()].clear()", r"uses __main__.held"),
     ],
 )
 def test_a_step_that_uses_what_cannot_be_copied_is_refused_by_name(use, message, tmp_path, monkeypatch):
@@ -343,10 +366,34 @@ def test_a_step_that_uses_what_cannot_be_copied_is_refused_by_name(use, message,
 def test_what_cannot_be_copied_does_no_harm_while_the_step_leaves_it_alone(tmp_path):
     model = stack()
     model.stream = (number for number in itertools.count())
-    with (tmp_path / "log").open("w") as model.log:
+    with (tmp_path / "log").open("w") as model.log, tempfile.NamedTemporaryFile() as model.scratch:
         assert here(ce.Workload(model, rows())).matches_eager is True
         gc.collect()
         assert not model.log.closed
+
+
+def test_the_callers_own_variables_hold_in_a_trial_and_its_settings_come_back():
+    local, variable = threading.local(), contextvars.ContextVar("log")
+    local.scale = 2
+    variable.set([2])
+
+    def step(model, x):
+        assert local.scale == variable.get()[0] == 2
+        variable.get().append(1)
+        os.environ["SET_BY_A_STEP"] = "1"
+        torch.set_float32_matmul_precision("medium")
+        return model(x)
+
+    here(stack_workload(step=step), ce.Plan())
+
+    assert (variable.get(), os.environ.get("SET_BY_A_STEP")) == ([2], None)
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_mode_around_the_call_is_refused():
+    workload = stack_workload()
+    with torch.overrides.BaseTorchFunctionMode(), pytest.raises(ce.ExplorerError, match="Mode is active"):
+        here(workload)
 
 
 class Unrepeatable(nn.Linear):

@@ -195,6 +195,13 @@ def test_changed_objects_of_a_helper_module_hold_in_the_worker(session, imported
     assert in_worker(session, stepped) == (False, [2, 3, 4, 5, 6, 7])
 
 
+def test_a_modules_variable_that_is_read_by_a_computed_name_holds_in_the_worker(session, imported):
+    settings = imported("SCALE = 1")
+    caller = imported(f"import {settings.__name__} as s\nstep = lambda model, x, n='SCALE': getattr(s, n)")
+    settings.SCALE, session.workload = 2, stack_workload(step=caller.step)
+    assert in_worker(session, stepped) == (False, 2)
+
+
 def test_an_object_of_a_helper_module_that_cannot_be_sent_is_named(session, imported):
     settings, events = imported(SETTINGS), []
     settings.plain.scale, settings.plain.lock = 2, settings.lock

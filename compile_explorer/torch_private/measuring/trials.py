@@ -72,6 +72,16 @@ def reset_compiler() -> None:
             finalizer.detach()
 
 
+def active_modes() -> list[str]:
+    """The classes of this thread's function and dispatch modes, but for that of the default device."""
+    from torch.overrides import _get_current_function_mode_stack
+    from torch.utils._device import DeviceContext
+    from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+    modes = (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack())
+    return [type(mode).__name__ for mode in modes if not isinstance(mode, DeviceContext)]
+
+
 def own_shape_history() -> Any:
     """A context in which Dynamo knows of no size that has changed before, and after which it forgets the new ones."""
     from torch._dynamo import pgo
