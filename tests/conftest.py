@@ -1,4 +1,5 @@
 import gc
+import sys
 
 import pytest
 from hypothesis import settings
@@ -50,3 +51,10 @@ def recorder(monkeypatch):
     from tests.runtime.recorder import install
 
     return install(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def _torchs_own_functions_are_listed():
+    """A process group empties Dynamo's list. Filled under a test's patch, it would lack the original ever after."""
+    if rules := sys.modules.get("torch._dynamo.trace_rules"):
+        rules.get_torch_obj_rule_map()

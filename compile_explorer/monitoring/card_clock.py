@@ -1,13 +1,16 @@
 """A CUDA device's own time for each step. Events are read once they are done, so the loop is never synchronised."""
 
+import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+
+from compile_explorer.torch_private.modules import own_tensors
 
 MOST_EVENTS = 4096
 """CUDA itself holds the host back long before it is that far ahead."""
@@ -28,8 +31,8 @@ class CardClock:
     """It follows the current stream of the first card that holds a weight."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._weight: Tensor | None = None
+        self._model = weakref.ref(model)  # Listeners to compiles hold the timeline, and keep no model alive.
+        self._holder: Callable[[], nn.Module | None] = lambda: None
         self._next_search = 0.0
         self._open: _Marks | None = None
         self._waiting: deque[_Marks] = deque()
@@ -93,8 +96,17 @@ class CardClock:
     def _device(self) -> torch.device | None:
         if not torch.cuda.is_initialized():
             return None
-        # A search goes through every weight of a model that is on the host.
-        if not (self._weight is not None and self._weight.is_cuda) and monotonic() >= self._next_search:
-            self._weight = next((weight for weight in self._model.parameters() if weight.is_cuda), None)
-            self._next_search = monotonic() + _SEARCH_EVERY_S * (self._weight is None)
-        return self._weight.device if self._weight is not None and self._weight.is_cuda else None
+        if (holder := self._holder()) is not None and (device := _card_of(holder)):
+            return device
+        # A search goes through every module of a model that is on the host.
+        if (model := self._model()) is None or monotonic() < self._next_search:
+            return None
+        if (holder := next(filter(_card_of, model.modules()), None)) is None:
+            self._next_search = monotonic() + _SEARCH_EVERY_S
+            return None
+        self._holder = weakref.ref(holder)
+        return _card_of(holder)
+
+
+def _card_of(module: nn.Module) -> torch.device | None:
+    return next((tensor.device for _, tensor in own_tensors(module) if tensor.is_cuda), None)

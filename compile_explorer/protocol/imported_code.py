@@ -36,7 +36,9 @@ Catalogue = dict[Holder, dict[str, str]]
 
 OURS = __name__.partition(".")[0]
 _NUMERIC_STDLIB = {"math", "cmath"}
-_NO_PART_OF_A_MODEL = {"__main__", "cloudpickle", "pytest", "_pytest", "IPython", "ipykernel", "matplotlib"}
+_DISPLAYS = {"IPython", "ipykernel", "ipywidgets", "matplotlib", "tqdm"}
+"""In a notebook, libraries import other classes from these than in a worker."""
+_NO_PART_OF_A_MODEL = {"__main__", "cloudpickle", "psutil", "pytest", "_pytest", *_DISPLAYS}
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
 _BUILT_IN = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _IMMUTABLE_TYPE = 1 << 8
@@ -103,7 +105,8 @@ def describe(value: Any, depth: int = 0) -> str:
         own = f"{value.__globals__.get('__name__')} {code.co_qualname} {_checksum(code)}"
         return _joined(own, [held for held in inside if held is not value], depth)
     if issubclass(kind, type):
-        return f"{value.__module__} {value.__qualname__} {len(value.__mro__)}"
+        bases = [base for base in value.__mro__ if package_of(str(base.__module__)) not in _DISPLAYS]
+        return f"{value.__module__} {value.__qualname__} {len(bases)}" if bases[0] is value else ""
     if issubclass(kind, ModuleType):
         return f"{vars(value).get('__name__')} <module> 0"
     if issubclass(kind, _BUILT_IN):

@@ -18,6 +18,7 @@ from compile_explorer.protocol.imported_code import (
     contents_of,
     describe,
     holder_at,
+    home_of,
     modules_in_play,
     package_of,
     parts_of,
@@ -137,8 +138,8 @@ def _is_patch(patch: Patch, holder: Any, now: str) -> bool:
     module, original = patch.holder[0], patch.original
     if _without_rewriting(now) == _without_rewriting(original):
         return False
-    if not original and isinstance(patch.value, ModuleType):
-        return False  # A submodule, or a late import.
+    if isinstance(patch.value, ModuleType) and (not original or home_of(patch.value) == str(patch)):
+        return False  # A late import, or a submodule.
     if _has_users_code(now) or _has_users_code(original):
         return patch.value is not Deleted or not isinstance(holder, ModuleType)
     if any(package_of(home) == OURS for home, _, _ in parts_of(now) + parts_of(original)):

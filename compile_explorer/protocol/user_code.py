@@ -13,6 +13,8 @@ from typing import Any
 _PACKAGE = Path(__file__).parents[1]
 _NEVER_THE_USERS = {*sys.stdlib_module_names, "torch"}
 """Their compiled parts have no file either."""
+_MADE_BY_EXTENSIONS = ("_cython_", "cython_runtime", "pybind11_builtins", "swig_runtime")
+"""Modules without a file, which hold the types of compiled functions."""
 
 
 def is_users(thing: FunctionType | type) -> bool:
@@ -32,6 +34,8 @@ def is_users_module(module: ModuleType) -> bool:
     if str(attributes.get("__name__")).partition(".")[0] in _NEVER_THE_USERS:
         return False
     spec = attributes.get("__spec__")
+    if spec is None and str(attributes.get("__name__")).startswith(_MADE_BY_EXTENSIONS):
+        return False
     folders = getattr(spec, "submodule_search_locations", None) or [None]  # A namespace package has no file.
     return not is_installed(attributes.get("__file__") or next(iter(folders)))
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import threading
 from importlib import import_module
 
@@ -17,6 +18,7 @@ from transformers.models.llama import modeling_llama
 import compile_explorer as ce
 from compile_explorer.protocol.imported_code import catalogue, modules_in_play
 from compile_explorer.protocol.patches import find_patches
+from compile_explorer.protocol.user_code import is_users_module
 from compile_explorer.results.events import Notice
 from compile_explorer.sessions.session import write_with_patches
 from compile_explorer.sessions.spare_worker import end_spare
@@ -151,3 +153,14 @@ def test_a_workload_for_another_process_carries_the_patches(tmp_path, monkeypatc
     _, surroundings, _ = torch.load(tmp_path / "workload.pt", weights_only=False)
 
     assert {str(patch): patch.value for patch in surroundings.patches}["torch.tanh"] is torch.cos
+
+
+def test_a_notebooks_progress_bars_and_compiled_library_functions_are_no_patch(measured, monkeypatch):
+    import numpy.random
+    import tqdm.notebook
+    from huggingface_hub import _snapshot_download
+
+    monkeypatch.setattr(_snapshot_download, "base_tqdm", tqdm.notebook.tqdm_notebook)
+    result = measured(ce.Workload(llama(), tokens()), ce.Plan())
+    assert (result.notes, result.environment.in_process) == ((), False)
+    assert not is_users_module(sys.modules[type(numpy.random.default_rng).__module__])

@@ -26,6 +26,9 @@ class Recorder:
         self._manager.current_gen = -1
         self._manager.running_forwards_with_pending_backwards = False
 
+    def __reduce__(self):
+        return "recorder"  # A trial in this process uses this very one, and not a copy.
+
     def backend(self, graph, inputs):
         def compiler(**kind):
             def compile_piece(piece, examples):
