@@ -214,7 +214,7 @@ class Reach:
             return [value.func]
         if issubclass(kind, _WRAPPERS):
             return gc.get_referents(value)
-        return [] if kind in SCALARS or self.is_shared(value) else None
+        return [] if kind in SCALARS or self.is_shared(value) or _is_shared_by_name(value) else None
 
     def _parts_of_function(self, function: FunctionType) -> list[Any] | None:
         code, cells, variables = function.__code__, cells_of(function), variables_of(function)
@@ -369,3 +369,14 @@ def ids_of_library_globals() -> set[int]:
         if is_library and package_of(name) not in ("builtins", "sys", "IPython"):
             found.update(map(id, list(vars(module).values())))
     return found
+
+
+def _is_shared_by_name(value: Any) -> bool:
+    """A `__reduce__` that returns a name is how the user shares an object on purpose."""
+    reduce = type(value).__reduce__
+    if not (isinstance(reduce, FunctionType) and is_users(reduce)):
+        return False
+    try:
+        return isinstance(reduce(value), str)
+    except Exception:  # noqa: BLE001 - copying it raises the same, and names the object
+        return False

@@ -69,6 +69,7 @@ def test_bad_settings_are_refused_before_anything_changes(settings, message):
 
 
 def test_without_a_c_compiler_for_triton_auto_is_aot_eager_on_a_card_and_doctor_has_the_remedy(monkeypatch):
+    ce.backends()  # Or Thunder's first import would take the planted Triton for real, and fail for good.
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util,
