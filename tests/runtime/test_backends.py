@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import compile_explorer as ce
 from compile_explorer.cli import doctor
+from compile_explorer.runtime import thunder
 from tests.runtime.blocks import rows, stack, states
 
 
@@ -69,7 +70,7 @@ def test_bad_settings_are_refused_before_anything_changes(settings, message):
 
 
 def test_without_a_c_compiler_for_triton_auto_is_aot_eager_on_a_card_and_doctor_has_the_remedy(monkeypatch):
-    ce.backends()  # Or Thunder's first import would take the planted Triton for real, and fail for good.
+    thunder.load()  # Or its first import would take the planted Triton for real, and fail for good.
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(
         importlib.util,
