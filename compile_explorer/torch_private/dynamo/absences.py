@@ -1,5 +1,6 @@
 """Guards on what traced code did not find, as in `try: self.adapter`. Dynamo has them only for some ways to ask."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,12 +11,15 @@ from unittest.mock import patch
 import torch
 from torch._dynamo.exc import ObservedException
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstDictVariable, TensorVariable, UserFunctionVariable
 
 Variable = Any
 
 _TORCH = str(Path(torch.__file__).parent)
+_NAMES_ATTRIBUTE = "attr" in inspect.signature(GuardBuilder.HASATTR).parameters
+"""Torch 2.11 takes the attribute from the guard's source."""
 
 
 @contextmanager
@@ -54,7 +58,7 @@ def guarded() -> Iterator[None]:
             return usual_of_tensor(tensor, translator, name)
         except (ObservedException, NotImplementedError):
             if not hasattr(tensor.class_type, name):
-                _guard(tensor, partial(GuardBuilder.HASATTR, attr=name))
+                _guard_presence(tensor, name)
             raise
 
     with (
@@ -71,11 +75,11 @@ def _asking_for(translator: Any, owner: Variable, name: str) -> Iterator[None]:
     try:
         yield
     except ObservedException:
-        _guard(owner, partial(GuardBuilder.HASATTR, attr=name))
+        _guard_presence(owner, name)
         raise
     kind = type(owner.unwrap())
     if kind is UserFunctionVariable and not name.startswith("__"):
-        _guard(owner, partial(GuardBuilder.HASATTR, attr=name))
+        _guard_presence(owner, name)
     elif name in ("is_leaf", "_base") and issubclass(kind, TensorVariable):
         _guard(owner, same_origin)
     # Torch's own code looks there only for the tables that each module has.
@@ -86,6 +90,13 @@ def _asking_for(translator: Any, owner: Variable, name: str) -> Iterator[None]:
 def _guard(owner: Variable, make: Callable[..., None]) -> None:
     if (source := owner.unwrap().source) and source.subguards_allowed():
         install_guard(source.make_guard(make))
+
+
+def _guard_presence(owner: Variable, name: str) -> None:
+    if _NAMES_ATTRIBUTE:
+        _guard(owner, partial(GuardBuilder.HASATTR, attr=name))
+    elif (source := owner.unwrap().source) and source.subguards_allowed():
+        install_guard(AttrSource(source, name).make_guard(GuardBuilder.HASATTR))
 
 
 def same_attribute_names(builder: Any, guard: Any) -> None:

@@ -77,3 +77,4 @@ def test_the_block_that_differs_gets_its_own_answer(how, preset):
         assert_close([model(rows()), model(rows())], [expected] * 2)
     first, second, _ = applied.status().values()
     assert first.graphs == second.graphs
+    assert first.state != "fell_back"
