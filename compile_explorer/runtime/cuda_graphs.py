@@ -1,6 +1,7 @@
 """Keeping chained regions right under CUDA graphs, and counting what was recorded and replayed."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,7 +35,9 @@ class _Step(threading.local):
 
 
 _step = _Step()
-_awaiting_backward: "WeakKeyDictionary[Any, tuple[torch.device, list[Tensor]]]" = WeakKeyDictionary()
+_awaiting_backward: "dict[torch.device, WeakKeyDictionary[Any, list[Tensor]]]" = defaultdict(
+    WeakKeyDictionary
+)
 """The autograd nodes whose saved tensors lie in a device's pool, with the weights, which do not."""
 
 
@@ -132,7 +135,7 @@ class CudaGraphed:
         if not _step.has_begun:
             _step.has_begun = _step.is_open
             self._begin_step()
-        if _awaiting_backward:
+        if any(_awaiting_backward.values()):
             _protect_saved_tensors()
         outputs = list(self._graph(*inputs))
         usage.add(self._watch, is_backward=False)
@@ -145,10 +148,10 @@ class CudaGraphed:
             _step.held += sorted(pooled, key=Tensor.numel)[:1]
         if node := _backward_node(outputs, inputs):
             node.register_prehook(_protect_saved_tensors)
-            node.register_hook(partial(_after_backward, ref(node), self._watch, usage))
+            node.register_hook(partial(_after_backward, ref(node), self._device, self._watch, usage))
             if not checkpoints.saves_tensors_through_hooks():
                 weights: list[Tensor] = [value for value in inputs if isinstance(value, nn.Parameter)]
-                _awaiting_backward[node] = self._device, weights
+                _awaiting_backward[self._device][node] = weights
         for positions in self._pooled:
             for at, copy in zip(positions, self._copied([outputs[at] for at in positions]), strict=True):
                 outputs[at] = copy
@@ -168,19 +171,23 @@ def _protect_saved_tensors(*_: Any) -> None:
     """Torch takes any backward for the end of a step, though others may still be due, as in a GAN."""
     from compile_explorer.torch_private import cuda_graphs
 
-    devices = {device for device, _ in list(_awaiting_backward.values())}
-    if reused := set(filter(cuda_graphs.will_reuse_pool, devices)):
-        for node, (device, weights) in list(_awaiting_backward.items()):
-            if device in reused:
-                del _awaiting_backward[node]
+    for device, awaiting in list(_awaiting_backward.items()):
+        if awaiting and cuda_graphs.will_reuse_pool(device):
+            for node, weights in list(awaiting.items()):
+                del awaiting[node]
                 cuda_graphs.copy_saved_tensors(node, kept=storage_addresses(weights))
 
 
 def _after_backward(
-    node: "ref[Any]", watch: "Watch", usage: Usage, gradients: Sequence[Tensor | None], _: Any
+    node: "ref[Any]",
+    device: torch.device,
+    watch: "Watch",
+    usage: Usage,
+    gradients: Sequence[Tensor | None],
+    _: Any,
 ) -> tuple[Tensor | None, ...]:
     if not modes.backward_keeps_graph():
-        _awaiting_backward.pop(node(), None)
+        _awaiting_backward[device].pop(node(), None)
     usage.add(watch, is_backward=True)
     return tuple(None if gradient is None else gradient.clone() for gradient in gradients)
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.torch_private.checkpoints import saved_tensor_hooks
+from compile_explorer.torch_private.linking.examples import storage
 
 _MOST_WATCHED = 4096
 """For a program that never runs a backward."""
@@ -33,12 +34,10 @@ class SavedTensors:
         if (hooks := saved_tensor_hooks(True)) is None:
             return nullcontext()
         pack, unpack = hooks
-        weights = {
-            _address(value) for value in inputs if isinstance(value, nn.Parameter) and _is_dense(value)
-        }
+        weights = {storage(value) for value in inputs if isinstance(value, nn.Parameter) and _is_dense(value)}
 
         def pack_copy(saved: Tensor) -> Any:
-            return pack(_copy(saved) if _is_dense(saved) and _address(saved) not in weights else saved)
+            return pack(_copy(saved) if _is_dense(saved) and storage(saved) not in weights else saved)
 
         # Torch 2.16's selective checkpointing knows its own hooks by these marks, and raises under any others.
         for mark in ("_checkpoint_internal", "_user_hooks"):
@@ -53,12 +52,12 @@ class SavedTensors:
         else:
             exposed = _exposed(outputs, values)
         if saved_tensor_hooks(True) is None:
-            addresses, copied = {_address(tensor) for tensor in exposed.values()}, set()
+            addresses, copied = {storage(tensor) for tensor in exposed.values()}, set()
             for tensor, saved in zip(node.saved_tensors, node._raw_saved_tensors, strict=True):
-                if _is_dense(tensor) and _address(tensor) in addresses:
-                    copied.add(_address(tensor))
+                if _is_dense(tensor) and storage(tensor) in addresses:
+                    copied.add(storage(tensor))
                     saved.register_hooks(_copy, _as_it_is)
-            exposed = {position: tensor for position, tensor in exposed.items() if _address(tensor) in copied}
+            exposed = {position: tensor for position, tensor in exposed.items() if storage(tensor) in copied}
         if not self._has_seen_backward:
             self._watched += [
                 (at, _version_counter(tensor), tensor._version) for at, tensor in exposed.items()
@@ -87,10 +86,6 @@ def _is_dense(value: Any) -> bool:
     if type(value) not in (Tensor, nn.Parameter) or value.layout is not torch.strided:
         return False
     return not value.is_nested and not value.is_inference() and value.numel() > 0
-
-
-def _address(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def _copy(tensor: Tensor) -> Tensor:
