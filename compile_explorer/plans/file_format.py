@@ -19,7 +19,7 @@ from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selector_syntax import KEYWORDS, parse
 
 FORMAT = "compile_explorer.plan"
-VERSION = 2
+VERSION = 3
 """The newest that can be read. A plan is written in the oldest that holds it."""
 MAX_BYTES = 4 * 2**20
 
@@ -87,10 +87,13 @@ def plan_from_data(data: Any) -> Plan:
 
 def _version_for(plan: Plan) -> int:
     """So that an earlier release reads every plan that it can run, and asks for an upgrade for the others."""
+    used = [s for s in (*(rule.settings for rule in plan.rules), plan.function_settings) if s]
+    if any(settings.dynamo for settings in used):
+        return 3
     needs_2 = [
         plan.is_linked,
         any(term.has_inner_keyword for rule in plan.rules for term in parse(rule.selector)),
-        any(s and s.dimensions for s in (*(rule.settings for rule in plan.rules), plan.function_settings)),
+        any(settings.dimensions for settings in used),
     ]
     return 2 if any(needs_2) else 1
 
@@ -133,6 +136,8 @@ def _settings_from_data(data: Any) -> Settings:
         keywords["options"] = {name: _option_from_data(name, value) for name, value in options.items()}
     if isinstance(dimensions := keywords.get("dynamic"), dict):
         keywords["dynamic"] = {name: _unquoted_numbers(value) for name, value in dimensions.items()}
+    if isinstance(dynamo := keywords.get("dynamo"), dict):
+        keywords["dynamo"] = {name: unquoted_boolean(value) for name, value in dynamo.items()}
     return Settings.of(**keywords)
 
 

@@ -8,6 +8,9 @@ import pydantic
 
 from compile_explorer.errors import PlanError, did_you_mean
 from compile_explorer.plans.dimensions import Dimensions, read_dimensions
+from compile_explorer.plans.dynamo_settings import DynamoSettings, read_dynamo_settings
+from compile_explorer.plans.literals import literal
+from compile_explorer.torch_private.dynamo.region_settings import SET_BY_DYNAMIC, VALUES
 
 # Read in any letter case. Other names are kept as given, since Dynamo's registry tells cases apart.
 _STOCK_NAMES = {
@@ -32,6 +35,8 @@ class Settings(pydantic.BaseModel):
     """Treat a graph break as a failure."""
     dynamic: bool | Dimensions | None = None
     """None makes a size dynamic once it has changed. So does a mapping, whose dimensions are from the start."""
+    dynamo: DynamoSettings | None = None
+    """Settings of `torch._dynamo.config`, which hold while this region is traced and nowhere else."""
     nvtx: bool = False
     """Put an NVTX range around the region."""
     recompile_limit: pydantic.PositiveInt = 8
@@ -41,7 +46,11 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def of(cls, /, **keywords: Any) -> Self:
         """Settings from a user's keywords, or a `PlanError`."""
-        for name in keywords:
+        for name, value in keywords.items():
+            if name in VALUES:
+                raise PlanError(
+                    f"{name} is a setting of Dynamo's. Write dynamo={literal({name: value}):.120}."
+                )
             if name not in cls.model_fields:
                 raise PlanError(f"There is no setting {name!r}. {did_you_mean(name, cls.model_fields)}")
         try:
@@ -97,6 +106,18 @@ class Settings(pydantic.BaseModel):
         if not isinstance(options, Mapping):
             return options
         return {k: copy.deepcopy(v) if isinstance(v, list | dict) else v for k, v in options.items()} or None
+
+    @pydantic.field_validator("dynamo", mode="before")
+    @classmethod
+    def _settings_for_one_region(cls, dynamo: object) -> object:
+        return read_dynamo_settings(dynamo)
+
+    @pydantic.model_validator(mode="after")
+    def _dynamic_or_its_settings(self) -> Self:
+        for name in SET_BY_DYNAMIC if self.torch_dynamic is not None else ():
+            if name in (self.dynamo or {}):
+                raise ValueError(f"dynamic={self.dynamic} already decides what {name} does, so give only one")
+        return self
 
     @pydantic.model_validator(mode="after")
     def _mode_or_options(self) -> Self:

@@ -34,6 +34,31 @@ def compile_forward(module, **settings):
     module.forward, module.__getstate__ = torch.compile(module.forward, **settings), eager_state
 """
 
+_WITH_DYNAMO_SETTINGS = """\
+
+def compiler_with(dynamo, backend="inductor", **settings):
+    # Dynamo shares graphs whatever its settings, so these get a backend and a frame of their own.
+    own_backend = functools.partial(torch._dynamo.lookup_backend(backend))
+    if backend == "inductor":
+        options = torch._inductor.list_mode_options(settings.pop("mode", "default")) | settings.pop("options", {})
+        settings["options"] = {name: options.pop(name) for name in ["guard_filter_fn"] if name in options}
+        own_backend.keywords["config_patches"] = {name.replace("-", "_"): options[name] for name in options}
+
+    def enter(function, args, kwargs):
+        return function(*args, **kwargs)
+
+    enter.__code__ = enter.__code__.replace()
+    compiled = torch.compile(enter, backend=own_backend, **settings)
+
+    def call(function, /, *args, **kwargs):
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        with torch._dynamo.config.patch(dynamo):
+            return compiled(function, args, kwargs)
+
+    return lambda function: functools.wraps(function)(functools.partial(call, function))
+"""
+
 _IMPORT_NVTX_TRANSFORM = """\
 from thunder.dev_utils.nvtx_profile_transform import NvtxProfileTransform
 
@@ -62,14 +87,36 @@ def plain_pytorch(model: Model | ModuleTree, plan: Plan) -> str:
     groups: dict[tuple[Settings, bool], list[str]] = defaultdict(list)
     for region in regions:
         for node in (region.node, *entered_parts(tree, region.node)):
-            groups[region.settings, _needs_own_frame(node, tree)].append(node.path)
-    blocks += [_OWN_FRAME] * any(own_frame for _, own_frame in groups)
+            own_frame = bool(region.settings.dynamo) or _needs_own_frame(node, tree)
+            groups[region.settings, own_frame].append(node.path)
+    blocks += _helpers(used, needs_own_frame=any(own_frame for _, own_frame in groups))
     for (settings, own_frame), paths in groups.items():
-        blocks.append(_compile_block(paths, lookup, _arguments(settings), own_frame))
-    if plan.function_settings:
+        if settings.dynamo:
+            loop = _compile_block(paths, lookup, ["compiler"], own_frame)
+            blocks.append(f"compiler = {_compiler_with(settings)}\n{loop}")
+        else:
+            blocks.append(_compile_block(paths, lookup, _arguments(settings), own_frame))
+    if plan.function_settings and plan.function_settings.dynamo:
+        blocks.append(
+            f"# For the loss or the step.\ncompile_function = {_compiler_with(plan.function_settings)}"
+        )
+    elif plan.function_settings:
         call = f"torch.compile({', '.join(['function', *_arguments(plan.function_settings)])})"
         blocks.append(f"\ndef compile_function(function):  # For the loss or the step.\n    return {call}")
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _helpers(used: list[Settings], needs_own_frame: bool) -> list[str]:
+    if not any(settings.dynamo for settings in used):
+        return [_OWN_FRAME] * needs_own_frame
+    with_compiler = _OWN_FRAME.replace("= torch.compile(", "= compiler(").replace(
+        "(module, **", "(module, compiler=torch.compile, **"
+    )
+    return [_WITH_DYNAMO_SETTINGS, *[with_compiler] * needs_own_frame]
+
+
+def _compiler_with(settings: Settings) -> str:
+    return f"compiler_with({', '.join([literal(settings.dynamo), *_arguments(settings)])})"
 
 
 def _parts(root: Node) -> str:
@@ -94,12 +141,13 @@ def _parts(root: Node) -> str:
 
 def _imports(used: list[Settings]) -> list[str]:
     with_thunder = [settings for settings in used if settings.backend == "thunder"]
+    first = ["import functools"] * any(settings.dynamo for settings in used)
     if not with_thunder:
-        return ["import torch"]
+        return [*first, "import torch"]
     # It is read, not imported: exporting a plan must work without Thunder.
     bridge = (files("compile_explorer.torch_private") / "thunder_bridge.py").read_text("utf-8")
     blocks = [bridge.split('"""', 2)[2].lstrip() + "torch._dynamo.config.use_lazy_graph_module = False"]
-    return blocks + [_IMPORT_NVTX_TRANSFORM] * any(settings.nvtx for settings in with_thunder)
+    return first + blocks + [_IMPORT_NVTX_TRANSFORM] * any(settings.nvtx for settings in with_thunder)
 
 
 def _differences(regions: list[Region], used: list[Settings]) -> Iterator[str]:

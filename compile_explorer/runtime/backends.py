@@ -13,6 +13,7 @@ from compile_explorer.errors import BackendError, did_you_mean
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime import thunder
 from compile_explorer.torch_private import compilers
+from compile_explorer.torch_private.dynamo import region_settings
 
 Device = torch.device | str
 STOCK_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
@@ -74,6 +75,11 @@ def check_settings(settings: Settings, device: Device | None) -> None:
     guard_filter = (settings.options or {}).get(GUARD_FILTER)
     if guard_filter is not None and not callable(guard_filter):
         raise BackendError(f"The option {GUARD_FILTER} takes a function, but got {guard_filter!r:.80}.")
+    for setting in settings.dynamo or ():
+        if not region_settings.exists(setting):
+            raise BackendError(
+                f"Dynamo has no setting {setting!r} in torch {torch.__version__}. Leave it out of dynamo=."
+            )
     name = settings.backend
     if not isinstance(name, str):
         return

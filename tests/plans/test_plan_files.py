@@ -97,6 +97,7 @@ def test_repr_reads_as_one_would_write_it():
 
 def test_each_format_version_has_a_sample_that_loads(path):
     plans = {1: PLAN, 2: ce.Plan().compile("unet.@repeated", dynamic={"hidden_states": [0, 1]})}
+    plans[3] = ce.Plan.regional(dynamo={"capture_scalar_outputs": True})
     for version in range(1, VERSION + 1):
         assert ce.Plan.load(SAMPLES / f"version_{version}.json") == plans[version]
         plans[version].save(path)

@@ -58,13 +58,16 @@ def test_the_form_has_every_setting(explore):
     on_row(ex, "inspect", "model.layers")
     values = {"backend": "inductor", "options": "{'cpp_wrapper': True}", "dynamic": "False", "nvtx": True}
     values |= {"fullgraph": True, "recompile_limit": "3", "on_error": "raise", "mode": "default"}
+    values |= {"dynamo": '{"allow_rnn": True}'}
     assert set(values) == set(Settings.model_fields)
     assert {field["name"] for field in form(ex).fields} == {*values, "dimensions"}
     for name, value in values.items():
         set_field(ex, name, value)
     assert form(ex).shown["values"] == values | {"dimensions": ""}
     assert ex.plan == ce.Plan.regional(
-        **values | {"options": {"cpp_wrapper": True}, "dynamic": False, "mode": None, "recompile_limit": 3}
+        **values
+        | {"options": {"cpp_wrapper": True}, "dynamic": False, "mode": None, "recompile_limit": 3}
+        | {"dynamo": {"allow_rnn": True}}
     )
 
 

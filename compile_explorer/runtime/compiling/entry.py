@@ -78,6 +78,7 @@ class Entry:
             lambda graph, inputs: entry._compile_graph(graph, inputs),
             fullgraph=settings.fullgraph,
             dynamic=settings.torch_dynamic,
+            settings=settings.dynamo or {},
             guard_filter=guard_filter and partial(_keeping_cache_guards, guard_filter),
             on_frame=lambda frame: entry._on_frame(frame),
             # Another backend may record CUDA graphs that we know nothing of.

@@ -14,6 +14,7 @@ from compile_explorer.runtime.observers import Observers
 from compile_explorer.runtime.status import NOT_LINKED, RegionStatus
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.torch_private import support
+from compile_explorer.torch_private.dynamo.region_settings import LINKABLE
 
 if TYPE_CHECKING:
     from compile_explorer.runtime.linking.runner import ModelRunner
@@ -81,6 +82,8 @@ def _why_never(plan: Plan, model: Node) -> str:
         return "nvtx=True asks for a range around each block's call."
     if settings.dimensions:
         return "dynamic= names arguments of the blocks, which are no inputs of one graph. dynamic=True can be linked."
+    if others := [name for name in settings.dynamo or () if name not in LINKABLE]:
+        return f"With Dynamo's {others[0]} set, one block's trace may not stand for the others."
     if as_planned(settings).backend == "thunder":
         return "Thunder compiles a graph only when it runs."
     if problem := support.why_unusable("linking.tracing"):

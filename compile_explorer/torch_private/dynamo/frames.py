@@ -72,13 +72,16 @@ class Break:
 class Frame:
     """A frame for which Dynamo has no compiled code. It runs eager, this once, unless told otherwise."""
 
-    def __init__(self, frame: Any, convert: Callable[[], ConvertFrameReturn]) -> None:
+    def __init__(
+        self, frame: Any, convert: Callable[[], ConvertFrameReturn], own_settings: Mapping[str, Any]
+    ) -> None:
         self.code: CodeType = frame.f_code
         self.locals: dict[str, Any] = frame.f_locals
         self.breaks: list[Break] = []
         self.answer = _eager_once(FrameAction.SKIP)
         self._frame = frame
         self._convert = convert
+        self._own_settings = own_settings
 
     @property
     def has_tensors(self) -> bool:
@@ -92,6 +95,7 @@ class Frame:
     def compile(self, *, is_entry: bool, split_for_ddp: bool, checkpointed: bool) -> CompiledCode | None:
         """Traces and compiles. None means that Dynamo skips the frame."""
         settings = {
+            **self._own_settings,
             **_DYNAMO_SETTINGS,
             # Or one call without tensor work would switch the entry off for every region that shares it.
             **({"allow_empty_graphs": True} if is_entry else {}),
@@ -186,12 +190,14 @@ def optimize(
     *,
     fullgraph: bool,
     dynamic: bool | None,
+    settings: Mapping[str, Any],
     guard_filter: Callable[..., Any] | None,
     on_frame: Callable[[Frame], None],
     is_a_step: bool,
 ) -> Optimized:
     """Like `torch.compile(function)`, but `on_frame` decides what happens to each new frame.
 
+    `settings`: those of Dynamo's that hold while one of its frames compiles.
     `is_a_step`: whether each call counts as a new step for CUDA graphs, as it does under `torch.compile`.
     """
     context = _context(backend, nopython=fullgraph, dynamic=dynamic, guard_filter_fn=guard_filter)
@@ -212,7 +218,7 @@ def optimize(
     def callback(frame: Any, *state: Any) -> ConvertFrameReturn:
         if is_library_code(frame.f_code):
             return convert(frame, *state)  # type: ignore[no-any-return]
-        new_frame = Frame(frame, lambda: convert_with_dynamic(frame, *state))
+        new_frame = Frame(frame, lambda: convert_with_dynamic(frame, *state), settings)
         on_frame(new_frame)
         return new_frame.answer
 

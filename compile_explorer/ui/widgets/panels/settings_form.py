@@ -23,6 +23,7 @@ _CHOICES = {
 _TYPED = {
     "options": ("a dict, or nothing", 'Write a Python dict, such as {"cpp_wrapper": True}.'),
     "dimensions": ('by argument: {"x": [0, 1]}', 'Write a Python dict, such as {"hidden_states": [0, 1]}.'),
+    "dynamo": ("a dict, or nothing", 'Write a Python dict, such as {"capture_scalar_outputs": True}.'),
     "recompile_limit": ("a whole number", "Write a whole number, such as 8."),
 }
 """The placeholder of each, and what to do about text that cannot be read."""
@@ -87,6 +88,7 @@ def _as_shown(settings: Settings) -> dict[str, Any]:
         "options": repr(settings.options) if settings.options else "",
         "dynamic": "by argument" if settings.dimensions else str(settings.dynamic),
         "dimensions": literal(settings.dimensions) if settings.dimensions else "",
+        "dynamo": literal(settings.dynamo) if settings.dynamo else "",
         "recompile_limit": str(settings.recompile_limit),
     }
 
