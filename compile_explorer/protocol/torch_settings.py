@@ -8,20 +8,7 @@ from typing import Any
 import torch
 
 from compile_explorer.torch_private.measuring.trials import changed_compiler_configs
-
-_FLAGS = (
-    "cuda.matmul.fp32_precision",
-    "cuda.matmul.allow_bf16_reduced_precision_reduction",
-    "cuda.matmul.allow_fp16_reduced_precision_reduction",
-    "cudnn.conv.fp32_precision",
-    "cudnn.rnn.fp32_precision",
-    "cudnn.benchmark",
-    "cudnn.deterministic",
-    "cudnn.enabled",
-    "mkldnn.enabled",
-    "mkldnn.matmul.fp32_precision",
-)
-_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
+from compile_explorer.workloads.changed_settings import ATTENTION_KERNELS, BACKEND_FLAGS, matmul_precision
 
 
 @dataclass(frozen=True)
@@ -33,14 +20,13 @@ class TorchSettings:
     cudnn_tf32: bool
     flags: dict[str, Any]
     attention_kernels: dict[str, bool]
+    attention_fast_path: bool
     compiler_configs: dict[str, dict[str, Any]]
 
     @classmethod
     def current(cls) -> "TorchSettings":
         # torch has two ways to ask for TF32, and reading the older raises once the newer has been used.
-        matmul_precision, cudnn_tf32 = "highest", True
-        with suppress(RuntimeError):
-            matmul_precision = torch.get_float32_matmul_precision()
+        cudnn_tf32 = True
         with suppress(RuntimeError):
             cudnn_tf32 = torch.backends.cudnn.allow_tf32
         return cls(
@@ -50,10 +36,11 @@ class TorchSettings:
                 torch.are_deterministic_algorithms_enabled(),
                 torch.is_deterministic_algorithms_warn_only_enabled(),
             ),
-            matmul_precision,
+            matmul_precision(),
             cudnn_tf32,
-            {name: attrgetter(name)(torch.backends) for name in _FLAGS},
-            {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS},
+            {name: attrgetter(name)(torch.backends) for name in BACKEND_FLAGS},
+            {name: getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in ATTENTION_KERNELS},
+            torch.backends.mha.get_fastpath_enabled(),
             changed_compiler_configs(),
         )
 
@@ -70,5 +57,6 @@ class TorchSettings:
         for name, value in self.flags.items():
             owner, flag = name.rsplit(".", 1)
             setattr(attrgetter(owner)(torch.backends), flag, value)
+        torch.backends.mha.set_fastpath_enabled(self.attention_fast_path)
         for name, is_on in self.attention_kernels.items():
             getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_on)

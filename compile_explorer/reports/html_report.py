@@ -87,9 +87,11 @@ def _details(result: Result) -> str:
         for path, status in result.regions.items()
     ]
     batches = result.batches
-    environment = [
-        (name, str(value)) for name, value in vars(result.environment).items() if value is not None
-    ]
+    facts = {"model": result.model, **vars(result.environment)}
+    settings = facts.pop("settings")
+    environment = [(name, str(value)) for name, value in facts.items() if value is not None]
+    environment += [("settings", "not recorded")] * (settings is None)
+    environment += [(name, str(value)) for name, value in (settings or {}).items()]
     return (
         tag("pre", f"plan = {result.plan!r}")
         + table(figures)

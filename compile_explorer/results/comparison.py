@@ -7,6 +7,7 @@ from compile_explorer.errors import TrialError
 from compile_explorer.file_kinds import Kind, save
 from compile_explorer.files import FilePath
 from compile_explorer.results import comparison_file, comparison_table, ranking
+from compile_explorer.results.conditions import why_incomparable
 from compile_explorer.results.result import Result
 from compile_explorer.results.result_file import why_impossible
 from compile_explorer.results.text import printable, text_table
@@ -16,17 +17,15 @@ if TYPE_CHECKING:
 
 
 class Comparison(Mapping[str, Result]):
-    """Results of one workload, by name. In a notebook it shows as a table and a plot."""
+    """Results of one model and workload, by name. In a notebook it shows as a table and a plot."""
 
     def __init__(self, results: Mapping[str, Result], failures: Mapping[str, str] | None = None) -> None:
         if not isinstance(results, Mapping) or not all(
             isinstance(name, str) and isinstance(result, Result) for name, result in results.items()
         ):
             raise TrialError(f'Expected results by name, as in {{"full": result}}, but got {results!r:.80}.')
-        if len(workloads := {result.workload for result in results.values()}) > 1:
-            raise TrialError(
-                f"These results are of different workloads, so their times cannot be compared: {sorted(workloads)}."
-            )
+        if problem := why_incomparable(results):
+            raise TrialError(f"{problem} Measure every plan on one workload, as ce.compare does.")
         for name, result in results.items():
             if problem := why_impossible(result):
                 raise TrialError(f"In the result {name!r}, {problem}. Leave it out, or measure again.")
@@ -47,6 +46,8 @@ class Comparison(Mapping[str, Result]):
 
     def best(self, steps: int) -> str | None:
         """The plan that finishes a job of `steps` steps first, compiling included; None if that is eager."""
+        if problem := why_incomparable(self):
+            raise TrialError(f"{problem} Make a ce.Comparison of those that belong together.")
         return ranking.best(self, ranking.require_steps(steps))
 
     def plot(self, steps: int | None = None) -> "Figure":
@@ -65,8 +66,11 @@ class Comparison(Mapping[str, Result]):
 
     @classmethod
     def load(cls, path: FilePath) -> "Comparison":
-        """Read what `save` wrote. Nothing in the file is imported or run."""
-        return cls(*comparison_file.load_comparison(path))
+        """Read what `save` wrote. Nothing in the file is imported or run. One that mixes models opens, and says so."""
+        results, failures = comparison_file.load_comparison(path)
+        comparison = cls({}, failures)
+        comparison._results = results
+        return comparison
 
     def save_csv(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write one row for each plan."""

@@ -14,16 +14,21 @@ from compile_explorer.file_kinds import Kind, save
 from compile_explorer.files import FilePath, header_problem, read_json
 from compile_explorer.results.result import Result, shown_verdict
 from compile_explorer.results.result_file import MAX_BYTES, result_from_data, result_to_data
+from compile_explorer.workloads.environment import settings_in_words
 
 FORMAT = "compile_explorer.comparison"
-VERSION = 1
+VERSION = 2
+"""The newest that can be read. A comparison is written in the version of its newest result."""
 
 _FIGURES = (
     *("verdict", "speedup", "speedup_low", "speedup_high", "step_ms", "step_p95_ms", "eager_step_ms"),
     *("eager_step_p95_ms", "compile_s", "warm_compile_s", "break_even_steps", "matches_eager"),
     *("largest_difference", "peak_memory_bytes", "eager_peak_memory_bytes", "first_token_ms", "tokens_per_s"),
 )
-_COLUMNS = ("name", *_FIGURES, "plan", "workload", "device", "card", "dtype", "torch", "notes", "failure")
+_COLUMNS = (
+    *("name", *_FIGURES, "plan", "workload", "device", "card", "dtype", "torch", "notes", "failure"),
+    *("model", "settings"),
+)
 # A spreadsheet that splits at semicolons or tabs starts cells there too.
 _FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
@@ -37,7 +42,8 @@ class _Content(pydantic.BaseModel, extra="forbid"):
 
 def comparison_to_data(results: Mapping[str, Result], failures: Mapping[str, str]) -> dict[str, Any]:
     saved = {name: result_to_data(result) for name, result in results.items()}
-    return _Content(format=FORMAT, version=VERSION, results=saved, failures=dict(failures)).model_dump()
+    version = max((result["version"] for result in saved.values()), default=1)
+    return _Content(format=FORMAT, version=version, results=saved, failures=dict(failures)).model_dump()
 
 
 def save_comparison(
@@ -90,6 +96,8 @@ def _cells(result: Result) -> dict[str, Any]:
         "matches_eager": {True: "true", False: "false", None: ""}[result.matches_eager],
         "speedup_low": low,
         "speedup_high": high,
+        "model": str(result.model or "not recorded"),
+        "settings": ", ".join(settings_in_words(result.environment)),
         "plan": repr(result.plan),
         "notes": " ".join(filter(None, [result.reason, *result.notes])),
     }

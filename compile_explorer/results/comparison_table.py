@@ -3,8 +3,10 @@
 from collections.abc import Mapping
 
 from compile_explorer.results import ranking, wording
+from compile_explorer.results.conditions import caveats, why_incomparable
 from compile_explorer.results.result import Result, shown_verdict
 from compile_explorer.results.text import memory, one_line
+from compile_explorer.workloads.environment import settings_in_words
 
 _OUTPUTS = {True: "match eager", False: "DIFFER", None: "not compared"}
 
@@ -19,6 +21,8 @@ def rows(results: Mapping[str, Result]) -> list[list[str]]:
 def conclusion(results: Mapping[str, Result]) -> str:
     if not results:
         return "No trial finished."
+    if problem := why_incomparable(results):
+        return problem
     leads: dict[str, int] = {}
     for crossing in ranking.crossings(results):
         if ranking.best(results, crossing.steps + 1) == crossing.leader:
@@ -33,7 +37,10 @@ def remarks(results: Mapping[str, Result], failures: Mapping[str, str]) -> list[
     found = [f"{name} has no result. {failure.partition(chr(10))[0]}" for name, failure in failures.items()]
     for name, result in results.items():
         found += [f"{name}: {one_line(note)}" for note in (result.reason, *result.notes) if note]
-    return found
+    if len(shared := {tuple(settings_in_words(r.environment)) for r in results.values()}) == 1:
+        is_known = all(result.environment.settings for result in results.values())
+        found += [f"Measured with {', '.join(shared.pop())}."] * is_known
+    return found + caveats(results)
 
 
 def _cells(result: Result) -> dict[str, str]:

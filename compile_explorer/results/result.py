@@ -10,7 +10,8 @@ from compile_explorer.results.batches import Batch, advice, batch_rows, batches_
 from compile_explorer.results.events import Sample
 from compile_explorer.results.findings import cuda_graphs_in_words, findings, regions_in_words
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.workloads.environment import Environment
+from compile_explorer.workloads.environment import Environment, settings_in_words
+from compile_explorer.workloads.model_identity import ModelIdentity
 
 Verdict = Literal["faster", "slower", "no clear difference"]
 WRONG_OUTPUTS = "wrong outputs"
@@ -33,6 +34,8 @@ class Result:
     plan: Plan
     workload: str
     """The model, the kind of step and the inputs' shapes, in words."""
+    model: ModelIdentity | None = None
+    """None means unknown, as in an earlier release's file."""
 
     verdict: Verdict | None
     """On speed alone. Look at `matches_eager` first."""
@@ -112,6 +115,7 @@ class Result:
             *self._batch_rows(),
             *_cuda_graph_rows(statuses),
             ("outputs", outputs[self.matches_eager]),
+            *(("setting", setting) for setting in settings_in_words(self.environment)),
             *(("note", note) for note in self.notes),
         ]
         lines = [f"Result for {self.workload}", *(f"  {a:<13}{wording.one_line(b)}" for a, b in rows)]

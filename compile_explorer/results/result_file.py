@@ -18,7 +18,8 @@ from compile_explorer.plans.settings import Settings
 from compile_explorer.results.result import Result
 
 FORMAT = "compile_explorer.result"
-VERSION = 1
+VERSION = 2
+"""The newest that can be read. A result that came from version 1 is written in that again."""
 MAX_BYTES = 64 * 2**20
 
 _POSITIVE = ("speedup", "step_ms", "step_p95_ms", "eager_step_ms", "eager_step_p95_ms", "eager_mean_step_ms")
@@ -56,13 +57,16 @@ def result_to_data(result: Result) -> dict[str, Any]:
     # JSON has no infinity, which is the difference of a NaN output from eager's.
     if result.largest_difference == float("inf"):
         data["largest_difference"] = "Infinity"
+    if result.model is None and result.environment.settings is None:
+        data["version"] = 1
+        del data["model"], data["environment"]["settings"]
     return data
 
 
 def result_from_data(data: Any) -> Result:
     if problem := header_problem(data, FORMAT, VERSION, "ce.Plan.load reads plans."):
         raise FileError(problem)
-    data = _ADDED_LATER | data
+    data = _ADDED_LATER | ({"model": None} if float(data["version"]) == 1 else {}) | data
     # Every field must be there, or a misspelt one would quietly take its default.
     if missing := [name for name in ("plan", *_PLAIN_FIELDS) if name not in data]:
         raise FileError(f"It lacks {', '.join(map(repr, missing))}. Save the result again.")

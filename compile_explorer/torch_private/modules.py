@@ -57,6 +57,11 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, tensor) for name, tensor in slots if tensor is not None]
 
 
+def saved_tensors_of(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Those of `own_tensors` that belong in a state dict. The others are often caches, which grow with the inputs."""
+    return [(name, t) for name, t in own_tensors(module) if name not in module._non_persistent_buffers_set]
+
+
 def is_compile_wrapper(module: nn.Module) -> bool:
     # Importing Dynamo takes seconds, and no wrapper can exist before it is imported.
     wrapper_class = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())

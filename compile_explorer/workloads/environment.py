@@ -3,13 +3,16 @@
 import os
 import platform
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 
 import torch
 from torch import nn
 
 from compile_explorer.workloads.cards import card_names, devices_of
+from compile_explorer.workloads.changed_settings import Value, changed_settings
+
+DEFAULT = "torch's default"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Environment:
     torch: str
     transformers: str
     in_process: bool
+    settings: dict[str, Value] | None = field(default=None, hash=False)
+    """Each global setting that differs from torch's default. None means unknown, as in an earlier release's file."""
 
 
 def describe_environment(
@@ -47,7 +52,24 @@ def describe_environment(
         torch=str(torch.__version__),
         transformers=version("transformers"),
         in_process=in_process,
+        settings=changed_settings(),
     )
+
+
+def differences(one: Environment, other: Environment) -> dict[str, tuple[Value, Value]]:
+    """The two values of each field and setting in which they differ. Unknown settings differ from none."""
+    pairs = {name: (value, vars(other)[name]) for name, value in vars(one).items() if name != "settings"}
+    if one.settings is not None and other.settings is not None:
+        for name in sorted(one.settings | other.settings):
+            pairs[name] = one.settings.get(name, DEFAULT), other.settings.get(name, DEFAULT)
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def settings_in_words(environment: Environment) -> list[str]:
+    """Empty where all are torch's defaults."""
+    if environment.settings is None:
+        return ["not recorded"]
+    return [f"{name} = {value}" for name, value in environment.settings.items()]
 
 
 def uses_tf32() -> bool:

@@ -150,7 +150,7 @@ def test_a_file_of_version_1_still_loads(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda data: data.update(version=2, extra=1), "format version 2"),
+        (lambda data: data.update(version=3, extra=1), "format version 3"),
         (lambda data: data.update(format="compile_explorer.result"), "ce.Result.load"),
         (lambda data: data.update(results=[]), "results: "),
         (lambda data: data.pop("failures"), "failures: "),

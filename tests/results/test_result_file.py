@@ -69,7 +69,7 @@ def test_whole_numbers_written_with_a_point_read_the_same(path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "format version 2.*Upgrade"),
+        ('"version": 1', '"version": 3', "format version 3.*Upgrade"),
         ('"version": 1', '"version": true', "whole number"),
         ("compile_explorer.result", "compile_explorer.plan", "ce.Plan.load reads plans"),
         ('"warm_compile_s"', '"warm_compile"', "lacks 'warm_compile_s'"),

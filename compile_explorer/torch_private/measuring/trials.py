@@ -22,7 +22,7 @@ from compile_explorer.torch_private.support import TESTED_TORCH
 
 MADE_BY_METACLASS = ("_backward_cls",)
 """Each subclass of `autograd.Function` gets one, which leads back to it."""
-_CONFIGS = (
+CONFIGS = (
     *("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config"),
     *("torch.compiler.config", "torch.fx.experimental._config"),
 )
@@ -92,7 +92,7 @@ def own_shape_history() -> Any:
 def changed_compiler_configs() -> dict[str, dict[str, Any]]:
     """What the user has set in this thread, by config module."""
     # One that is not imported, or only just being imported by another thread, has its defaults.
-    loaded: list[Any] = [m for m in map(sys.modules.get, _CONFIGS) if type(m) not in (NoneType, ModuleType)]
+    loaded: list[Any] = [m for m in map(sys.modules.get, CONFIGS) if type(m) not in (NoneType, ModuleType)]
     try:
         changes = {module.__name__: module._get_dict(skip_default=True) for module in loaded}
     except (AttributeError, TypeError) as error:
