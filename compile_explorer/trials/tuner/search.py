@@ -92,6 +92,7 @@ class Search:
                     name: result
                     for name, result in self._goal.earlier.items()
                     if result.regions
+                    and result.model == outcome.model
                     and (result.workload, result.environment) == (outcome.workload, outcome.environment)
                 }
                 if (

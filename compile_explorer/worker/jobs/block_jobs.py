@@ -28,6 +28,7 @@ from compile_explorer.worker.stepping.memory import peak_memory_bytes
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps
 from compile_explorer.workloads.environment import Environment, describe_environment
 from compile_explorer.workloads.inputs import Call, fresh_copy, tensors_in
+from compile_explorer.workloads.model_identity import ModelIdentity, identify_model
 from compile_explorer.workloads.subject import Subject
 from compile_explorer.workloads.workload import Workload
 
@@ -61,6 +62,7 @@ class Survey:
     """As a result describes it."""
     environment: Environment | None = None
     cache_grows: bool = False
+    model: ModelIdentity | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class SurveyJob:
                 steps.subject.describe(),
                 describe_environment(steps.model, device, steps.autocast, context.host.in_process),
                 device.type == "cuda" and cache_grows(steps),
+                identify_model(steps.model),
             )
             try:
                 for alone in _alone(steps, variants):

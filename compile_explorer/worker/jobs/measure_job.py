@@ -30,6 +30,7 @@ from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled, s
 from compile_explorer.worker.stepping.steps import Steps, Timing, prepared_steps
 from compile_explorer.worker.stepping.toolchain import start_toolchains
 from compile_explorer.workloads.environment import describe_environment
+from compile_explorer.workloads.model_identity import identify_model
 
 SAMPLING_S = 10.0
 _PROFILED = (
@@ -149,6 +150,7 @@ class MeasureJob:
         result = Result(
             plan=self.plan,
             workload=subject.describe(),
+            model=identify_model(subject.model),
             verdict=None if reason else speedup.verdict,
             reason=reason,
             speedup=speedup.estimate,
