@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import tomllib
 import uuid
 from collections import Counter
 from contextlib import suppress
@@ -22,6 +23,10 @@ _VERSION = re.compile(r"\s*([1-9]\d{0,17})(?:\.0+)?\s*")
 
 # Strings are matched too, so that a `//` inside one is not taken for a comment.
 _STRING_OR_COMMENT = re.compile(r'(?P<string>"(?:[^"\\\n]++|\\.)*+"?)|//[^\r\n]*|/\*(?s:.*?)(?:\*/|\Z)')
+# The time and memory that tomllib takes for a dotted key grow with the square of its length.
+_DEEP_TOML_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]++|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_NESTING}}}"""
+)
 
 
 def write_atomically(path: FilePath, content: str | bytes) -> None:
@@ -73,16 +78,33 @@ def read_json(path: FilePath, *, max_bytes: int = MAX_BYTES) -> Any:
 def parse_json(content: bytes, path: FilePath) -> Any:
     """Like `read_json`. `path` only names the content in errors."""
     try:
-        text = _STRING_OR_COMMENT.sub(_blank_comment, content.decode(json.detect_encoding(content)))
+        text = _STRING_OR_COMMENT.sub(_blank_comment, _text(content, path))
         data = json.loads(text, object_pairs_hook=_without_duplicates)
-    except UnicodeDecodeError as error:
-        raise FileError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
     except json.JSONDecodeError as error:
         raise FileError(
             f"{path} is not valid JSON (line {error.lineno}:{error.colno}): {_syntax_problem(error)}."
         ) from None
     except ValueError as error:
         raise FileError(f"Cannot read {path}: {error}.") from None
+    except RecursionError:
+        raise too_deep(path) from None
+    if _nesting(data) > MAX_NESTING:
+        raise too_deep(path)
+    return data
+
+
+def parse_toml(content: bytes, path: FilePath) -> dict[str, Any]:
+    """`path` only names the content in errors."""
+    text = _text(content, path)
+    if _DEEP_TOML_KEY.search(text):
+        raise too_deep(path)
+    try:
+        data = tomllib.loads(text)
+    except ValueError as error:
+        raise FileError(
+            f"{path} is not valid TOML: {error!s:.200}. Write true and false in lower case, and text in "
+            "straight quotes."
+        ) from None
     except RecursionError:
         raise too_deep(path) from None
     if _nesting(data) > MAX_NESTING:
@@ -115,6 +137,13 @@ def as_path(path: FilePath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise FileError(f"Expected the path of a file, but got {path!r:.80}.")
     return Path(os.path.expanduser(path))  # noqa: PTH111  Path.expanduser raises on a name such as "~plan".
+
+
+def _text(content: bytes, path: FilePath) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise FileError(f"{path} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
 
 
 def _cause(error: Exception) -> str:

@@ -37,28 +37,44 @@ _SPELLINGS = {
 
 def read(reading: Reading) -> Plan:
     in_file = _entries(reading)
-    entries = reading.environment(_Dynamo, _VARIABLES, in_file or {}) | (in_file or {})
+    keys = with_environment(reading, in_file or {})
+    plan = plan_for(reading, keys, "dynamo_mode")
+    if in_file is None:
+        reading.note_missing("'dynamo_config' section", is_eager=not plan.rules)
+    elif in_file and "dynamo_backend" not in keys.model_fields_set:
+        reading.note_missing("'dynamo_backend'")
+    if plan.rules and _turns_tf32_on(reading):
+        note_tf32(reading, "With Dynamo on and no mixed precision, Accelerate")
+    return plan
+
+
+def with_environment(reading: Reading, given: dict[str, Any]) -> _Dynamo:
+    entries = reading.environment(_Dynamo, _VARIABLES, given) | given
     if entries.get("dynamo_backend") is False:  # YAML reads a bare NO as false.
         entries["dynamo_backend"] = "no"
-    keys = reading.validate(_Dynamo, entries)
+    return reading.validate(_Dynamo, entries)
+
+
+def plan_for(reading: Reading, keys: _Dynamo, mode_key: str) -> Plan:
     backend = keys.dynamo_backend.lower()
-    if "dynamo_backend" not in keys.model_fields_set and (in_file is None or in_file):
-        reading.note_missing("'dynamo_backend'" if in_file else "'dynamo_config' section")
     if backend in ("no", "false") or keys.dynamo_disable:
         return Plan()
-    if _turns_tf32_on(reading) and torch.backends.cuda.matmul.fp32_precision != "tf32":
-        reading.notices.append(
-            "With Dynamo on and no mixed precision, Accelerate turns TF32 on for CUDA, and a plan does not. For "
-            'its speed and its rounding, call torch.set_float32_matmul_precision("high").'
-        )
     return Plan().compile(
         "@repeated, @rest" if keys.dynamo_use_regional_compilation else "@root",
         backend=backend,
-        mode=reading.mode_for(backend, "dynamo_mode", keys.dynamo_mode),
+        mode=reading.mode_for(backend, mode_key, keys.dynamo_mode),
         options=keys.dynamo_options,
         fullgraph=keys.dynamo_use_fullgraph,
         dynamic=keys.dynamo_use_dynamic,
     )
+
+
+def note_tf32(reading: Reading, who: str) -> None:
+    if torch.backends.cuda.matmul.fp32_precision != "tf32":
+        reading.notices.append(
+            f"{who} turns TF32 on for CUDA, and a plan does not. For its speed and its rounding, call "
+            'torch.set_float32_matmul_precision("high").'
+        )
 
 
 def _turns_tf32_on(reading: Reading) -> bool:

@@ -1,20 +1,29 @@
 """From a configuration and a system's name to a checked plan."""
 
 import os
+import re
 import warnings
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from compile_explorer.errors import BackendError, ExplorerWarning, PlanError, RecipeError, did_you_mean
-from compile_explorer.files import read_bytes, read_json
+from compile_explorer.files import parse_json, parse_toml, read_bytes
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
-from compile_explorer.recipes import accelerate, hyper_parallel, longlive, ml_starter, nemo
+from compile_explorer.recipes import (
+    accelerate,
+    hyper_parallel,
+    longlive,
+    ml_starter,
+    nemo,
+    torchtitan,
+    torchtune,
+    trainer,
+)
 from compile_explorer.recipes.sections import Reading
-from compile_explorer.recipes.yaml_text import MAX_BYTES, parse_yaml
+from compile_explorer.recipes.yaml_text import MAX_BYTES, parse_yaml, require_small
 from compile_explorer.runtime.apply import check_wrappers
 from compile_explorer.runtime.backends import check_settings, default_device
 from compile_explorer.structure.tree import ModuleTree, as_tree
@@ -25,73 +34,63 @@ _READERS: dict[str, Callable[[Reading], Plan]] = {
     "ml-starter": ml_starter.read,
     "hyper-parallel": hyper_parallel.read,
     "longlive": longlive.read,
+    "trainer": trainer.read,
+    "torchtitan": torchtitan.read,
+    "torchtune": torchtune.read,
 }
 SYSTEMS = tuple(_READERS)
+
+# After any comments: a table's header on a line of its own, or `key =`.
+_STARTS_AS_TOML = re.compile(
+    rb"(\xef\xbb\xbf)?(?:\s++|#[^\r\n]*+)*+(\[\[? *[\w.-]+ *\]\]?[ \t]*([#\r\n]|\Z)|[\w.-]+[ \t]*=)"
+)
+
+
+class Toml(dict[str, Any]):
+    """Data from TOML, which only one of the systems uses."""
 
 
 def load(config: Any, system: str = "nemo", model: nn.Module | ModuleTree | None = None) -> Plan:
     """The plan that compiles what `system` means to compile with `config`.
 
-    `config` is a mapping, an object, or the path of a YAML or JSON file, and may be a whole training
-    configuration. With `model`, the plan is checked against it at once.
+    `config` is a mapping, an object, or the path of a YAML, JSON or TOML file, and may be a whole
+    training configuration. With `model`, the plan is checked against it at once.
     """
     return _read(as_data(config), system, model)
 
 
 def loads(text: str, system: str = "nemo", model: nn.Module | ModuleTree | None = None) -> Plan:
-    """Like `load`, for YAML or JSON text."""
+    """Like `load`, for YAML, JSON or TOML text."""
     if not isinstance(text, str):
         raise RecipeError(f"loads takes text, but got a {type(text).__name__}. Use ce.recipes.load.")
-    return _read(parse_yaml(text, "The text"), system, model)
+    return _read(parse(text.encode(errors="surrogatepass"), "The text"), system, model)
 
 
 def as_data(config: Any) -> Any:
     """The content of the file, if `config` is a path."""
     if not isinstance(config, str | os.PathLike):
         return config
-    if Path(config).suffix.lower() == ".json":
-        return read_json(config, max_bytes=MAX_BYTES)
-    return parse_yaml(read_bytes(config, max_bytes=MAX_BYTES), str(config))
+    return parse(read_bytes(config, max_bytes=MAX_BYTES), str(config))
 
 
-def system_of(config: Any, tree: ModuleTree, named: str | None = None) -> str:
-    """The one system whose compile section `config` holds; with `named`, that system or an error."""
-    names = SYSTEMS if named is None else [_known(named)]
-    if config is None or (isinstance(config, Mapping | list) and not config):
-        raise RecipeError("This configuration holds no keys, so it has no compile section.")
-    compiling: list[str] = []
-    switched_off: list[str] = []
-    problems, lacks = [], []
-    for name in names:
-        try:
-            reading = Reading(name, config, tree)
-            plan = _plan_of(reading)
-        except RecipeError as error:
-            problems.append(str(error))
-            continue
-        if reading.lacks:
-            lacks.append(f"no {reading.lacks[0]} ({name})")
-        else:
-            (switched_off if plan == Plan() else compiling).append(name)
-    # A mistyped section outweighs another system's key that happens to be false.
-    fitting = compiling or ([] if problems else switched_off)
-    if len(fitting) > 1:
-        raise RecipeError(f"This configuration fits several systems: {', '.join(fitting)}. Name yours.")
-    if fitting:
-        return fitting[0]
-    if len(problems) > 1:
-        raise RecipeError("\n".join(["None of the systems can read this configuration.", *problems]))
-    raise RecipeError(problems[0] if problems else f"This configuration has {', '.join(lacks)}.")
+def parse(content: bytes, name: str) -> Any:
+    """By the end of `name`. Without one that tells, TOML is known by its first line."""
+    require_small(content, name)
+    if name.lower().endswith(".json"):
+        return parse_json(content, name)
+    if name.lower().endswith(".toml") or _STARTS_AS_TOML.match(content):
+        return Toml(parse_toml(content, name))
+    return parse_yaml(content, name)
 
 
-def _known(system: str) -> str:
+def known_system(system: str) -> str:
     name = str(system).strip().lower().replace("_", "-")
     if name not in _READERS:
         raise RecipeError(f"There is no system {system!r}. {did_you_mean(name, SYSTEMS)}")
     return name
 
 
-def _plan_of(reading: Reading) -> Plan:
+def plan_of(reading: Reading) -> Plan:
     try:
         return _READERS[reading.system](reading)
     except PlanError as error:
@@ -99,9 +98,9 @@ def _plan_of(reading: Reading) -> Plan:
 
 
 def _read(config: Any, system: str, model: nn.Module | ModuleTree | None) -> Plan:
-    name = _known(system)
+    name = known_system(system)
     reading = Reading(name, config, None if model is None else as_tree(model))
-    plan = _plan_of(reading)
+    plan = plan_of(reading)
     if reading.tree is not None:
         check_wrappers(reading.tree.root.module, resolve(reading.tree, plan))
     try:
@@ -111,7 +110,9 @@ def _read(config: Any, system: str, model: nn.Module | ModuleTree | None) -> Pla
             raise
         # The plan may be meant for another machine, or for a backend that is registered later.
         reading.notices.append(f"This plan cannot be applied here as it stands. {error}")
-    for notice in (*reading.notices, *(f"The compile section is missing. {m}" for m in reading.near_misses)):
+    # A near miss is told with the section that is missing, or else alone.
+    is_told = reading.lacks and plan == Plan()
+    for notice in (*reading.notices, *(miss.notice for miss in reading.near_misses if not is_told)):
         warnings.warn(f"{name}: {notice}", ExplorerWarning, stacklevel=3)
     return plan
 

@@ -21,8 +21,8 @@ def read(reading: Reading) -> Plan:
     section = reading.named("compiler", _Compiler.model_fields)
     entries = reading.entries(section, _Compiler.model_fields) if section else {}
     keys = reading.validate(_Compiler, reading.environment(_Compiler, _VARIABLES, entries) | entries)
-    if section is None and not (keys.model or keys.func):
-        reading.note_missing("'compiler' section")
+    if section is None:
+        reading.note_missing("'compiler' section", is_eager=not (keys.model or keys.func))
     shared = {"backend": keys.backend, "fullgraph": keys.fullgraph, "dynamic": keys.dynamic}
     plan = Plan()
     if keys.model:

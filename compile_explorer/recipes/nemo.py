@@ -8,7 +8,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.recipes import nemo_automodel
 from compile_explorer.recipes.entries import entry, is_list, keys_of
 from compile_explorer.recipes.nemo_selectors import translate
-from compile_explorer.recipes.sections import Backend, Count, Keys, Options, Reading, Section
+from compile_explorer.recipes.sections import Backend, Count, Keys, Options, Reading, Section, levels
 
 
 class _Selected(Keys):
@@ -56,11 +56,13 @@ _SECTION_NAMES = ("jit", "jit_config")
 
 def read(reading: Reading) -> Plan:
     sections = _sections(reading)
-    if not sections and (automodel := nemo_automodel.find(reading)):
-        return nemo_automodel.read(reading, automodel)
+    if not sections and (automodel := nemo_automodel.read(reading)) is not None:
+        return automodel
     if sections is None:
         reading.note_misspelt([nemo_automodel.SECTION, *_SECTION_NAMES])
-        reading.note_missing("'compile' section, nor one with 'module_selector' or NeMo's '_target_'")
+        reading.note_missing(
+            "'compile' section or 'enable_compile', nor one with 'module_selector' or NeMo's '_target_'"
+        )
     plan = Plan()
     for section in sections or ():
         keys = _read_form(reading, section)
@@ -81,7 +83,7 @@ def _sections(reading: Reading) -> list[Section] | None:
     if reading.config is None:
         return []
     is_switched_off = False
-    for level in reading.levels([*_KNOWN, *_SECTION_NAMES]):
+    for level in levels(reading.config, [*_KNOWN, *_SECTION_NAMES]):
         found = [s for s in level if _is_marked(s.value) or (s.location and s.location[-1] in _SECTION_NAMES)]
         for section in found:
             reading.note_unindented(section, _KNOWN)

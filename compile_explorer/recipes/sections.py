@@ -13,7 +13,7 @@ from compile_explorer.errors import RecipeError, did_you_mean
 from compile_explorer.files import unquoted_boolean
 from compile_explorer.recipes.entries import Location, brief, entry, is_list, is_record, keys_of
 from compile_explorer.recipes.interpolation import Interpolator
-from compile_explorer.recipes.near_misses import HOLD_MAPPINGS, could_be_ours, misspelt
+from compile_explorer.recipes.near_misses import HOLD_MAPPINGS, NearMiss, could_be_ours, misspelt
 from compile_explorer.structure.tree import ModuleTree
 
 _NOTHING = ("", "none", "null")
@@ -51,6 +51,22 @@ class Section:
     parent: Any = None
 
 
+def levels(config: Any, wanted: Iterable[str]) -> Iterator[list[Section]]:
+    """Every value of a configuration, one level of nesting at a time."""
+    level, seen = [Section((), config)], {}
+    while level:
+        yield level
+        parents, level = level, []
+        for parent in parents:
+            if id(parent.value) not in seen:
+                seen[id(parent.value)] = parent.value  # Kept alive, so that no id is used twice.
+                for key in keys_of(parent.value, wanted):
+                    # OmegaConf raises on what it cannot resolve, which is no concern outside the section.
+                    with suppress(ValueError):
+                        held = entry(parent.value, key)
+                        level.append(Section((*parent.location, str(key)), held, parent.value))
+
+
 @dataclass(frozen=True)
 class Reading:
     """One configuration on its way to a plan."""
@@ -58,18 +74,19 @@ class Reading:
     system: str
     config: Any
     tree: ModuleTree | None
+    is_whole: bool = False
+    """Whether the configuration is known to be more than a compile section."""
     notices: list[str] = field(default_factory=list)
     lacks: list[str] = field(default_factory=list)
     """What a configuration of this system would have."""
-    near_misses: list[str] = field(default_factory=list)
-    """Told with the section that is missing, or else alone."""
+    near_misses: list[NearMiss] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         is_data = is_record(self.config) or (is_list(self.config) and self.system == "nemo")
         if self.config is not None and not is_data:
             raise self.error(
                 f"Expected keys and values, but got {brief(self.config)}. "
-                "Pass a mapping, an object with those attributes, or a YAML or JSON file."
+                "Pass a mapping, an object with those attributes, or a YAML, JSON or TOML file."
             )
 
     def error(self, problem: str) -> RecipeError:
@@ -77,23 +94,8 @@ class Reading:
             problem = f"{problem[: _LONGEST_MESSAGE // 2]} … {problem[-_LONGEST_MESSAGE // 2 :]}"
         return RecipeError(f"{self.system}: {problem}")
 
-    def levels(self, wanted: Iterable[str]) -> Iterator[list[Section]]:
-        """Every value of the configuration, one level of nesting at a time."""
-        level, seen = [Section((), self.config)], {}
-        while level:
-            yield level
-            parents, level = level, []
-            for parent in parents:
-                if id(parent.value) not in seen:
-                    seen[id(parent.value)] = parent.value  # Kept alive, so that no id is used twice.
-                    for key in keys_of(parent.value, wanted):
-                        # OmegaConf raises on what it cannot resolve, which is no concern outside the section.
-                        with suppress(ValueError):
-                            held = entry(parent.value, key)
-                            level.append(Section((*parent.location, str(key)), held, parent.value))
-
     def outermost(self, is_it: Callable[[Section], bool], wanted: Iterable[str]) -> Section | None:
-        for level in self.levels(wanted):
+        for level in levels(self.config, wanted):
             found = list(filter(is_it, level))
             if len(found) > 1:
                 places = ", ".join(".".join(section.location) for section in found[:5])
@@ -113,15 +115,14 @@ class Reading:
             self.note_misspelt([name])
         return found
 
-    def note_misspelt(self, names: Sequence[str]) -> None:
-        """For a configuration that has none of these keys."""
-        sections = (section for level in self.levels(()) for section in level if section.location)
-        for section in sections:
-            if name := misspelt(section.location[-1], names):
-                self.near_misses.append(
-                    f"It has {'.'.join(section.location)!r:.200}. Is that meant to be {name!r}?"
-                )
-                return
+    def note_misspelt(self, names: Sequence[str], within: Section | None = None) -> None:
+        """For a configuration, or a part `within` it, that has none of these keys."""
+        top = within or Section((), self.config)
+        left = list(names)
+        for section in (section for level in levels(top.value, ()) for section in level if section.location):
+            if name := misspelt(section.location[-1], left):
+                self.near_misses.append(NearMiss((*top.location, *section.location), name))
+                left.remove(name)
 
     def note_unindented(self, section: Section, known: Iterable[str]) -> None:
         if not isinstance(section.parent, Mapping):
@@ -137,6 +138,8 @@ class Reading:
 
     def is_bare_section(self, known: Iterable[str]) -> bool:
         """Tells a section, even one with mistyped keys, from a whole configuration that has none."""
+        if self.is_whole:
+            return False
         known, keys = list(known), keys_of(self.config, known)
         nested = {k for k in keys if k not in HOLD_MAPPINGS and is_record(entry(self.config, k))}
         short = [
@@ -151,21 +154,27 @@ class Reading:
         except ValueError as error:
             raise self.error(f"Cannot read {'.'.join(section.location)!r}: {error}.") from None
 
+    def value(self, section: Section, key: str) -> Any:
+        """One entry of the section as plain data; None if it has none."""
+        if key not in keys_of(section.value, [key]):
+            return None
+        return self._entry(section.location, section.value, key)
+
     def entries(self, section: Section, known: Iterable[str], prefix: str = "") -> dict[str, Any]:
         """The section's entries as plain data; with `prefix`, only those that start with it."""
         value = section.value if is_record(section.value) else self.plain(section)
         if value is not None and not is_record(value):
             where = ".".join(section.location)
             raise self.error(f"{where!r} must hold keys and values, but is {brief(value)}.")
-        entries = {}
-        for key in keys_of(value, known):
-            if str(key).startswith(prefix):
-                try:
-                    held = value[key] if isinstance(value, Mapping) else entry(value, key)
-                except Exception as error:  # OmegaConf has several kinds, with no public base class.
-                    raise self.error(f"Cannot read {key!r}: {error}") from error
-                entries[str(key)] = self.plain(Section((*section.location, str(key)), held))
-        return entries
+        keys = (key for key in keys_of(value, known) if str(key).startswith(prefix))
+        return {str(key): self._entry(section.location, value, key) for key in keys}
+
+    def _entry(self, location: Location, record: Any, key: Any) -> Any:
+        try:
+            held = record[key] if isinstance(record, Mapping) else entry(record, key)
+        except Exception as error:  # OmegaConf has several kinds, with no public base class.
+            raise self.error(f"Cannot read {key!r}: {error}") from error
+        return self.plain(Section((*location, str(key)), held))
 
     def validate(self, keys: type[K], entries: dict[str, Any]) -> K:
         given = {}
@@ -202,10 +211,12 @@ class Reading:
                 ) from None
         return found
 
-    def note_missing(self, what: str) -> None:
+    def note_missing(self, what: str, is_eager: bool = True) -> None:
+        """The environment alone may turn compiling on."""
         self.lacks.append(what)
-        hint = self.near_misses.pop() if self.near_misses else "Is the system right?"
-        self.notices.append(f"This configuration has no {what}, so the plan is eager. {hint}")
+        if is_eager:
+            hint = " ".join(miss.question for miss in self.near_misses) or "Is the system right?"
+            self.notices.append(f"This configuration has no {what}, so the plan is eager. {hint}")
 
     def mode_for(
         self, backend: Backend, key: str, mode: str | None, default: str | None = None

@@ -64,11 +64,14 @@ _Loader.add_implicit_resolver(
 )
 
 
-def parse_yaml(content: bytes | str, name: str) -> Any:
+def require_small(content: bytes | str, name: str) -> None:
     if len(content) > MAX_BYTES:
         raise FileError(
             f"{name} is larger than the limit of {MAX_BYTES:,} bytes. Keep the compile section only."
         )
+
+
+def parse_yaml(content: bytes | str, name: str) -> Any:
     try:
         _check_limits(content, name)
         documents = [document for document in yaml.load_all(content, _Loader) if document is not None]

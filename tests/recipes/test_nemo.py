@@ -220,7 +220,9 @@ def test_automodel_compiles_the_whole_model_with_static_shapes(llama, recorder):
             llama(tokens(length), use_cache=False)
     assert plan.rules[0].settings.dynamic is False
     assert [(path, status.graphs_built) for path, status in applied.status().items()] == [("", 2)]
-    assert ce.recipes.loads(AUTOMODEL) == ce.Plan.full(dynamic=False, recompile_limit=256)
+    assert ce.recipes.loads(AUTOMODEL) == ce.Plan.full(
+        dynamic=False, recompile_limit=256, dynamo={"capture_scalar_outputs": True}
+    )
     assert ce.recipes.load({"enabled": True}) == ce.recipes.loads(AUTOMODEL)
 
 
@@ -232,3 +234,31 @@ def test_automodel_is_off_unless_enabled_and_refuses_what_it_does_not_know():
         ce.recipes.loads(AUTOMODEL.replace("fullgraph", "fulgraph"))
     with pytest.raises(RecipeError, match="'options' cannot go with"):
         ce.recipes.loads(AUTOMODEL.replace("default", "max-autotune") + "  options: {cpp_wrapper: true}")
+
+
+@pytest.mark.parametrize("section", ["distributed", "fsdp"])
+def test_automodels_enable_compile_compiles_each_layer_with_torchs_defaults(llama, section):
+    plan = load({section: {"tp_size": "${nowhere}", "enable_compile": True}}, llama)
+    assert plan == ce.Plan().compile("@layers")
+    assert list(resolve(llama, plan)) == [f"model.layers.{index}" for index in range(3)]
+    assert load({section: {"enable_compile": False}}) == ce.Plan()
+
+
+def test_automodels_two_ways_to_compile_depend_on_the_strategy():
+    whole = ce.recipes.loads(AUTOMODEL)
+    assert ce.recipes.loads(AUTOMODEL + "distributed: {strategy: ddp}") == whole
+    with pytest.warns(ce.ExplorerWarning, match="With FSDP2, Automodel 0.7 skips that section"):
+        assert ce.recipes.loads(AUTOMODEL + "distributed: {strategy: fsdp2}") == whole
+    with pytest.warns(ce.ExplorerWarning, match="'compile' section is not used"):
+        assert ce.recipes.loads(AUTOMODEL + "distributed: {enable_compile: true}") == ce.Plan().compile(
+            "@layers"
+        )
+    with pytest.raises(RecipeError, match="only with the strategy 'fsdp2', not 'ddp'"):
+        load({"distributed": {"strategy": "ddp", "enable_compile": True}})
+
+
+def test_automodels_asynchronous_tensor_parallelism_compiles_the_layers_too():
+    keys = {"enable_compile": False, "enable_async_tensor_parallel": True}
+    assert load({"distributed": keys | {"tp_size": 1}}) == ce.Plan()
+    with pytest.warns(ce.ExplorerWarning, match="does not shard"):
+        assert load({"distributed": keys | {"tp_size": 2}}) == ce.Plan().compile("@layers")

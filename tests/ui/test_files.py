@@ -17,7 +17,10 @@ CONFIGURATIONS = {
     "nemo": "trainer: {max_steps: 5}\ncompile_config:\n  module_selector: lm_head\n",
     "ml-starter": "model: {name: llama}\ncompiler: {model: true, backend: aot_eager}\n",
     "hyper-parallel": "train:\n  compile: {backend: aot_eager}\n",
-    "longlive": "lr: 1e-3\ntorch_compile: true\ntorch_compile_backend: aot_eager\n",
+    "longlive": "num_output_frames: 8\ntorch_compile: true\ntorch_compile_backend: aot_eager\n",
+    "trainer": "output_dir: out\ntorch_compile: true\ntorch_compile_backend: aot_eager\n",
+    "torchtitan": '[compile]\nenable = true\nbackend = "aot_eager"\n',
+    "torchtune": "model: {_component_: torchtune.models.qwen2}\ncompile: True\n",
 }
 
 
@@ -80,6 +83,8 @@ def test_an_upload_gives_what_its_file_and_its_text_give(explore, name, content,
         (b" \n", "", "There is nothing in mine.yaml"),
         (b"jit: false\ndynamo_config: {dynamo_backnd: eager}", "", "Nearest: 'dynamo_backend'"),
         (ACCELERATE.encode() + b"torch_compile: true", "", "several systems: accelerate, longlive"),
+        (b"jit: false\ndynamo_confg: {dynamo_backend: eager}", "", "It has 'dynamo_confg'"),
+        (b"[complie]\nenable = true", "torchtitan", "It has 'complie'"),
         (ACCELERATE.encode("latin-1"), "", "Save it as UTF-8"),
         (b"just some words", "", "Expected keys and values"),
         (b'{"format": "compile_explorer.result", "version": 1}', "", "It is no plan"),

@@ -9,7 +9,8 @@ from compile_explorer.files import FilePath, parse_json, read_bytes
 from compile_explorer.plans import file_format
 from compile_explorer.plans.plan import Plan
 from compile_explorer.recipes import loading
-from compile_explorer.recipes.yaml_text import MAX_BYTES, parse_yaml
+from compile_explorer.recipes.detection import is_own_file, system_of
+from compile_explorer.recipes.yaml_text import MAX_BYTES
 from compile_explorer.results import wording
 from compile_explorer.ui.control.editor import Editor
 from compile_explorer.ui.control.store import Store, action
@@ -47,9 +48,8 @@ class Importer:
     def _load(self, content: bytes, name: str, system: str | None) -> None:
         if not content.strip():
             raise FileError(f"There is nothing in {name}.")
-        is_json = name.lower().endswith(".json") or _STARTS_AS_JSON.match(content)
-        data = parse_json(content, name) if is_json else parse_yaml(content, name)
-        if not (isinstance(data, dict) and str(data.get("format")).lower().startswith("compile_explorer.")):
+        data = parse_json(content, name) if _STARTS_AS_JSON.match(content) else loading.parse(content, name)
+        if not is_own_file(data):
             self._load_recipe(data, name, system)
             return
         try:
@@ -60,12 +60,12 @@ class Importer:
 
     def _load_recipe(self, data: Any, name: str, system: str | None) -> list[Warning]:
         tree = self.store.outline.tree
-        try:
-            system = loading.system_of(data, tree, system)
-        except RecipeError as error:
-            raise RecipeError(f"Cannot load {name}, so your plan stays. {error}") from None
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ExplorerWarning)
+            try:
+                system = system_of(data, tree, system)
+            except RecipeError as error:
+                raise RecipeError(f"Cannot load {name}, so your plan stays. {error}") from None
             plan = loading.load(data, system, tree)
         found = [warning.message for warning in caught if isinstance(warning.message, Warning)]
         self._adopt(plan, f"{name} as {system} reads it", *map(str, found))

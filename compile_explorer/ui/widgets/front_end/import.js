@@ -1,7 +1,7 @@
 // Three ways to hand over a configuration or a plan: pasted, uploaded, or by its path.
 
 export default linked((link, el) => {
-  add(el, "p", "ce-soft", { text: "Start from a saved plan, or from another system's YAML or JSON. A whole training configuration will do." });
+  add(el, "p", "ce-soft", { text: "Start from a saved plan, or from another system's YAML, JSON or TOML. A whole training configuration will do." });
   const text = add(el, "textarea", "", { rows: 6, spellcheck: false, placeholder: "Paste it here", "aria-label": "Configuration" });
   const line = add(el, "div", "ce-path");
   const paste = add(line, "button", "jupyter-button", { text: "Load text" });
