@@ -10,10 +10,13 @@ from typing import Any
 
 from torch import nn
 
-from compile_explorer.errors import ExplorerError, ModelError, PlanError, WorkloadError
+from compile_explorer.errors import ExplorerError, ModelError, PlanError, RecipeError, WorkloadError
+from compile_explorer.files import read_json
 from compile_explorer.plans.plan import Plan, named_plan
 from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.settings import Settings
+from compile_explorer.recipes import loading
+from compile_explorer.recipes.detection import is_own_file, system_of
 from compile_explorer.structure.pipelines import Model, Pipeline, as_module
 from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.named.libraries import missing_library
@@ -52,7 +55,7 @@ def load_workload(model: str, **options: Any) -> Workload:
 
 
 def is_plan_file(word: str) -> bool:
-    return word.lower().endswith(".json")
+    return word.lower().endswith((".json", ".yaml", ".yml", ".toml"))
 
 
 def plan_settings(
@@ -67,7 +70,7 @@ def plan_settings(
 
 
 def load_plan(word: str, settings: dict[str, Any]) -> Plan:
-    """A preset's name, a plan file, or else a selector. `OWN` is eager until `own_plan` has the model."""
+    """A preset's name, a plan file, a recipe, or else a selector. `OWN` is eager until `own_plan` has the model."""
     if word not in ("eager", OWN) and not is_plan_file(word):
         if word in PRESETS:
             return named_plan(word, Settings.of(**settings))
@@ -76,7 +79,21 @@ def load_plan(word: str, settings: dict[str, Any]) -> Plan:
         raise PlanError(
             f"--plan {word} has its own settings, so leave out --backend and --mode, --dynamic and --fullgraph."
         )
-    return Plan() if word in ("eager", OWN) else Plan.load(word)
+    return Plan() if word in ("eager", OWN) else _plan_in_file(word)
+
+
+def _plan_in_file(word: str) -> Plan:
+    """A saved plan, or another system's configuration. `trainer:args.yaml` names the system."""
+    prefix, _, rest = word.partition(":")
+    system, path = (prefix, rest) if prefix in loading.SYSTEMS else (None, word)
+    data = read_json(path) if path.lower().endswith(".json") else loading.as_data(path)
+    if isinstance(data, dict) and ("rules" in data or is_own_file(data)):
+        return Plan.load(path)
+    try:
+        return loading.load(data, system_of(data, None, system))
+    except RecipeError as error:
+        hint = "" if system else f"\nTo name the system, write --plan SYSTEM:{path}."
+        raise RecipeError(f"Cannot load {path}. {error}{hint}") from None
 
 
 def own_plan(workload: Workload) -> Plan:

@@ -7,7 +7,7 @@ import typer
 
 from compile_explorer.plans.presets import PRESETS
 
-PLAN_HELP = f"{', '.join(PRESETS)}, a plan file (.json), @own for what the model has compiled, or a selector."
+PLAN_HELP = f"{', '.join(PRESETS)}, a plan file (.json), a recipe, @own for what the model has compiled, or a selector."
 
 
 class StepKind(StrEnum):
