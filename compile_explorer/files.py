@@ -101,9 +101,13 @@ def parse_toml(content: bytes, path: FilePath) -> dict[str, Any]:
     try:
         data = tomllib.loads(text)
     except ValueError as error:
+        # Through `repr`, the line shows a no-break space. Only the message holds its number before Python 3.14.
+        at = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        line = text.split("\n")[int(at[1]) - 1].rstrip("\r") if at else text.rpartition("\n")[2]
+        shown = f" in {line!r:.60}" if isinstance(error, tomllib.TOMLDecodeError) else ""
         raise FileError(
-            f"{path} is not valid TOML: {error!s:.200}. Write true and false in lower case, and text in "
-            "straight quotes."
+            f"{path} is not valid TOML: {error!s:.200}{shown}. Write true and false in lower case, and text "
+            "in straight quotes."
         ) from None
     except RecursionError:
         raise too_deep(path) from None

@@ -114,6 +114,7 @@ def test_toml_as_windows_saves_it(tmp_path, encoding):
     [
         (JOB.replace("true", "True").encode(), "line 12.*lower case"),
         ((JOB + "enable = false").encode(), "not valid TOML: Cannot overwrite"),
+        (JOB.replace("= true", "=\xa0true").encode(), r"in 'enable =\\xa0true'"),
         (JOB.encode("cp1252"), "not UTF-8"),
         (b"a = " + b"[" * 100_000, "limit of 64 levels"),
         (b"a = " + b"[" * 65 + b"]" * 65, "limit of 64 levels"),
