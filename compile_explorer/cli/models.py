@@ -86,9 +86,10 @@ def _plan_in_file(word: str) -> Plan:
     """A saved plan, or another system's configuration. `trainer:args.yaml` names the system."""
     prefix, _, rest = word.partition(":")
     system, path = (prefix, rest) if prefix in loading.SYSTEMS else (None, word)
-    data = read_json(path) if path.lower().endswith(".json") else loading.as_data(path)
-    if isinstance(data, dict) and ("rules" in data or is_own_file(data)):
+    saved = read_json(path) if path.lower().endswith(".json") else None
+    if isinstance(saved, dict) and ("rules" in saved or is_own_file(saved)):
         return Plan.load(path)
+    data = loading.as_data(path)
     try:
         return loading.load(data, system_of(data, None, system))
     except RecipeError as error:
