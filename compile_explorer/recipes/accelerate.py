@@ -38,7 +38,7 @@ _SPELLINGS = {
 def read(reading: Reading) -> Plan:
     in_file = _entries(reading)
     keys = with_environment(reading, in_file or {})
-    plan = plan_for(reading, keys, "dynamo_mode")
+    plan = plan_for(reading, keys, "dynamo_mode", _uses_fsdp2(reading))
     if in_file is None:
         reading.note_missing("'dynamo_config' section", is_eager=not plan.rules)
     elif in_file and "dynamo_backend" not in keys.model_fields_set:
@@ -55,10 +55,11 @@ def with_environment(reading: Reading, given: dict[str, Any]) -> _Dynamo:
     return reading.validate(_Dynamo, entries)
 
 
-def plan_for(reading: Reading, keys: _Dynamo, mode_key: str) -> Plan:
+def plan_for(reading: Reading, keys: _Dynamo, mode_key: str, uses_fsdp2: bool = False) -> Plan:
     backend = keys.dynamo_backend.lower()
     if backend in ("no", "false") or keys.dynamo_disable:
         return Plan()
+    captures_scalars = uses_fsdp2 and keys.dynamo_use_regional_compilation
     return Plan().compile(
         "@repeated, @rest" if keys.dynamo_use_regional_compilation else "@root",
         backend=backend,
@@ -66,6 +67,7 @@ def plan_for(reading: Reading, keys: _Dynamo, mode_key: str) -> Plan:
         options=keys.dynamo_options,
         fullgraph=keys.dynamo_use_fullgraph,
         dynamic=keys.dynamo_use_dynamic,
+        dynamo={"capture_scalar_outputs": True} if captures_scalars else None,
     )
 
 
@@ -75,6 +77,13 @@ def note_tf32(reading: Reading, who: str) -> None:
             f"{who} turns TF32 on for CUDA, and a plan does not. For its speed and its rounding, call "
             'torch.set_float32_matmul_precision("high").'
         )
+
+
+def _uses_fsdp2(reading: Reading) -> bool:
+    if str(reading.value(Section((), reading.config), "distributed_type")).upper() != "FSDP":
+        return False
+    fsdp = reading.outermost(lambda section: section.location == ("fsdp_config",), ["fsdp_config"])
+    return fsdp is not None and str(reading.value(fsdp, "fsdp_version")) == "2"
 
 
 def _turns_tf32_on(reading: Reading) -> bool:

@@ -217,3 +217,13 @@ def test_tf32_that_accelerate_would_turn_on_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with pytest.warns(ce.ExplorerWarning, match="turns TF32 on"):
         load(section)
+
+
+@pytest.mark.parametrize(("version", "dynamo"), [(1, None), (2, {"capture_scalar_outputs": True})])
+def test_regional_compilation_under_fsdp2_captures_scalars(version, dynamo):
+    config = {
+        "distributed_type": "FSDP",
+        "fsdp_config": {"fsdp_version": version},
+        "dynamo_config": {"dynamo_backend": "eager", "dynamo_use_regional_compilation": True},
+    }
+    assert ce.recipes.load(config, "accelerate").rules[0].settings.dynamo == dynamo
