@@ -29,6 +29,7 @@ from compile_explorer.protocol.patches import Patch, in_force
 from compile_explorer.protocol.reach import ids_of_library_globals, imported_by, is_never_copied
 from compile_explorer.protocol.user_code import (
     attributes_named_in,
+    computes_global_names,
     enclosed_by,
     functions_in,
     globals_read_by_computed_name,
@@ -153,6 +154,7 @@ class _Search:
     def add_pickled(self, value: Any, name: str) -> None:
         for code in self._code_in(value, name):
             self._add_code(code)
+            self._add_all_variables(code)  # As in `getattr(self.settings, name)`.
 
     def finish(self) -> list[str]:
         """Gives the operators that the code names."""
@@ -183,8 +185,9 @@ class _Search:
             for held in (*imported_by(function), *enclosed_by(function).values()):
                 self._add_code(held)
             for held in map(function.__globals__.get, globals_read_by_computed_name(function.__code__)):
-                if isinstance(held, ModuleType) and is_users_module(held):
-                    self._names.update(vars(held))
+                self._add_all_variables(held)
+            if computes_global_names(function.__code__):
+                self._add_all_variables(sys.modules.get(home_of(function)))
         for name, value in globals_used_by(function).items():
             self._add_global(home_of(function), name, value)
             self._names.update(["ops"] if value is torch.ops else [])
@@ -194,6 +197,11 @@ class _Search:
             if isinstance(value, type) and is_users(value):  # The step may make an instance.
                 for constructor in functions_in(value.__init__):  # type: ignore[misc]
                     self._add_code(constructor)
+
+    def _add_all_variables(self, module: Any) -> None:
+        if isinstance(module, ModuleType) and is_users_module(module) and home_of(module) != "__main__":
+            self._add_code(module)
+            self._names.update(vars(module))
 
     def _add_global(self, home: str, name: str, value: Any) -> None:
         module = sys.modules.get(home)

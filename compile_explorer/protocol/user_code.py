@@ -89,6 +89,12 @@ def globals_read_by_computed_name(code: CodeType) -> tuple[str, ...]:
     return (*own, *(name for part in nested for name in globals_read_by_computed_name(part)))
 
 
+def computes_global_names(code: CodeType) -> bool:
+    named = names_in(code, "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD")
+    is_called = not {"globals", "eval", "exec"}.isdisjoint(names_in(code, "LOAD_GLOBAL"))
+    return is_called or {"__name__", "modules"} <= set(named)
+
+
 def strings_in(code: CodeType) -> tuple[str, ...]:
     return tuple(value for value in names_in(code, "LOAD_CONST") if isinstance(value, str))
 

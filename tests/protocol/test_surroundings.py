@@ -202,6 +202,19 @@ def test_a_modules_variable_that_is_read_by_a_computed_name_holds_in_the_worker(
     assert in_worker(session, stepped) == (False, 2)
 
 
+@pytest.mark.parametrize("read", ["globals()[n]", "eval(n)", "getattr(sys.modules[__name__], n)"])
+def test_also_a_variable_of_the_functions_own_module(session, imported, read):
+    own = imported(f"import sys\nSCALE = 1\ndef step(model, x): n = 'scale'.upper(); return {read}")
+    own.SCALE, session.workload = 2, stack_workload(step=own.step)
+    assert in_worker(session, stepped) == (False, 2)
+
+
+def test_also_a_variable_of_a_module_that_the_model_holds(session, imported):
+    settings, session.workload = imported("SCALE = 1"), stack_workload()
+    settings.SCALE, session.workload.model.settings = 2, settings
+    assert in_worker(session, lambda subject: subject.model.settings.SCALE) == (False, 2)
+
+
 def test_an_object_of_a_helper_module_that_cannot_be_sent_is_named(session, imported):
     settings, events = imported(SETTINGS), []
     settings.plain.scale, settings.plain.lock = 2, settings.lock
