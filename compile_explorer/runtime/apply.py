@@ -42,6 +42,7 @@ from compile_explorer.structure.entrances import entered_parts
 from compile_explorer.structure.pipelines import Model, as_given, as_module
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.torch_private import support
+from compile_explorer.torch_private.autograd import activation_hooks
 from compile_explorer.torch_private.modules import without_lasting_marks
 
 if TYPE_CHECKING:
@@ -234,6 +235,8 @@ class Applied:
             )
             warnings.warn(message, ExplorerWarning, stacklevel=4)
         self._cleanup.enter_context(without_lasting_marks(modules))
+        if modules:
+            self._cleanup.enter_context(activation_hooks.wrapped())
         for runner, module in runners.items():
             handler: RegionRunner | StepHandler = runner
             if self._marks.is_needed and module in self._entered:

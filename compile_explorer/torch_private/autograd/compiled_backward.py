@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from compile_explorer.torch_private import support
-from compile_explorer.torch_private.autograd import edges
+from compile_explorer.torch_private.autograd import edges, inner_outputs
 from compile_explorer.torch_private.autograd.missing_gradients import (
     Gradients,
     Hooks,
@@ -84,7 +84,8 @@ class CompiledBackward:
                 self._layout = layout
         if layout and (node := layout.node_of(outputs, inputs, made)) is not None:
             hooks = [(weakref.ref(inputs[at]), tensor_hooks(inputs[at])) for at in layout.activations]
-            node.register_hook(partial(_after_backward, layout.missing, saved, hooks))
+            inner = inner_outputs.watched(layout.inner, outputs) if layout.inner else []
+            node.register_hook(partial(_after_backward, layout.missing, saved, hooks, inner))
             if saved and saved.is_needed:
                 saved.after_call(node, outputs, inputs)
         return outputs
@@ -112,10 +113,19 @@ class _Layout:
         )
         self._kind = type(node)
         reached: dict[int, frozenset[int]] = defaultdict(frozenset)
+        self.inner: list[inner_outputs.InnerOutput] = []
         # A backend that splits the graph leaves several nodes, of which `reach` says nothing.
         if reach and all(other is node for _, (other, _) in found):
             for position, (_, number) in found:
-                reached[number] |= reach[position]
+                reached[number] |= reach.inputs[position]
+            numbers = {position: number for position, (_, number) in found}
+            for position, dependents in reach.dependents.items():
+                if position in numbers and outputs[position].grad_fn is node:
+                    others = frozenset(numbers[at] for at in dependents if at in numbers) - {
+                        numbers[position]
+                    }
+                    source = reach.sources[position]
+                    self.inner.append(inner_outputs.InnerOutput(position, numbers[position], others, source))
         inputs_of: dict[edges.Edge | None, frozenset[int]] = defaultdict(frozenset)
         for position, edge in enumerate(before):
             inputs_of[edge] |= {position}
@@ -139,9 +149,12 @@ def _after_backward(
     missing: MissingGradients,
     saved: SavedTensors | None,
     hooks: list[tuple["weakref.ref[Tensor]", Hooks | None]],
+    inner: inner_outputs.Watched,
     outgoing: Gradients,
     incoming: Gradients,
 ) -> Gradients | None:
+    if inner:
+        inner_outputs.refuse_partial_gradients(inner, incoming)
     if saved:
         saved.saw_backward()
     # A hook may have been put on since the forward, and outlives its tensor.

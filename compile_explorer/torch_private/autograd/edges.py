@@ -40,10 +40,10 @@ def edges_behind(start: Iterable[Edge | None], goes_past: Callable[[Edge], bool]
 def edges_into_compiled(value: Any, made: Collection[int]) -> list[Edge]:
     """`value` may be a view or a copy of what the compiled graph gave. `made` numbers the nodes of its call."""
     edges = edges_behind(
-        [edge_of(value)], lambda edge: edge[0]._sequence_nr() in made and not _is_compiled(edge)
+        [edge_of(value)], lambda edge: edge[0]._sequence_nr() in made and not is_compiled(edge[0])
     )
-    return [edge for edge in edges if _is_compiled(edge) and edge[0]._sequence_nr() in made]
+    return [edge for edge in edges if is_compiled(edge[0]) and edge[0]._sequence_nr() in made]
 
 
-def _is_compiled(edge: Edge) -> bool:
-    return type(edge[0]).__name__ in ("CompiledFunctionBackward", "ThunderFunctionBackward")
+def is_compiled(node: Any) -> bool:
+    return type(node).__name__ in ("CompiledFunctionBackward", "ThunderFunctionBackward")

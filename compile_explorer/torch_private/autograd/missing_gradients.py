@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from compile_explorer.torch_private import compilers
+from compile_explorer.torch_private.autograd.activation_hooks import VISITED, expects_none
 from compile_explorer.torch_private.autograd.edges import Edge, edges_behind
 
 Gradients = Sequence[Tensor | None]
 Hooks = dict[int, Callable[..., Any]]
-
-_VISITED = "compile_explorer_backward"
 
 
 class MissingGradients:
@@ -71,12 +70,12 @@ def _prepare_for_none(start: Iterable[Edge]) -> None:
 
     def visit(edge: Edge) -> bool:
         node = edge[0]
-        if (last := node.metadata.get(_VISITED)) == backward:
+        if (last := node.metadata.get(VISITED)) == backward:
             return False
-        node.metadata[_VISITED] = backward
+        node.metadata[VISITED] = backward
         if isinstance(node, BackwardCFunction):
             if last is None:
-                node.register_hook(_none_from_none)
+                _skip_backward_for_none(node)
         elif isinstance(leaf := getattr(node, "variable", None), Tensor):
             _skip_for_none(tensor_hooks(leaf))
             if hooks := leaf._post_accumulate_grad_hooks:
@@ -85,6 +84,25 @@ def _prepare_for_none(start: Iterable[Edge]) -> None:
 
     for _ in edges_behind(start, visit):
         pass
+
+
+def _skip_backward_for_none(node: Any) -> None:
+    """An `autograd.Function` is given zeros for None. A reentrant checkpoint would add those to its weights."""
+    node.register_hook(_none_from_none)
+    if not node._forward_cls.__module__.startswith("torch.distributed"):
+        node.register_prehook(_choose_backward)
+
+
+def _choose_backward(incoming: Gradients) -> None:
+    node: Any = torch._C._current_autograd_node()
+    if node is None:
+        return
+    nothing = (None,) * len(node.needs_input_grad)
+    for name in ("apply", "apply_boxed"):  # The engine looks these up on the node.
+        if all(gradient is None for gradient in incoming):
+            setattr(node, name, lambda *gradients: nothing)
+        else:
+            vars(node).pop(name, None)
 
 
 def _none_from_none(outgoing: Gradients, incoming: Gradients) -> Gradients | None:
@@ -109,10 +127,9 @@ def _skip_unless_accumulated(node: Any, hooks: Hooks) -> None:
 
 
 def _skip_for_none(hooks: Hooks | None, unless_none: Callable[..., Any] = _unless_none) -> None:
-    """Until this backward ends. Torch's own hooks expect None, and FSDP needs its own to run."""
+    """Until this backward ends."""
     for key, hook in list(hooks.items()) if hooks else ():
-        module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-        if hooks and module != __name__ and not module.startswith(("torch.autograd", "torch.distributed")):
+        if hooks and not expects_none(hook):
             hooks[key] = skipping = partial(unless_none, hook)
             compilers.at_end_of_backward(partial(_put_back, hooks, key, skipping))
 

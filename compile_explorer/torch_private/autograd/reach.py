@@ -1,7 +1,10 @@
-"""Which inputs of a graph the gradient of each of its results goes to."""
+"""Which inputs and other results of a graph the gradient of each of its results goes to."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +16,15 @@ from compile_explorer.torch_private import modes
 from compile_explorer.torch_private.autograd.edges import edge_of, edges_behind, needs_gradient
 from compile_explorer.torch_private.linking import examples
 
-Reach = list[frozenset[int]]
-"""The positions of inputs: for each output, and then for each input, which has any only if the graph writes to it."""
+
+@dataclass(frozen=True)
+class Reach:
+    inputs: list[frozenset[int]]
+    """Their positions: for each output, and then for each input, which has any only if the graph writes to it."""
+    dependents: dict[int, list[int]]
+    """For each output that others are computed from, those others."""
+    sources: dict[int, str]
+    """The line that makes each such output."""
 
 
 def count_results(traced: fx.GraphModule) -> int:
@@ -43,14 +53,22 @@ def inputs_reached(traced: fx.GraphModule, inputs: Sequence[Any]) -> Reach:
         restore_modes()
     positions = {edge: position for position, edge in enumerate(before) if edge}
     written = [None if edge_of(value) == edge else value for value, edge in zip(fresh, before, strict=True)]
+    made = {edge: at for at, edge in enumerate(map(edge_of, outputs)) if edge and edge not in positions}
+    reached, dependents = [], defaultdict(list)
+    for position, value in enumerate((*outputs, *written)):
+        edges = list(edges_behind([edge_of(value)], lambda edge: edge not in positions))
+        reached.append(frozenset(positions[edge] for edge in edges if edge in positions))
+        for edge in made.keys() & edges[1:]:
+            dependents[made[edge]].append(position)
     if _writes_to_shared_storage(fresh, written):
-        return [frozenset(positions.values())] * (len(outputs) + len(fresh))
+        reached = [frozenset(positions.values())] * len(reached)
+    returned: Any = traced.graph.output_node().args[0]
+    return Reach(reached, dict(dependents), {at: _source(returned[at]) for at in dependents})
 
-    def reached(value: Any) -> frozenset[int]:
-        edges = edges_behind([edge_of(value)], lambda edge: edge not in positions)
-        return frozenset(positions[edge] for edge in edges if edge in positions)
 
-    return [reached(value) for value in (*outputs, *written)]
+def _source(node: fx.Node) -> str:
+    places = re.findall(r'File "(.*)", line (\d+)', node.stack_trace or "")
+    return ":".join(places[-1]) if places else node.name
 
 
 def _with_new_history(value: Any) -> Any:

@@ -28,5 +28,6 @@ def is_compiler_module(name: str) -> bool:
 
 
 def is_instrumentation(module: str, qualified_name: str) -> bool:
-    """Dynamo's first compile wraps parts of torch, and so does an optimizer's first instance."""
-    return module.startswith("torch._dynamo.") or qualified_name.startswith("Optimizer.profile_hook_step.")
+    """Dynamo's first compile wraps parts of torch, and so do an optimizer's first instance and a plan."""
+    wrappers = ("torch._dynamo.", "compile_explorer.torch_private.autograd.")
+    return module.startswith(wrappers) or qualified_name.startswith("Optimizer.profile_hook_step.")

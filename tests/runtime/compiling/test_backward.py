@@ -210,3 +210,80 @@ def test_a_hook_that_comes_after_the_forward_is_not_called_for_an_unused_input()
     y.register_hook(heard.append)
     used.sum().backward()
     assert heard == []
+
+
+class Encoded(Streams):
+    def __init__(self, encode):
+        super().__init__()
+        self.encode = encode
+
+    def forward(self, x, y):
+        y = self.encode(self.first, y).tanh()
+        for layer in self.layers:
+            x, y = layer(x, y)
+        y.register_hook(lambda gradient: gradient / 2)
+        return x, y
+
+
+def with_a_hook(layer, y):
+    y = layer(y)
+    y.register_hook(lambda gradient: gradient / 2)
+    return y + 1
+
+
+def in_a_reentrant_checkpoint(layer, y):
+    return checkpoint(layer, y, use_reentrant=True)
+
+
+@pytest.mark.parametrize("encode", [with_a_hook, in_a_reentrant_checkpoint])
+def test_eager_code_before_an_unused_output_runs_no_backward(encode):
+    usual = torch.Tensor.register_hook
+    model = Encoded(encode)
+    assert_eagers_gradients(model, ce.Plan.regional(backend="aot_eager"))
+    ce.applied_to(model).undo()
+    assert torch.Tensor.register_hook is usual
+
+
+def test_a_skipped_backward_runs_when_a_later_one_of_the_same_forward_reaches_it():
+    def both_in_turn(model):
+        for output in model(rows(), rows()):
+            output.sum().backward(retain_graph=True)
+        return gradients(model)
+
+    model = Streams()
+    ce.apply(model, ce.Plan.regional(backend="aot_eager"))
+    assert_close(both_in_turn(model), both_in_turn(Streams()))
+
+
+def test_a_hook_still_hears_of_an_unused_part_of_a_split():
+    heard = []
+    with ce.apply(Streams(), ce.Plan.regional(backend="aot_eager")):
+        used, unused = rows().split(4, dim=1)
+        unused.register_hook(heard.append)
+    used.sum().backward()
+    assert heard == [None]
+
+
+class WithAuxiliaryLoss(Block):
+    def forward(self, x):
+        hidden = self.linear(x)
+        return hidden, hidden.square().mean()
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.retain_grad, lambda h: h.register_hook(torch.neg)])
+def test_reading_a_gradient_that_the_graph_keeps_a_part_of_is_refused(read):
+    def step(block, weight_of_auxiliary):
+        block.zero_grad()
+        hidden, auxiliary = block(rows())
+        read(hidden)
+        (hidden.sum() + auxiliary if weight_of_auxiliary else hidden.sum()).backward()
+        return gradients(block)
+
+    block = WithAuxiliaryLoss(0)
+    eager = copy.deepcopy(block)
+    applied = ce.apply(block, ce.Plan.full(backend="aot_eager"))
+    assert_close(step(block, 0), step(eager, 0))
+    with pytest.raises(ce.ExplorerError, match=r"only a part of the gradient .*test_backward.py:\d+"):
+        step(block, 1)
+    with applied.paused():
+        assert_close(step(block, 1), step(eager, 1))

@@ -47,7 +47,12 @@ def check(program, expected, plan):
     """Raises unless the plan gives `expected`. Returns how it ran."""
     model = program.build()
     with ce.apply(model, plan) as applied:
-        actual = steps(model, program.losses)
+        try:
+            actual = steps(model, program.losses)
+        except ce.ExplorerError as error:
+            if "only a part of the gradient" not in str(error):
+                raise
+            return "refused"
     missing = [{name for name, value in each.items() if value is None} for each in (actual, expected)]
     assert missing[0] == missing[1], f"only one of the two is None: {sorted(missing[0] ^ missing[1])}"
     assert_close(actual, expected, rtol=1e-3, atol=1e-4)
