@@ -93,7 +93,8 @@ class Target:
             return
         for found in attempt.breaks:
             described = explain.describe_break(found, attempt.code)
-            self._breaks.setdefault((described.file, described.line), described)
+            place = described.file, described.line
+            self._breaks[place] = explain.merged(self._breaks.get(place, described), described)
         if attempt.error and not attempt.breaks:
             self._failure = f"Compiling failed with {explain.describe_error(attempt.error, attempt.code)}"
         if attempt.has_graph:
@@ -194,7 +195,7 @@ def function_statuses() -> dict[str, RegionStatus]:
 @never_raising
 def _on_attempt(attempt: "Attempt") -> None:
     if (target := _thread.target) is None:
-        code = attempt.code
+        code = attempt.entry or attempt.code
         function = resumed[1] if (resumed := _RESUMED.match(code.co_name)) else code.co_name
         name = f"{function}() in {Path(code.co_filename).name}"
         if name not in _functions:

@@ -22,7 +22,16 @@ VERSION = 2
 """The newest that can be read. A result that came from version 1 is written in that again."""
 MAX_BYTES = 64 * 2**20
 
-_POSITIVE = ("speedup", "step_ms", "step_p95_ms", "eager_step_ms", "eager_step_p95_ms", "eager_mean_step_ms")
+_POSITIVE = (
+    "speedup",
+    "speedup_interval.0",
+    "speedup_interval.1",
+    "step_ms",
+    "step_p95_ms",
+    "eager_step_ms",
+    "eager_step_p95_ms",
+    "eager_mean_step_ms",
+)
 _ADDED_LATER: dict[str, Any] = {"eager_mean_step_ms": None, "batches": [], "suggested_plan": None}
 """Fields that the first release did not write."""
 _NOT_NEGATIVE = ("compile_s", "warm_compile_s", "toolchain_s", "break_even_steps")
@@ -60,6 +69,9 @@ def result_to_data(result: Result) -> dict[str, Any]:
     if result.model is None and result.environment.settings is None:
         data["version"] = 1
         del data["model"], data["environment"]["settings"]
+        for status in filter(None, [*data["regions"].values(), data["loss"]]):
+            for found in status["breaks"]:
+                del found["function"], found["skipped"]
     return data
 
 

@@ -46,7 +46,7 @@ class History:
     compile_s: float = 0.0
     is_split: bool = False
     """Set for a stock layer that breaks its graph; see `Entry`."""
-    breaks: dict[GraphBreak, None] = field(default_factory=dict)
+    breaks: dict[GraphBreak, GraphBreak] = field(default_factory=dict)
     recompiles: list[Recompile] = field(default_factory=list)
     notes: dict[str, None] = field(default_factory=dict)
     cuda_graphs: Usage | None = None

@@ -60,7 +60,7 @@ class RegionRunner:
             path, settings, observers, device, identity, target is owner, self._on_compile
         )
         self.entry = entry_for(owner, variant, self._history, has_twins, self._entry_kind)
-        self._tally = Tally(self._history, self.entry.breaks)
+        self._tally = Tally(self._history, self.entry.breaks.values())
         self._shortcut: Any = None
         self._hooks_at_failure: list[int] = []
         self._why_no_shortcut = observers.why_off("shortcut")

@@ -1,6 +1,6 @@
 """What a region did. Every field records something that happened, never something that was asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 State = Literal["pending", "compiled", "reused", "partial", "no_graph", "fell_back"]
@@ -17,6 +17,10 @@ class GraphBreak:
     cause: str
     source: str = ""
     """The text of that line, where Python can find it."""
+    function: str = field(default="", compare=False)
+    """The function of that line, as in `Block.forward`."""
+    skipped: tuple[str, ...] = field(default=(), compare=False)
+    """The functions that it leaves eager, since Dynamo cannot resume in them, as in a loop."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.cause}"

@@ -90,7 +90,7 @@ class Tally:
         return "compiled" if has_built else "reused", f"{recompiled} {eager}".strip()
 
     def _breaks(self) -> tuple[GraphBreak, ...]:
-        return tuple(self._region.breaks or self._shared_breaks)
+        return tuple(self._region.breaks.values() or self._shared_breaks)
 
     def _has_built(self, graph: Graph) -> bool:
         return graph.builder() is self._region.identity()

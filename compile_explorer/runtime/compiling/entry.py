@@ -57,7 +57,7 @@ class Entry:
 
     def __init__(self, settings: Settings, has_twins: bool) -> None:
         make_tracing_safe_for_threads()
-        self.breaks: dict[GraphBreak, None] = {}
+        self.breaks: dict[GraphBreak, GraphBreak] = {}
         self.versions = Versions()
         self.shortcuts: dict[Graph, Any] = {}
         self.replays: dict[Graph, Replay] = {}
@@ -220,13 +220,13 @@ class Entry:
                 self.shortcuts[built.graph] = shortcut
 
     def _note_breaks(self, breaks: Iterable[GraphBreak], region: History) -> None:
-        """Each enclosing frame reports the same line again, with a vaguer cause."""
+        """One for each line, under its first report."""
         for found in breaks:
             same_line = (
                 known for known in self.breaks if (known.file, known.line) == (found.file, found.line)
             )
             first = next(same_line, found)
-            self.breaks[first] = region.breaks[first] = None
+            self.breaks[first] = region.breaks[first] = explain.merged(self.breaks.get(first, first), found)
 
 
 def entry_for(owner: Any, variant: str, region: History, has_twins: bool, kind: type[Entry] = Entry) -> Entry:

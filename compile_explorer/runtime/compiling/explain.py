@@ -1,10 +1,13 @@
 """Dynamo's messages, in plain words."""
 
+import ast
 import linecache
 import os
 import re
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType
 
@@ -55,7 +58,15 @@ def describe_break(found: frames.Break, otherwise_at: CodeType) -> GraphBreak:
     cause = found.kind or found.message.strip().splitlines()[0]
     if explanation:
         cause = f"{cause}: {explanation[1]}"
-    return GraphBreak(file, line, _shortened(cause), linecache.getline(file, line).strip())
+    is_users = found.skipped_at and not found.skipped_at[0].startswith(_NOT_THE_USERS)
+    skipped = (_function_at(*found.skipped_at),) if found.skipped_at and is_users else ()
+    source = linecache.getline(file, line).strip()
+    return GraphBreak(file, line, _shortened(cause), source, _function_at(file, line), skipped)
+
+
+def merged(first: GraphBreak, again: GraphBreak) -> GraphBreak:
+    """Each enclosing frame reports the same line again, with a vaguer cause, and each may be skipped for it."""
+    return replace(first, skipped=tuple(dict.fromkeys(first.skipped + again.skipped)))
 
 
 def describe_guard(reason: str, argument_names: Sequence[str]) -> Recompile:
@@ -95,6 +106,23 @@ def describe_own_fault(error: BaseException) -> str | None:
         f"compile_explorer itself failed on torch {torch.__version__}, with {support.one_line(cause)} ({place}). "
         "Neither the module nor the backend is at fault. Please report it."
     )
+
+
+def _function_at(file: str, line: int) -> str:
+    """From the source, since Dynamo's stacks name no class. Without the source, all of a file is one function."""
+    around = (name for name, lines in _definitions("".join(linecache.getlines(file))) if line in lines)
+    return ".".join(around) or "a function without source"
+
+
+@lru_cache(maxsize=8)
+def _definitions(source: str) -> list[tuple[str, range]]:
+    """Classes and functions, the outer ones first."""
+    try:
+        nodes = ast.walk(ast.parse(source))
+    except SyntaxError:  # The file has been edited since it was imported.
+        return []
+    named = (node for node in nodes if isinstance(node, ast.ClassDef | ast.FunctionDef))
+    return [(node.name, range(node.lineno, (node.end_lineno or 0) + 1)) for node in named]
 
 
 def _shortened(text: str) -> str:

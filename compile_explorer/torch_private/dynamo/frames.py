@@ -62,6 +62,8 @@ class Break:
     stack: list[FrameSummary]
     kind: str
     message: str
+    skipped_at: tuple[str, int] | None = None
+    """The file and line in the function whose rest Dynamo gives up."""
 
     @property
     def is_exception(self) -> bool:
@@ -291,9 +293,9 @@ def as_break(error: BaseException) -> Break | None:
     return _break(error) if isinstance(error, exc.Unsupported) else None
 
 
-def _break(error: Any) -> Break:
+def _break(error: Any, skipped_at: tuple[str, int] | None = None) -> Break:
     stack = getattr(error, "real_stack", None) or torch._guards.TracingContext.extract_stack()
-    return Break(list(stack), getattr(error, "gb_type", ""), str(getattr(error, "msg", error)))
+    return Break(list(stack), getattr(error, "gb_type", ""), str(getattr(error, "msg", error)), skipped_at)
 
 
 def _eager_once(callees: Any) -> ConvertFrameReturn:
@@ -308,7 +310,8 @@ def recording_breaks(breaks: list[Break]) -> Iterator[None]:
     log = translator.log_graph_break
 
     def record(self: Any, code_options: Mapping[str, Any], reason: str, exc: Any) -> None:
-        breaks.append(_break(exc))
+        is_skipped = "skipping the" in reason.partition("\n")[0].lower()
+        breaks.append(_break(exc, (self.f_code.co_filename, self.lineno) if is_skipped else None))
         log(self, code_options, reason, exc)  # type: ignore[arg-type]
 
     with patch.object(translator, "log_graph_break", record):

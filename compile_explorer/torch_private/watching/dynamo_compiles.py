@@ -3,6 +3,7 @@
 import inspect
 import re
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -33,6 +34,8 @@ class Attempt:
 
     code: CodeType
     name: str
+    entry: CodeType | None = None
+    """Of the function that was handed to `torch.compile`. After a break, its callees are frames of their own."""
     backend: str = ""
     seconds: float = 0.0
     guards: list[str] = field(default_factory=list)
@@ -83,7 +86,7 @@ def watching(
     def timed(code: CodeType, *args: Any, **kwargs: Any) -> Any:
         if not is_on or current.call is not None or under_way or torch.compiler.is_exporting():
             return compile_frame(code, *args, **kwargs)
-        under_way.append(attempt := Attempt(code, str(kwargs.get("compile_id"))))
+        under_way.append(attempt := Attempt(code, str(kwargs.get("compile_id")), _entry()))
         started = time.perf_counter()
         try:
             with frames.recording_breaks(attempt.breaks):
@@ -135,6 +138,14 @@ def watching(
             yield
         finally:
             is_on = False
+
+
+def _entry() -> CodeType | None:
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals is vars(contexts) and frame.f_code.co_name == "compile_wrapper":
+            code = getattr(inspect.unwrap(frame.f_locals["fn"]), "__code__", None)
+            return code if code and not frames.is_library_code(code) else None
+    return None
 
 
 def _name(backend: Any) -> str:
