@@ -16,6 +16,7 @@ from compile_explorer.workloads.cards import devices_of
 from compile_explorer.workloads.inputs import describe_batches, is_hugging_face, map_tensors, tensors_in
 from compile_explorer.workloads.made_up import made_up_inputs
 from compile_explorer.workloads.named.pretrained import load_pretrained, load_without_weights
+from compile_explorer.workloads.named.quantisation import missing_quantisation
 from compile_explorer.workloads.pipeline_calls import is_diffusers, made_up_call
 from compile_explorer.workloads.weightless import Weightless
 from compile_explorer.workloads.workload import Workload, check_pipeline_step
@@ -34,9 +35,17 @@ class Subject:
         """`device`, and the model's other cards."""
         return devices_of(self.model, self.device)
 
+    @property
+    def missing_quantisation(self) -> str:
+        """The config's method, if the model was built from that config with plain layers."""
+        is_from_config = self.workload.layers or isinstance(self.workload, Weightless)
+        return missing_quantisation(self.model) if is_from_config else ""
+
     def describe(self) -> str:
         kind = "custom step" if self.workload.step else self.workload.kind
-        return f"{self.workload.name}, {kind}, {describe_batches(self.batches)}"
+        method = self.missing_quantisation
+        plain = method and f" with plain layers in place of quantised ones ({method})"
+        return f"{self.workload.name}{plain}, {kind}, {describe_batches(self.batches)}"
 
 
 def load_subject(workload: Workload) -> Subject:

@@ -33,7 +33,9 @@ def pipeline_skeleton(name: str, index: dict[str, Any]) -> object:
         if issubclass(cls, nn.Module):
             kind: Any = cls
             if hasattr(cls, "load_config"):
-                module = kind.from_config(kind.load_config(name, subfolder=part))
+                module = kind.from_config(config := kind.load_config(name, subfolder=part))
+                if quantisation := config.get("quantization_config"):  # from_config may drop it.
+                    module.register_to_config(quantization_config=quantisation)
             else:
                 module = kind(kind.config_class.from_pretrained(name, subfolder=part))
             setattr(holder, part, module.eval())
