@@ -52,6 +52,10 @@ class StillRunning(TrialError, TimeoutError):
     """A wait ran out before the trial ended. The trial goes on."""
 
 
+class CheckFailed(ExplorerError, AssertionError):
+    """`require()` was called on a report that is not ok."""
+
+
 class ExplorerWarning(UserWarning):
     """Something runs differently from what was asked for."""
 

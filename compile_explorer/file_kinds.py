@@ -17,6 +17,7 @@ class Kind(StrEnum):
     RESULT = "a result"
     COMPARISON = "a comparison"
     BASELINE = "a check's baseline"
+    RUN_BASELINE = "a run's baseline"
     TABLE = "a comparison's table"
     COMPARISON_REPORT = "a comparison's report"
     RUN_REPORT = "a monitor's report"
@@ -89,7 +90,8 @@ def kind_of(file: Path) -> Kind | None:
         return Kind.TABLE
     with suppress(FileError):  # It is no JSON.
         data = read_json(file, max_bytes=_MOST_JSON_BYTES)
-        return _FORMATS.get(str(data.get("format")).strip().lower()) if isinstance(data, dict) else None
+        kind = _FORMATS.get(str(data.get("format")).strip().lower()) if isinstance(data, dict) else None
+        return Kind.RUN_BASELINE if kind is Kind.BASELINE and data.get("of") == "run" else kind
     return None
 
 

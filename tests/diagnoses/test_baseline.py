@@ -1,9 +1,11 @@
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import compile_explorer as ce
-from compile_explorer.errors import FileError
+from compile_explorer.errors import CheckFailed, FileError
 from tests.diagnoses.blocks import Branching, Counting, Plain, Printing, check, rows, stack
 
 VERSION_1 = Path(__file__).parent / "ok.json"
@@ -85,7 +87,7 @@ def test_a_check_that_stopped_is_never_ok_and_makes_no_baseline(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "Upgrade"),
+        ('"version": 1', '"version": 3', "Upgrade"),
         ("compile_explorer.check", "compile_explorer.plan", "It is no check"),
         ('"partial"', '"fine"', "At regions.1.state"),
         ('"breaks"', '"brakes"', "At regions.1.brakes"),
@@ -94,3 +96,128 @@ def test_a_check_that_stopped_is_never_ok_and_makes_no_baseline(tmp_path):
 def test_a_wrong_file_is_refused_with_its_place(tmp_path, old, new, message):
     with pytest.raises(FileError, match=message):
         check(stack(Plain), baseline=edited(tmp_path, old, new))
+
+
+@pytest.fixture
+def against(tmp_path):
+    """Checks one model and plan with the baseline of another."""
+
+    def against(before, now, **keywords):
+        check(*before).save(tmp_path / "ok.json")
+        return check(*now, baseline=tmp_path / "ok.json", **keywords)
+
+    return against
+
+
+def compiling(selector):
+    return ce.Plan().compile(selector, backend="eager")
+
+
+BLOCKS, FULL, LINKED = compiling("*"), ce.Plan.full(backend="eager"), ce.Plan.linked(backend="eager")
+LESS_AND_MORE = [
+    (compiling("*.linear"), BLOCKS, "0: left eager: It ran compiled as a whole"),
+    (compiling("0"), BLOCKS, "1: left eager"),
+    (ce.Plan(), BLOCKS, "0: left eager"),
+    (BLOCKS, FULL, "@root: left eager"),
+    (BLOCKS, LINKED, "@root: not linked"),
+    (ce.Plan.regional(backend="aot_eager"), ce.Plan.regional(backend="inductor"), "0: no code"),
+]
+
+
+@pytest.mark.parametrize(("less", "more", "problem"), LESS_AND_MORE)
+def test_compiling_less_is_worse_and_compiling_more_is_not(against, less, more, problem):
+    model = stack(Plain, Plain)
+    assert against((model, more), (model, less)).problems[0].startswith(problem)
+    assert against((model, less), (model, more)).problems == []
+
+
+def test_a_linked_plan_holds_all_that_a_whole_one_did(against):
+    assert against((stack(Plain, Plain), FULL), (stack(Plain, Plain), LINKED)).ok
+
+
+@pytest.mark.parametrize("plan", [BLOCKS, FULL])
+def test_a_known_break_is_known_in_a_new_region_too(against, plan):
+    assert against((stack(Printing),), (stack(Printing, Printing), plan)).problems == []
+    [problem] = against((stack(Printing),), (stack(Printing, Branching), plan)).problems
+    assert "`if x.sum() > 0:`" in problem
+
+
+def test_a_wider_region_may_not_bring_a_recompile(against):
+    [problem] = against((stack(Plain),), (stack(Plain), FULL), batches=[rows(2), rows(3)]).problems
+    assert problem.startswith("@root: recompile: the size of")
+
+
+def test_a_renamed_layer_has_to_stay_compiled(against):
+    before, now = (nn.Sequential(OrderedDict(a=Plain(), **{name: Plain()})) for name in "bc")
+    assert "left the model: b" in repr(renamed := against((before,), (now,)))
+    assert renamed.ok
+    assert against((before,), (now, compiling("a"))).problems[0].startswith("b: left eager")
+
+
+class Routing(Plain):
+    """A number that differs by layer makes the later layers trace a part again, and list only its breaks."""
+
+    reads_peak = True
+
+    def forward(self, x):
+        x = self.linear(x)
+        if x.abs().max() > -1:
+            x = x.tanh()
+        self.peak = x.max().item() if self.reads_peak else x.max().detach()
+        return self.route(x + 1)
+
+    def route(self, x):
+        for _ in range(2):
+            x = x + x.nonzero().sum()
+        return x
+
+
+class Looping(Plain):
+    """A break in its loop leaves all of `forward` eager, so that the last one does not show."""
+
+    prints = True
+
+    def forward(self, x):
+        for _ in range(2):
+            x = self.part(x)
+        return x.relu() if x.sum() > 0 else x.cos()
+
+    def part(self, x):
+        x = self.linear(x)
+        if self.prints:
+            print(end="")
+        return x.tanh()
+
+
+@pytest.mark.parametrize(("kind", "flaw"), [(Routing, "reads_peak"), (Looping, "prints")])
+def test_a_mend_passes_and_undoing_it_does_not(against, kind, flaw):
+    flawed, mended = stack(kind, kind, kind), stack(kind, kind, kind)
+    for block in mended:
+        setattr(block, flaw, False)
+    assert against((flawed,), (mended,)).problems == []
+    assert "graph break" in against((mended,), (flawed,)).problems[0]
+
+
+def test_a_mend_excuses_no_break_that_could_have_shown(against):
+    assert "graph break" in against((stack(Looping),), (stack(Branching),)).problems[0]
+
+
+class Repeating(Printing):
+    def forward(self, x):
+        x = x.sin()
+        for _ in range(2):
+            x = super().forward(x)
+        return x
+
+
+def test_a_known_break_that_now_costs_a_whole_function_is_worse(against):
+    [problem] = against((stack(Printing),), (stack(Repeating),)).problems
+    assert problem.startswith("0: left eager: Dynamo now skips Repeating.forward")
+
+
+def test_a_report_is_true_only_if_it_is_ok_and_require_tells_every_problem():
+    good, bad = check(stack(Plain)), check(stack(*[Printing] * 3))
+    assert (bool(good), bool(bad), good.require()) == (True, False, None)
+    with pytest.raises(CheckFailed) as failure:
+        bad.require()
+    assert [text for text in (repr(bad), *bad.problems) if text not in failure.exconly()] == []

@@ -1,8 +1,9 @@
 """What tracing a plan found."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
+from compile_explorer.errors import CheckFailed
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results import wording
@@ -26,8 +27,21 @@ class Problem:
         return f"{place}{self.kind}: {wording.one_line(self.detail)}"
 
 
+@dataclass(frozen=True)
+class Layout:
+    """What a baseline has to know of a model and its plan, beside the regions' statuses."""
+
+    modules: frozenset[str] = frozenset()
+    linked: tuple[str, ...] = ()
+    """The paths of the models that the plan links."""
+    backends: Mapping[str, str] = field(default_factory=dict)
+    """The plan's, by region, where another backend ran in their place."""
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Check:
+    """True if it is `ok`."""
+
     plan: Plan
     workload: str
     """The model, the kind of step and the inputs' shapes, in words."""
@@ -36,9 +50,12 @@ class Check:
     on_fake_tensors: bool = False
     needs_values: GraphBreak | None = None
     """The line at which a step on fake tensors had to stop."""
+    untraced_quantisation: str = ""
+    """The config's method of quantisation, if plain layers were traced in place of its layers."""
     regressions: tuple[Problem, ...] | None = None
     """What is worse than in the baseline; None without one."""
     notes: tuple[str, ...] = ()
+    _layout: Layout = field(default_factory=Layout)
 
     @property
     def ok(self) -> bool:
@@ -56,9 +73,18 @@ class Check:
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a baseline for later checks, as versioned JSON."""
-        from compile_explorer.results.diagnoses.baseline import save_baseline
+        from compile_explorer.results.diagnoses.baseline import save_check
 
-        save_baseline(self, path, overwrite)
+        save_check(self, path, overwrite)
+
+    def require(self) -> None:
+        """Raise `CheckFailed`, with the report and every problem, unless it is `ok`."""
+        __tracebackhide__ = True
+        if not self.ok:
+            raise CheckFailed("\n".join([repr(self), "Problems:", *map(wording.printable, self.problems)]))
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def __repr__(self) -> str:
         lines = [f"Check of {self.workload}", *(f"  {title:<13}{text}" for title, text in rows_of(self))]
@@ -72,10 +98,23 @@ class Check:
             remedy = "Check the model with its weights; for one given by name, layers=2 builds random ones."
             stop = Problem(None, "needs values", f"{line.file}:{line.line}: `{line.source}`. {remedy}")
             reached = (s for s in self._statuses().items() if s[1].state != "pending")
-            return [stop, *(found for path, status in reached for found in problems_of(path, status))]
+            found = (problem for path, status in reached for problem in problems_of(path, status))
+            return [stop, *quantisation_problems(self), *found]
         if self.regressions is not None:
             return list(self.regressions)
-        return [found for path, status in self._statuses().items() for found in problems_of(path, status)]
+        found = (
+            problem for path, status in self._statuses().items() for problem in problems_of(path, status)
+        )
+        return [*quantisation_problems(self), *found]
+
+
+def quantisation_problems(check: Check) -> list[Problem]:
+    detail = (
+        f"Its config asks for {check.untraced_quantisation} layers, which only loading the weights builds, so plain "
+        "layers were traced in their place. Load the model and check that. To guard the rest without weights, "
+        "save this check as a baseline."
+    )
+    return [Problem(None, "quantised", detail)] if check.untraced_quantisation else []
 
 
 def link_problems(path: str, status: RegionStatus) -> list[Problem]:
@@ -86,6 +125,10 @@ def problems_of(path: str, status: RegionStatus) -> Iterator[Problem]:
     yield from link_problems(path, status)
     for found in status.breaks:
         yield break_problem(path, found)
+    yield from state_problems(path, status)
+
+
+def state_problems(path: str, status: RegionStatus) -> Iterator[Problem]:
     if status.state == "fell_back":
         yield Problem(path, "fell back", status.reason)
     elif status.state == "pending":
@@ -106,8 +149,12 @@ def break_problem(path: str, found: GraphBreak) -> Problem:
 def verdict_of(check: Check) -> str:
     if check.needs_values:
         return "incomplete: the step needs real values"
+    if check.ok and check.untraced_quantisation:
+        return "nothing is worse than in the baseline, on plain layers in place of the quantised ones"
     if check.ok:
         return "ok" if check.regressions is None else "ok: nothing is worse than in the baseline"
+    if check._problems() == quantisation_problems(check):
+        return "incomplete: the quantised layers were not traced"
     number = wording.count(len(check.problems), "problem")
     return number if check.regressions is None else f"worse than the baseline: {number}"
 
@@ -125,8 +172,8 @@ def rows_of(check: Check) -> list[tuple[str, str]]:
         ("traced on", f"{'fake' if check.on_fake_tensors else 'real'} tensors, without generating code"),
         ("regions", states.replace("never called", "not reached") if check.needs_values else states),
         ("graphs", f"{check.graphs:,}"),
-        *_grouped(check._problems(), ".problems"),
-        *_grouped(recompiles, ".regions"),
+        *grouped(check._problems(), ".problems"),
+        *grouped([found for found in recompiles if found not in (check.regressions or ())], ".regions"),
         *(
             ("note", wording.one_line(note))
             for note in notes
@@ -135,7 +182,7 @@ def rows_of(check: Check) -> list[tuple[str, str]]:
     ]
 
 
-def _grouped(problems: list[Problem], rest: str) -> list[tuple[str, str]]:
+def grouped(problems: Iterable[Problem], rest: str) -> list[tuple[str, str]]:
     places: dict[tuple[str, str], dict[str | None, None]] = {}
     for problem in problems:
         places.setdefault((problem.kind, wording.one_line(problem.detail)), {})[problem.path] = None

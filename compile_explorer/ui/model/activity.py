@@ -102,7 +102,9 @@ class Activity:
             return status.state
         if self.samples or self.result or self.profile:
             return "never_called"
-        if self.diagnosis and not (isinstance(self.diagnosis, Check) and self.diagnosis.needs_values):
+        if self.diagnosis is not None and not (
+            isinstance(self.diagnosis, Check) and self.diagnosis.needs_values
+        ):
             return "never_called"
         return "pending" if self.running or self.kind == "monitor" else "stopped"
 

@@ -4,11 +4,14 @@ from dataclasses import dataclass, replace
 
 from compile_explorer.errors import WorkloadError
 from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import resolve
 from compile_explorer.protocol.context import Context
-from compile_explorer.results.diagnoses.baseline import Baseline, compared
-from compile_explorer.results.diagnoses.check import Check
+from compile_explorer.results.diagnoses.baseline import Baseline
+from compile_explorer.results.diagnoses.check import LOSS, Check, Layout
+from compile_explorer.results.diagnoses.regressions import compared
 from compile_explorer.results.events import RegionUpdate
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
+from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.measuring.fakes import needs_values
 from compile_explorer.torch_private.measuring.trials import own_shape_history
 from compile_explorer.worker.diagnosing.fake_steps import fake_steps, line_of
@@ -75,9 +78,20 @@ class CheckJob:
             loss=loss,
             on_fake_tensors=on_fakes,
             needs_values=stopped_at,
+            untraced_quantisation=context.subject.missing_quantisation,
             notes=tuple(context.notes),
+            _layout=self._layout(steps.tree),
         )
-        return found if self.baseline is None else compared(found, self.baseline, steps.tree.nodes)
+        return found if self.baseline is None else compared(found, self.baseline)
+
+    def _layout(self, tree: ModuleTree) -> Layout:
+        settings = {path: region.settings for path, region in resolve(tree, self.plan).items()}
+        settings |= {LOSS: self.plan.function_settings} if self.plan.function_settings else {}
+        return Layout(
+            frozenset(tree.nodes),
+            tuple(model.path for model in tree.components if self.plan.is_linked),
+            {path: each.backend if isinstance(each.backend, str) else "" for path, each in settings.items()},
+        )
 
 
 def _run_until_steady(pairing: Pairing) -> None:

@@ -65,7 +65,7 @@ class ExportPanel:
         needs = {
             "Report": state.results,
             "Trace": state.profile,
-            "Baseline": state.check,
+            "Baseline": state.check is not None,
             "Compiled": state.compiled,
         }
         return [label for label, held in needs.items() if not held]

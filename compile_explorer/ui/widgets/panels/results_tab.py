@@ -72,7 +72,7 @@ def _text(activity: Activity, outline: Outline, is_current: bool) -> str:
         parts.append(
             f'<ol class="ce-log">{finished}</ol>' if finished else tag("p", "No trial has ended.", "ce-soft")
         )
-    elif activity.diagnosis:
+    elif activity.diagnosis is not None:
         return "".join([*parts, diagnosis_text(activity.diagnosis)])
     elif activity.profile:
         parts.append(table(*hot_spots.table(outline, activity.profile)))
