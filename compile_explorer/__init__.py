@@ -13,6 +13,7 @@ from compile_explorer.structure.selectors import select
 if TYPE_CHECKING:
     from compile_explorer import recipes
     from compile_explorer.results.comparison import Comparison
+    from compile_explorer.results.difference import diff
     from compile_explorer.results.result import Result
     from compile_explorer.runtime.apply import applied_to, apply
     from compile_explorer.runtime.backends import backends
@@ -42,6 +43,7 @@ _HOMES = {
     "compare": "trials.compare",
     "compile_function": "runtime.functions",
     "compiled_copy": "runtime.copies",
+    "diff": "results.difference",
     "explore": "ui.opening",
     "measure": "trials.measure",
     "monitor": "ui.monitoring.monitor",
@@ -65,6 +67,7 @@ __all__ = [
     "compare",
     "compile_function",
     "compiled_copy",
+    "diff",
     "explore",
     "find_repeats",
     "measure",

@@ -51,6 +51,10 @@ def require_outputs(overwrite: bool, **outputs: tuple[Path | None, Kind]) -> Non
             raise FileError(f"{path} is named for both {other} and {option}. Give each a file of its own.")
 
 
+def replaces(output: Path | None, given: Path | None) -> bool:
+    return bool(output and given and as_path(output).resolve() == as_path(given).resolve())
+
+
 def answering(command: Callable[..., Answer]) -> Callable[..., None]:
     """Standard output holds the answer alone, whatever the user's code prints."""
 

@@ -10,9 +10,9 @@ import typer
 import compile_explorer as ce
 from compile_explorer.cli import options as o
 from compile_explorer.cli import running, tree_listing
-from compile_explorer.cli.answers import Answer, Exit, answering, require_outputs
+from compile_explorer.cli.answers import Answer, Exit, answering, replaces, require_outputs
 from compile_explorer.cli.compiled_code import CompiledCode
-from compile_explorer.cli.diagnoses import blame_answer, check_answer
+from compile_explorer.cli.diagnoses import blame_answer, check_answer, diff_answer
 from compile_explorer.cli.doctor import run_checks
 from compile_explorer.cli.models import (
     OWN,
@@ -23,7 +23,7 @@ from compile_explorer.cli.models import (
     own_plan,
     plan_settings,
 )
-from compile_explorer.errors import SelectorError, TrialError
+from compile_explorer.errors import FileError, SelectorError, TrialError
 from compile_explorer.file_kinds import Kind
 from compile_explorer.plans.file_format import plan_to_data
 from compile_explorer.results.comparison_file import comparison_to_data
@@ -42,6 +42,7 @@ from compile_explorer.trials.nsys import require_nsys_folder
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, as_bytes
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 from compile_explorer.worker.jobs.replay_job import REPEATS
+from compile_explorer.workloads.named.quantisation import missing_quantisation
 
 app = typer.Typer(
     help="Which parts of a model should be compiled, with what, and is it worth it?",
@@ -73,6 +74,8 @@ def tree(
     """Show the model's modules and repeated blocks. No weights are downloaded."""
     module = load_structure(model)
     modules, paths = ModuleTree(module), None if select is None else ce.select(module, select)
+    if method := missing_quantisation(module):
+        print(f"warning: Plain layers are shown in place of quantised ones ({method}).", file=sys.stderr)
     if paths == []:
         raise SelectorError(f"The selector {select!r} matches nothing. Leave it out to see the tree.")
     text = tree_listing.matches_text(modules, paths) if paths else tree_listing.tree_text(modules, depth)
@@ -114,6 +117,7 @@ def measure(
         load_plan(plan, plan_settings(backend, mode, dynamic, dimensions, fullgraph)),
         sampling_s,
         warm_compile,
+        for_ranking=save is not None,  # A saved result will be held against another.
         rtol=rtol,
         sends_compiled=save_compiled is not None,
     )
@@ -329,9 +333,7 @@ def check(
     layers: o.Layers = None,
     time_limit_s: o.TimeLimit = TIME_LIMIT_S,
     in_process: o.InProcess = False,
-    baseline: Annotated[
-        Path | None, typer.Option(help="Fail only for what is worse than in this file.")
-    ] = None,
+    baseline: o.Baseline = None,
     save: Annotated[Path | None, typer.Option(help="Write a baseline.")] = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
@@ -344,7 +346,24 @@ def check(
     )
     chosen = own_plan(workload) if plan == OWN else chosen
     found = ce.check(workload, chosen, baseline=baseline, in_process=in_process, time_limit_s=time_limit_s)
+    if not found.ok and replaces(save, baseline):
+        print("The baseline stays as it was. To accept this check, leave out --baseline.", file=sys.stderr)
+        save = None
     return check_answer(found, save)
+
+
+@app.command()
+@answering
+def diff(
+    old: Annotated[Path, typer.Argument(help="What measure --save wrote.", show_default=False)],
+    new: Annotated[Path, typer.Argument(help="A later result of the same workload.", show_default=False)],
+    as_json: o.Json = False,
+) -> Answer:
+    """Set two saved results side by side. It exits 3 for a regression."""
+    try:
+        return diff_answer(ce.diff(old, new))
+    except TrialError as error:  # No trial has failed.
+        raise FileError(f"Cannot compare {old} with {new}. {error}") from None
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The arguments that several commands share."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -64,6 +65,7 @@ WarmCompile = Annotated[bool, typer.Option(help="Also compile a second time, fro
 TimeLimit = Annotated[float, typer.Option(min=0, help="How long one compile or step may take.")]
 InProcess = Annotated[bool, typer.Option("--in-process", help="Use no worker process.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use each device of this Ray cluster.")]
+Baseline = Annotated[Path | None, typer.Option(help="Exit 3 only for what is worse than in this file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace any file, not only an earlier one of the same kind.")

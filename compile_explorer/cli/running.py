@@ -1,7 +1,5 @@
 """`compile-explorer run`: an unedited program under a monitor."""
 
-import os
-import shlex
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,13 +11,13 @@ from compile_explorer.cli import options as o
 from compile_explorer.cli import script
 from compile_explorer.cli.answers import Exit, require_outputs
 from compile_explorer.cli.models import load_plan, plan_settings
+from compile_explorer.cli.run_gate import RunGate
 from compile_explorer.cli.termination import Termination
+from compile_explorer.cli.watch import Watch
 from compile_explorer.errors import ExplorerError, PlanError
 from compile_explorer.file_kinds import Kind
-from compile_explorer.plans.plan import Plan
 
 SETTINGS = {"allow_interspersed_args": False}
-_WAIT_FOR_RANKS_S = 5
 
 
 class Interrupted(BaseException):
@@ -42,6 +40,8 @@ def run(
     report: Annotated[
         Path | None, typer.Option(help="Write a page with the plots, after a crash too.")
     ] = None,
+    baseline: o.Baseline = None,
+    save: Annotated[Path | None, typer.Option(help="Write a baseline, if the script succeeds.")] = None,
     overwrite: o.Overwrite = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Exit 3 if a layer fell back or ran eager.")
@@ -51,11 +51,12 @@ def run(
     settings, (target, *arguments) = plan_settings(backend, mode, dynamic, dimensions, fullgraph), program
     with ExitStack() as stack:
         try:
-            require_outputs(overwrite, report=(report, Kind.RUN_REPORT))
+            require_outputs(overwrite, report=(report, Kind.RUN_REPORT), save=(save, Kind.RUN_BASELINE))
             if plan is None and settings:
                 raise PlanError(f"--{next(iter(settings))} is a setting of a plan. Add --plan.")
-            watch = _Watch(
-                None if plan is None else load_plan(plan, settings), report, overwrite, shlex.join(program)
+            gate = RunGate(save, baseline, overwrite) if save or baseline else None
+            watch = Watch(
+                None if plan is None else load_plan(plan, settings), report, overwrite, program, gate
             )
             stack.enter_context(watch.discovery.watching())
             script.prepare(target, is_module, arguments)
@@ -73,45 +74,3 @@ def run(
     if isinstance(ending, SystemExit):
         raise ending
     raise Interrupted if isinstance(ending, KeyboardInterrupt) else typer.Exit(1)
-
-
-class _Watch:
-    def __init__(self, plan: Plan | None, report: Path | None, overwrite: bool, title: str) -> None:
-        from compile_explorer.monitoring.discovery import Discovery
-
-        self.discovery = Discovery(plan)
-        self._report = report and report.absolute()  # The script may change its folder.
-        self._overwrite, self._title, self._process = overwrite, title, os.getpid()
-
-    def finish(self, failure: BaseException | None, strict: bool) -> Exit:
-        """Prints the summary, and writes the report."""
-        if os.getpid() != self._process:  # A fork of the script's.
-            return Exit.OK
-        from compile_explorer.monitoring.own_compiles import function_statuses
-        from compile_explorer.ui.monitoring import report, words
-
-        own = {found.ranks: found.ranks.publish(is_final=True) for found in self.discovery.found}
-        functions = list(function_statuses().values())
-        errors, remarks = self.discovery.errors(), self.discovery.remarks()
-        if failure is not None:
-            remarks.insert(0, f"The script ended early: {type(failure).__name__}: {failure}"[:500])
-        lines = []
-        if not any(digest.rank for digest in own.values()):
-            wait_s = 0 if failure else _WAIT_FOR_RANKS_S
-            models = [ranks.gather(digest, wait_s) for ranks, digest in own.items()]
-            lines = [*report.text(models, functions).splitlines(), *remarks[failure is not None :]]
-        try:
-            if self._report:
-                report.save_report(
-                    self._report, self._title, own, functions, [*errors, *remarks], overwrite=self._overwrite
-                )
-                lines += [f"The report is in {self._report}."] * bool(lines)
-        except ExplorerError as error:
-            errors.append(str(error))
-        statuses = [*(status for digest in own.values() for status in digest.regions), *functions]
-        unfit = [status.path or "@root" for status in statuses if strict and words.ran_eager(status)]
-        lines += [f"error: {error}" for error in errors]
-        lines += [f"--strict: fell back or ran eager: {', '.join(unfit):.300}"] * bool(unfit)
-        if stream := sys.__stderr__:
-            print("".join(f"[compile-explorer] {line}\n" for line in lines), end="", file=stream, flush=True)
-        return Exit.BAD_INPUT if errors else Exit.UNFIT if unfit else Exit.OK

@@ -45,6 +45,8 @@ class Digest:
     compiles: tuple[Compile, ...]
     plans: tuple[PlanUsed, ...]
     regions: tuple[RegionStatus, ...]
+    linked: tuple[str, ...] = ()
+    """The paths of the models that the running plan links."""
     rank: int = 0
     ranks: int = 1
     is_final: bool = False
@@ -62,6 +64,8 @@ def digest(recorder: Recorder, latest: int | None = None) -> Digest:
     steps = recorder.ended_steps(latest)
     ordinary = [step for step in steps if step.is_ordinary]
     timeline, shown = recorder.timeline, _sample(ordinary)
+    changes = tuple(recorder.changes)
+    is_linked = any(each.plan.is_linked for each in changes[-1:])
     return Digest(
         name=recorder.name,
         step_count=timeline.count,
@@ -72,8 +76,9 @@ def digest(recorder: Recorder, latest: int | None = None) -> Digest:
         host_points=tuple((step.index, step.host_ms) for step in shown if step.is_on_card),
         span=(steps[0].index if steps else 0, max(timeline.count - 1, 0)),
         compiles=tuple(timeline.compiles),
-        plans=tuple(PlanUsed(each.number, each.step, repr(each.plan)) for each in tuple(recorder.changes)),
+        plans=tuple(PlanUsed(each.number, each.step, repr(each.plan)) for each in changes),
         regions=tuple(recorder.statuses().values()),
+        linked=tuple(model.path for model in recorder.tree.components) if is_linked else (),
     )
 
 

@@ -32,6 +32,7 @@ class Found(NamedTuple):
     errors: list[str]
     misfit: str
     """Why the plan was not put on it."""
+    modules: frozenset[str]
 
 
 class _Caller(NamedTuple):
@@ -121,7 +122,7 @@ class Discovery:
             model = pipeline
         misfit, recorder = self._why_unfit(model), Recorder(model, is_for_run=True)
         recorder.wanted = None if misfit else self.plan
-        self.found.append(Found(Ranks(recorder), recorder.problems, misfit))
+        self.found.append(Found(Ranks(recorder), recorder.problems, misfit, frozenset(recorder.tree.nodes)))
         return recorder
 
     def _before_collecting(self, phase: str, info: dict[str, int]) -> None:

@@ -51,6 +51,13 @@ def test_check_exits_3_until_the_baseline_knows_the_problem(run):
     run("check", with_a_break, "--plan", "*", "--baseline", "absent.json", code=2)
 
 
+def test_a_check_that_is_worse_does_not_replace_its_own_baseline(run):
+    run("check", with_a_break, "--plan", "0", "--save", "ok.json")
+    before = Path("ok.json").read_text()
+    run("check", with_a_break, "--plan", "*", "--baseline", "ok.json", "--save", "./ok.json", code=3)
+    assert Path("ok.json").read_text() == before
+
+
 def test_check_takes_a_name_and_layers(run, config_only):
     assert (
         len(json.loads(run("check", config_only, "--layers", "2", "--backend", "eager", "--json"))["regions"])

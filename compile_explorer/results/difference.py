@@ -1,0 +1,228 @@
+"""`ce.diff`: what changed between two trials of one workload.
+
+Each speed-up comes from paired steps, so the machine's pace drops out of it. What a trial's own interval cannot
+show is how another process, another compile and another hour differ; `BETWEEN_TRIALS` stands for that.
+"""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import NormalDist
+from typing import Any, Literal
+
+from compile_explorer.errors import CheckFailed, TrialError
+from compile_explorer.files import FilePath
+from compile_explorer.results import wording
+from compile_explorer.results.conditions import why_incomparable
+from compile_explorer.results.diagnoses.baseline import baseline_of, saved_break
+from compile_explorer.results.diagnoses.check import LOSS, Layout, Problem, grouped
+from compile_explorer.results.diagnoses.regressions import Changes
+from compile_explorer.results.findings import regions_in_words
+from compile_explorer.results.result import Result
+from compile_explorer.results.result_file import why_impossible
+from compile_explorer.results.statistics import ERROR_OF_A_LOOK
+from compile_explorer.results.text import memory
+from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.workloads.environment import differences
+
+Speed = Literal["faster", "slower", "same", "unclear"]
+
+BETWEEN_TRIALS = 0.015
+"""The standard deviation of a trial's log speed-up, beyond its own. `python -m benchmarks.differences` tries it."""
+SLOWDOWN_TO_FIND = 1.1
+COMPILE_FACTOR, COMPILE_MARGIN_S = 2.0, 5.0
+"""A compile is timed once, so only one that exceeds both counts as longer."""
+
+_OWN_WIDTH = 2 * NormalDist().inv_cdf(1 - ERROR_OF_A_LOOK / 2)
+_REACH = NormalDist().inv_cdf(0.975)
+_OUTPUTS = {True: "match eager", False: "DIFFER FROM EAGER", None: "not compared"}
+_SHARPER = (
+    "For a sharper answer, measure both again with a larger sampling_s (--sampling-s), on a quiet machine."
+)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Difference:
+    """Two results side by side. It is true unless it has `regressed`."""
+
+    old: Result
+    new: Result
+
+    @property
+    def speedup_ratio(self) -> float:
+        """The new speed-up over the old one."""
+        return self.new.speedup / self.old.speedup
+
+    @property
+    def speedup_ratio_interval(self) -> tuple[float, float]:
+        """Its 95% interval, with what separate trials vary by."""
+        own = (math.log(high / low) / _OWN_WIDTH for low, high in (r.speedup_interval for r in self._both))
+        reach = math.exp(_REACH * math.hypot(*own, BETWEEN_TRIALS, BETWEEN_TRIALS))
+        return self.speedup_ratio / reach, self.speedup_ratio * reach
+
+    @property
+    def speed(self) -> Speed:
+        """`"same"` rules out a slowdown of 10%, and `"unclear"` does not."""
+        low, high = self.speedup_ratio_interval
+        if self._why_untimed():
+            return "unclear"
+        if low > 1 or high < 1:
+            return "faster" if low > 1 else "slower"
+        return "same" if low > 1 / SLOWDOWN_TO_FIND else "unclear"
+
+    @property
+    def regressed(self) -> bool:
+        return bool(self._regressions())
+
+    @property
+    def regressions(self) -> list[str]:
+        """One line for each."""
+        return list(map(str, self._regressions()))
+
+    @property
+    def environment(self) -> dict[str, tuple[Any, Any]]:
+        """What differs, each with its old and its new value."""
+        return differences(self.old.environment, self.new.environment)
+
+    def require(self) -> None:
+        """Raise `CheckFailed`, with the printed form and every regression, if it has `regressed`."""
+        __tracebackhide__ = True
+        if self.regressed:
+            lines = map(wording.printable, self.regressions)
+            raise CheckFailed("\n".join([repr(self), "Regressions:", *lines]))
+
+    def __bool__(self) -> bool:
+        return not self.regressed
+
+    def __repr__(self) -> str:
+        lines = [f"  {title:<13}{wording.one_line(text)}" for title, text in self._rows()]
+        return "\n".join(map(wording.printable, [f"Difference for {self.new.workload}", *lines]))
+
+    @property
+    def _both(self) -> tuple[Result, Result]:
+        return self.old, self.new
+
+    def _regressions(self) -> list[Problem]:
+        # Another plan that is clearly faster may compile less, and take longer over it.
+        is_a_trade = self.old.plan != self.new.plan and self.speed == "faster"
+        costs = [] if is_a_trade else [*self._longer_compile(), *_worse_regions(*self._both)]
+        return [*self._worse_outputs(), *self._lower_speedup(), *costs]
+
+    def _worse_outputs(self) -> Iterator[Problem]:
+        old, new = (result.matches_eager for result in self._both)
+        if new is False and old is not False:
+            yield Problem(None, "outputs", "They differ from eager. ce.blame finds the region.")
+        elif new is None and old:
+            yield Problem(
+                None, "outputs", "They matched eager, and are no longer compared. See the result's notes."
+            )
+
+    def _lower_speedup(self) -> Iterator[Problem]:
+        if self.speed == "slower" and self.old.matches_eager is not False:
+            detail = f"The speed-up fell from {self.old.speedup:.2f}× to {self.new.speedup:.2f}×."
+            yield Problem(None, "slower", f"{detail} ce.profile shows each module's time.")
+
+    def _longer_compile(self) -> Iterator[Problem]:
+        old, new = self._both
+        expected_s = old.compile_s * max(1.0, new.eager_step_ms / old.eager_step_ms)
+        if expected_s and new.compile_s > max(COMPILE_FACTOR * expected_s, expected_s + COMPILE_MARGIN_S):
+            yield Problem(
+                None, "compile time", f"It rose from {old.compile_s:.1f} s to {new.compile_s:.1f} s."
+            )
+
+    def _why_untimed(self) -> str:
+        """Such as NVTX ranges, which slow the steps down."""
+        distorted = (r for r in self._both if any(status.ran_compiled for status in _statuses(r).values()))
+        return next((result.reason for result in distorted if result.verdict is None), "")
+
+    def _verdict(self) -> str:
+        if self.regressed:
+            return f"regressed: {', '.join(dict.fromkeys(found.kind for found in self._regressions()))}"
+        if self.new.matches_eager is False:
+            return "no regression, but the outputs still differ from eager"
+        return "no regression found, but the speed is unclear" if self.speed == "unclear" else "no regression"
+
+    def _speed_in_words(self) -> str:
+        if why := self._why_untimed():
+            return f"unclear. {why}"
+        low, high = self.speedup_ratio_interval
+        change = f"{self.speedup_ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"
+        if self.speed == "unclear":
+            return f"unclear: {change}, so a slowdown of 10% could hide in the noise. {_SHARPER}"
+        return f"{'no real change' if self.speed == 'same' else self.speed}: {change}"
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        old, new = self._both
+        yield "verdict", self._verdict()
+        yield "speed-up", f"{old.speedup:.2f}× → {new.speedup:.2f}×, {self._speed_in_words()}"
+        eager = f"eager: {old.eager_step_ms:.2f} ms → {new.eager_step_ms:.2f} ms"
+        yield "step", f"{old.step_ms:.2f} ms → {new.step_ms:.2f} ms ({eager})"
+        yield "compile", f"{old.compile_s:.1f} s → {new.compile_s:.1f} s"
+        if old.peak_memory_bytes and new.peak_memory_bytes:
+            yield "memory", _change(memory(old.peak_memory_bytes), memory(new.peak_memory_bytes))
+        yield "outputs", _change(_OUTPUTS[old.matches_eager], _OUTPUTS[new.matches_eager])
+        yield "regions", _change(*(regions_in_words(list(_statuses(r).values())) for r in self._both))
+        if old.plan != new.plan:
+            yield "plan", _change(repr(old.plan), repr(new.plan))
+        yield from grouped(_changed_states(old, new), ".old and .new")
+        own = [*self._worse_outputs(), *self._lower_speedup(), *self._longer_compile()]
+        yield from grouped([*own, *_worse_regions(old, new)], ".regressions")
+        yield from grouped(_mended_breaks(old, new), ".old")
+        for name, (before, now) in self.environment.items():
+            yield "environment", f"{name}: {before} → {now}"
+        if any(r.model is None or r.environment.settings is None for r in self._both):
+            yield "note", "An earlier release's result records no model and no settings, so these may differ."
+
+
+def diff(old: Result | FilePath, new: Result | FilePath) -> Difference:
+    """Set two results of one workload side by side. Each is a `Result`, or the file that its `save` wrote."""
+    results = {"old": _as_result(old), "new": _as_result(new)}
+    if problem := why_incomparable(results):
+        raise TrialError(f"{problem} Measure both on one workload.")
+    for name, result in results.items():
+        if problem := why_impossible(result):
+            raise TrialError(f"In the {name} result, {problem}. Measure again.")
+    return Difference(**results)
+
+
+def _as_result(given: object) -> Result:
+    if isinstance(given, str | os.PathLike):
+        return Result.load(given)
+    if not isinstance(given, Result):
+        raise TrialError(f"Expected what ce.measure returns, or its file, but got a {type(given).__name__}.")
+    return given
+
+
+def _statuses(result: Result) -> dict[str, RegionStatus]:
+    return result.regions | ({LOSS: result.loss} if result.loss else {})
+
+
+def _worse_regions(old: Result, new: Result) -> list[Problem]:
+    modules = frozenset({*old.regions, *new.regions})
+    before, now = (
+        baseline_of(r.workload, _statuses(r), Layout(modules, ("",) * r.plan.is_linked)) for r in (old, new)
+    )
+    return Changes(before, now, _statuses(new), modules).problems()
+
+
+def _changed_states(old: Result, new: Result) -> Iterator[Problem]:
+    before, now = (
+        {path: s.state.replace("reused", "compiled").replace("_", " ") for path, s in _statuses(r).items()}
+        for r in (old, new)
+    )
+    for path in before | now:
+        if before.get(path) != now.get(path):
+            yield Problem(path, "state", _change(before.get(path, "no region"), now.get(path, "no region")))
+
+
+def _mended_breaks(old: Result, new: Result) -> Iterator[Problem]:
+    present = {saved_break(found) for status in _statuses(new).values() for found in status.breaks}
+    for path, status in _statuses(old).items():
+        yield from (
+            Problem(path, "break gone", str(b)) for b in status.breaks if saved_break(b) not in present
+        )
+
+
+def _change(old: str, new: str) -> str:
+    return new if old == new else f"{old} → {new}"

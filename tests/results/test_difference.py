@@ -1,0 +1,143 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import compile_explorer as ce
+from compile_explorer.cli.main import app
+from compile_explorer.errors import CheckFailed, FileError, TrialError
+from compile_explorer.workloads.model_identity import ModelIdentity
+from tests.diagnoses.blocks import Plain, stack, workload
+from tests.planted import HOSTILE, refusing, result
+
+RELEASED = Path(__file__).parents[1] / "release"
+
+
+def timed(speedup, reach=1.01, **changes):
+    return result(10, speedup, speedup_interval=(speedup / reach, speedup * reach), **changes)
+
+
+@pytest.mark.parametrize(
+    ("new", "speed"),
+    [
+        (timed(1.5 / 1.1), "slower"),
+        (timed(1.5 * 1.1), "faster"),
+        (timed(1.5 / 1.03), "same"),  # Though the trials' own intervals do not overlap.
+        (timed(1.5, eager_ms=300), "same"),
+        (timed(1.5 / 1.1, reach=1.3), "unclear"),
+        (timed(1, verdict=None, reason="NVTX ranges were on."), "unclear"),
+    ],
+)
+def test_only_a_real_slowdown_is_a_regression(new, speed):
+    found = ce.diff(timed(1.5), new)
+    assert (found.speed, found.regressed, bool(found)) == (speed, speed == "slower", speed != "slower")
+    assert ("unclear" in repr(found).splitlines()[1]) == (speed == "unclear")
+
+
+def test_rough_trials_say_how_to_get_sharper_ones():
+    assert "larger sampling_s" in repr(ce.diff(timed(1.5, reach=1.3), timed(1.5)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "regressed"),
+    [
+        (True, False, True),
+        (True, None, True),
+        (None, False, True),
+        (None, True, False),
+        (False, False, False),
+    ],
+)
+def test_outputs_may_not_become_wrong_or_unknown(old, new, regressed):
+    assert ce.diff(timed(1.5, matches_eager=old), timed(1.5, matches_eager=new)).regressed == regressed
+
+
+@pytest.mark.parametrize(
+    ("compile_s", "eager_ms", "regressed"), [(15, 100, False), (30, 100, True), (30, 200, False)]
+)
+def test_a_far_longer_compile_is_a_regression_unless_the_machine_is_slower(compile_s, eager_ms, regressed):
+    assert ce.diff(result(10, 1.5), result(compile_s, 1.5, eager_ms=eager_ms)).regressed == regressed
+
+
+class Noisy(Plain):
+    prints = False
+
+    def forward(self, x):
+        x = self.linear(x)
+        if Noisy.prints:
+            print(end="")
+        return x.tanh()
+
+
+def measured(selector="*", backend="eager", speedup=1.5):
+    """Real regions, with a planted speed."""
+    plan = ce.Plan().compile(selector, backend=backend)
+    real = ce.measure(workload(stack(Noisy, Noisy)), plan, sampling_s=0, warm_compile=False, in_process=True)
+    return replace(real, speedup=speedup, speedup_interval=(speedup, speedup), compile_s=1.0)
+
+
+def test_a_new_break_is_a_regression_and_its_mend_is_not(monkeypatch):
+    whole = measured()
+    monkeypatch.setattr(Noisy, "prints", True)
+    worse, mended = ce.diff(whole, broken := measured()), ce.diff(broken, whole)
+    assert [line[:14] for line in worse.regressions[:2]] == ["0: graph break", "1: graph break"]
+    assert "0 and 1 more: compiled → partial" in repr(worse)
+    assert (mended.regressed, "break gone" in repr(mended), mended.require()) == (False, True, None)
+    with pytest.raises(CheckFailed, match="1: graph break"):
+        worse.require()
+
+
+def test_compiling_less_is_a_regression_unless_another_plan_is_faster_for_it():
+    old = measured()
+    assert ce.diff(old, measured(backend=refusing)).regressions[0].startswith("0: fell back")
+    assert ce.diff(old, measured("0")).regressions[0].startswith("1: left eager")
+    trade = ce.diff(old, measured("0", speedup=2))
+    assert (trade.regressed, "left eager" in repr(trade)) == (False, True)
+
+
+def test_the_environment_is_shown_as_text_and_is_no_regression():
+    old = timed(1.5)
+    found = ce.diff(old, replace(old, environment=replace(old.environment, torch=HOSTILE)))
+    assert (found.environment, found.regressed) == ({"torch": (old.environment.torch, HOSTILE)}, False)
+    assert "torch: " in repr(found)
+    assert "\x1b" not in repr(found)
+
+
+def test_a_changed_setting_is_named():
+    old, new = (replace(timed(1.5).environment, settings=each) for each in ({}, {"freezing": True}))
+    assert "freezing: torch's default → True" in repr(
+        ce.diff(timed(1.5, environment=old), timed(1.5, environment=new))
+    )
+
+
+@pytest.mark.parametrize("release", ["de117fd", "e963c1d"])
+def test_a_released_result_is_like_itself(release):
+    assert not ce.diff(RELEASED / release / "result.json", str(RELEASED / release / "result.json")).regressed
+
+
+def test_what_cannot_be_compared_is_refused():
+    with pytest.raises(TrialError, match="different workloads"):
+        ce.diff(timed(1.5), timed(1.5, workload="another"))
+    with pytest.raises(TrialError, match="different models"):
+        ce.diff(*(timed(1.5, model=ModelIdentity("Net", size, str(size))) for size in (1, 2)))
+    with pytest.raises(TrialError, match=r"speedup_interval\.0 is 0"):
+        ce.diff(timed(1.5), replace(timed(1.5), speedup_interval=(0, 2)))
+    with pytest.raises(TrialError, match="got a dict"):
+        ce.diff(timed(1.5), {})
+    with pytest.raises(FileError, match="It is no result"):
+        ce.diff(timed(1.5), RELEASED / "e963c1d" / "check.json")
+
+
+def test_the_command_exits_3_for_a_regression_and_2_for_files_that_do_not_fit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, each in {"old": timed(1.5), "new": timed(1.2), "other": timed(1.2, workload="another")}.items():
+        each.save(name)
+    ran = [
+        CliRunner().invoke(app, ["diff", "old", new, "--json"]) for new in ("old", "new", "other", "absent")
+    ]
+    assert [each.exit_code for each in ran] == [0, 3, 2, 2]
+    data = json.loads(ran[1].stdout)
+    assert (data["regressed"], data["speed"], data["new"]["speedup"]) == (True, "slower", 1.2)
+    assert "1.50× → 1.20×, slower" in CliRunner().invoke(app, ["diff", "old", "new"]).stdout
