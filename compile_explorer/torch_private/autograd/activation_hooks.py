@@ -32,7 +32,7 @@ def wrapped() -> Iterator[None]:
     with _lock:
         _plans += 1
         if not _is_ours(Tensor.register_hook):
-            Tensor.register_hook = _wrapping(Tensor.register_hook)  # type: ignore[method-assign,assignment]
+            Tensor.register_hook = _wrapping(Tensor.register_hook)  # type: ignore[method-assign]
     try:
         yield
     finally:
@@ -57,7 +57,8 @@ def _wrapping(register: Hook) -> Hook:
 
     @wraps(register)
     def register_hook(self: Tensor, hook: Hook) -> Any:
-        if type(self) is not Tensor or (node := self.grad_fn) is None or expects_none(hook):
+        node: Any = self.grad_fn if type(self) is Tensor else None
+        if node is None or expects_none(hook):
             return register(self, hook)
         if edges.is_compiled(node):
             node.metadata.setdefault(HOOKED, set()).add(self.output_nr)
@@ -69,7 +70,8 @@ def _wrapping(register: Hook) -> Hook:
 
 def _unless_unreached(hook: Hook, gradient: Tensor | None) -> Any:
     """Eager would not have come to this tensor. It does pass None itself, as for an unused part of a `split`."""
-    if gradient is not None or (node := torch._C._current_autograd_node()) is None:
+    node: Any = None if gradient is not None else torch._C._current_autograd_node()
+    if node is None:
         return hook(gradient)
     is_unreached = edges.is_compiled(node) or node.metadata.get(VISITED) == torch._C._current_graph_task_id()
     return None if is_unreached else hook(gradient)

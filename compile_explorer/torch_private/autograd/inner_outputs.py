@@ -35,7 +35,7 @@ def watched(inner: Sequence[InnerOutput], outputs: Sequence[Any]) -> Watched:
 
 def refuse_partial_gradients(outputs: Watched, incoming: Sequence[Tensor | None]) -> None:
     """Call it from a hook on the graph's node."""
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     hooked = () if node is None else node.metadata.get(HOOKED, ())
     for output, alive in outputs:
         is_read = output.number in hooked or ((tensor := alive()) is not None and tensor.retains_grad)
