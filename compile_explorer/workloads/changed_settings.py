@@ -1,18 +1,30 @@
 """The global settings that differ from torch's defaults, in a form that is safe to save and to share."""
 
+import json
 import math
 import os
 import re
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
+from typing import Annotated, Any
 
+import pydantic
 import torch
 
+from compile_explorer.files import unquoted_boolean
 from compile_explorer.torch_private.measuring.config_defaults import non_default_compiler_configs
 from compile_explorer.torch_private.support import DISABLE_VARIABLE
 
-Value = bool | int | float | str | None
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,18})(\.[0-9]+)?(e[-+]?[0-9]{1,2})?")
+
+
+def _unquoted(value: Any) -> Any:
+    """So that 8 and "8" are one value, whether a variable or a file has quoted it."""
+    is_number = isinstance(value, str) and _NUMBER.fullmatch(value)
+    return json.loads(value) if is_number else unquoted_boolean(value)
+
+
+Value = Annotated[bool | int | float | str | None, pydantic.BeforeValidator(_unquoted)]
 
 _FULL_PRECISION = ("none", "ieee")
 BACKEND_FLAGS: dict[str, tuple[Value, ...]] = {
@@ -82,7 +94,7 @@ def _recorded(name: str, value: Any) -> Value:
     if name.endswith("cxx"):  # Which compiler it is matters, and where it lies does not.
         commands = value if isinstance(value, list | tuple) else [value]
         return ", ".join(re.split(r"[/\\]", str(command))[-1] for command in commands if command)
-    return HIDDEN if _PRIVATE.search(name) else _text(value)
+    return HIDDEN if _PRIVATE.search(name) else _unquoted(_text(value))
 
 
 def _text(value: Any) -> str:

@@ -53,6 +53,7 @@ def test_a_trial_records_the_callers_settings_and_none_of_its_own(measured, tmp_
     assert f"{SCALARS} is True, not torch's default" in repr(ce.Comparison({"a": plain, "b": result}))
 
 
+@pytest.mark.slow
 def test_environment_variables_count_and_paths_and_secrets_stay_out():
     variables = {
         "TORCHDYNAMO_CAPTURE_SCALAR_OUTPUTS": "1",
@@ -80,7 +81,7 @@ def test_environment_variables_count_and_paths_and_secrets_stay_out():
         "torch._inductor.config.fx_graph_remote_cache": False,
         "torch._inductor.config.cpp.cxx": "clang++",
         "torch.compiler.config.job_id": HIDDEN,
-        "CUDA_LAUNCH_BLOCKING": "1",
+        "CUDA_LAUNCH_BLOCKING": 1,
     }
 
 
@@ -176,6 +177,16 @@ def test_a_comparison_names_what_differs_and_what_is_unknown(tmp_path):
         assert all(
             word in (tmp_path / name).read_text("utf-8") for word in (SCALARS, "not recorded", "architecture")
         )
+
+
+def test_quoted_settings_read_as_the_values_that_they_spell(tmp_path):
+    result = known(settings={"on": True, "limit": 12, "share": 0.5, "name": "ATEN"})
+    data = result_to_data(result)
+    data["environment"]["settings"] = {
+        name: str(value) for name, value in result.environment.settings.items()
+    }
+    (tmp_path / "result.json").write_text(json.dumps(data))
+    assert ce.Result.load(tmp_path / "result.json") == result
 
 
 def test_an_unknown_stays_unknown_and_only_what_is_known_needs_the_new_version(tmp_path):
