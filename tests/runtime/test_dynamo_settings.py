@@ -5,11 +5,14 @@ import threading
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import BackendError, FileError, PlanError
 from compile_explorer.torch_private.dynamo import region_settings
+from tests.models import tokens
+from tests.planted import spend
 from tests.runtime.blocks import Block, gradients, rows, stack
 
 CAPTURE = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
@@ -253,3 +256,67 @@ def test_exported_code_keeps_the_same_operations_in_the_same_blocks_graphs(block
         exec(plan.to_code(model), {"model": model, "recording": recording})
         assert captured() == [index % 2 == first for index in range(4)]
     assert not torch._dynamo.config.capture_scalar_outputs
+
+
+def test_exported_code_gives_inductor_its_mode_and_options(monkeypatch):
+    seen = []
+
+    def inductor(graph, example_inputs, config_patches):
+        seen.append(config_patches)
+        return graph.forward
+
+    def keeping_all(guards):
+        seen.append("filtered")
+        return [True] * len(guards)
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", inductor)
+    model = stack(Expert, 2)
+    plan = ce.Plan().compile("layers.0", mode="max-autotune-no-cudagraphs", dynamo=CAPTURE)
+    plan = plan.compile_functions(
+        options={"cpp-wrapper": True, "guard_filter_fn": keeping_all}, dynamo=CAPTURE
+    )
+    exec(plan.to_code(model), names := {"model": model, "keeping_all": keeping_all})
+    names["compile_function"](lambda x: x[x > 0].sum())(model(rows()))
+    mode = torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
+    assert seen == [mode, {"cpp_wrapper": True}, "filtered"]
+
+
+@pytest.mark.slow
+def test_a_real_mixture_of_experts_loses_its_break_and_gives_eagers_logits():
+    sizes = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16, "kv_channels": 4}
+    config = transformers.JetMoeConfig(
+        num_hidden_layers=2, num_key_value_heads=2, num_local_experts=3, **sizes
+    )
+    model = transformers.JetMoeForCausalLM(config).eval()
+    with torch.no_grad():
+        expected = model(tokens()).logits
+        plan = ce.Plan.regional(backend="eager").compile("model.layers.1", backend="eager", dynamo=CAPTURE)
+        with ce.apply(model, plan) as applied:
+            torch.testing.assert_close(model(tokens()).logits, expected)
+    assert states(applied) == ["partial", "compiled"]
+
+
+@pytest.mark.slow
+def test_check_blame_and_tune_keep_them(planted_clock):
+    workload, quietly = ce.Workload(stack(Expert, 2), rows()), {"in_process": True, "progress": False}
+    assert not ce.check(workload, ce.Plan.regional(backend="eager"), **quietly).ok
+    assert ce.check(workload, ce.Plan.regional(backend="eager", dynamo=CAPTURE), **quietly).ok
+
+    def wrong_where_captured(graph, example_inputs):
+        error = float("torch.where" in graph.code)
+        return lambda *inputs: [output + error for output in graph(*inputs)]
+
+    blame = ce.blame(workload, capturing_in("layers.1", wrong_where_captured), **quietly)
+    assert blame.culprits == ["layers.1"]
+
+    def clearly_slower(graph, example_inputs):
+        return lambda *inputs: spend(1) or graph(*inputs)
+
+    candidates = [{"backend": clearly_slower, "dynamo": CAPTURE}]
+    tuning = ce.tune(workload, steps=10**9, budget_s=60, candidates=candidates, **quietly)
+    trials = [
+        *tuning.results.values(),
+        *(each for found in tuning.blocks.values() for each in found.values()),
+    ]
+    assert trials
+    assert {status.state for trial in trials for status in trial.regions.values()} <= {"compiled", "reused"}

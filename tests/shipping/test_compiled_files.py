@@ -128,6 +128,12 @@ def test_a_file_from_elsewhere_is_not_loaded(saved, tmp_path, monkeypatch, name)
         ce.apply(build()[0], PLAN, compiled=path).undo()
 
 
+def test_a_plan_with_other_settings_of_dynamos_is_another_plan(saved):
+    plan = ce.Plan.regional(backend="inductor", dynamo={"capture_scalar_outputs": True})
+    with pytest.warns(ExplorerWarning, match="another plan.*capture_scalar_outputs"):
+        ce.apply(build()[0], plan, compiled=saved).undo()
+
+
 def test_another_plan_costs_a_normal_compile(saved):
     model, _ = build()
     expected = train(model)

@@ -53,6 +53,18 @@ def test_python_can_take_back_what_the_page_unfolded(explore):
     assert tree(ex).expanded == at_first
 
 
+def test_dynamos_settings_outlast_other_edits(explore):
+    ex, dynamo = explore(), {"capture_scalar_outputs": True}
+    on_row(ex, "inspect", "model.layers")
+    set_field(ex, "dynamo", repr(dynamo))
+    set_field(ex, "backend", "eager")
+    set_field(ex, "dynamo", '{"suppress_errors": True}')
+    ex.preset("linked")
+    assert ex.plan == ce.Plan.linked(backend="eager", dynamo=dynamo)
+    set_field(ex, "dynamo", "")
+    assert ex.plan.rules[0].settings.dynamo is None
+
+
 def test_the_form_has_every_setting(explore):
     ex = explore()
     on_row(ex, "inspect", "model.layers")

@@ -15,6 +15,7 @@ from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.marks import backend_name, other_settings
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots.figures import CompileBar, Latencies
+from compile_explorer.workloads.environment import settings_in_words
 
 OUTPUTS = {True: "match eager", False: "differ from eager", None: "not compared"}
 
@@ -69,6 +70,7 @@ def facts(activity: Activity) -> list[str]:
     found.append(result.workload)
     if result.environment.device != "cpu":
         found.append(result.environment.card)
+    found += settings_in_words(result.environment) if result.environment.settings else []
     if result.loss:
         found.append(f"the loss: {result.loss.state.replace('_', ' ')}")
     if (plan := result.generation) and (eager := result.eager_generation):

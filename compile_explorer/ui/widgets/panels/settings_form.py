@@ -23,7 +23,10 @@ _CHOICES = {
 _TYPED = {
     "options": ("a dict, or nothing", 'Write a Python dict, such as {"cpp_wrapper": True}.'),
     "dimensions": ('by argument: {"x": [0, 1]}', 'Write a Python dict, such as {"hidden_states": [0, 1]}.'),
-    "dynamo": ("a dict, or nothing", 'Write a Python dict, such as {"capture_scalar_outputs": True}.'),
+    "dynamo": (
+        'such as {"capture_scalar_outputs": True}',
+        'Write a Python dict, such as {"allow_rnn": True}.',
+    ),
     "recompile_limit": ("a whole number", "Write a whole number, such as 8."),
 }
 """The placeholder of each, and what to do about text that cannot be read."""
