@@ -112,7 +112,7 @@ def _helpers(used: list[Settings], needs_own_frame: bool) -> list[str]:
     with_compiler = _OWN_FRAME.replace("= torch.compile(", "= compiler(").replace(
         "(module, **", "(module, compiler=torch.compile, **"
     )
-    return [_WITH_DYNAMO_SETTINGS, *[with_compiler] * needs_own_frame]
+    return [_WITH_DYNAMO_SETTINGS + f"\n{with_compiler}" * needs_own_frame]
 
 
 def _compiler_with(settings: Settings) -> str:
