@@ -57,7 +57,8 @@ def load_result(path: FilePath) -> Result:
 def result_to_data(result: Result) -> dict[str, Any]:
     if problem := why_impossible(result):
         raise FileError(f"This result cannot be saved: {problem}. Measure again.")
-    data = {"format": FORMAT, "version": VERSION, "plan": plan_to_data(_with_callables_named(result.plan))}
+    data: dict[str, Any] = {"format": FORMAT, "version": VERSION}
+    data["plan"] = plan_to_data(_with_callables_named(result.plan))
     data |= {
         name: kind.dump_python(getattr(result, name), mode="json") for name, kind in _PLAIN_FIELDS.items()
     }

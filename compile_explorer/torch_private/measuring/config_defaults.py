@@ -55,8 +55,8 @@ def _import_without_variables(name: str, *arguments: Any) -> Any:
     if name == "os":
         return SimpleNamespace(**vars(os) | {"environ": variables, "getenv": variables.get})
     if name == _config_module.__name__:
-        return SimpleNamespace(
-            **vars(_config_module)
-            | {"install_config_module": lambda _: None, "get_tristate_env": lambda _, default=None: default}
-        )
+        module = SimpleNamespace(**vars(_config_module))
+        module.install_config_module = lambda _: None
+        module.get_tristate_env = lambda _, default=None: default
+        return module
     return builtins.__import__(name, *arguments)
