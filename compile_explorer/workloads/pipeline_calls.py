@@ -52,15 +52,13 @@ def without_progress_bar(holder: object) -> AbstractContextManager[Any]:
 
 
 def arrays_in(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """The NumPy arrays, Pillow images and scores that pipelines give in place of tensors."""
+    """The NumPy arrays and Pillow images that pipelines give in place of tensors."""
     if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
         value = numpy.asarray(value)
     if isinstance(value, numpy.ndarray) and value.dtype == numpy.uint8:
         yield name + PIXELS, torch.from_numpy(value.astype(numpy.float32))
-    elif isinstance(value, numpy.ndarray | numpy.floating) and value.dtype.kind in "biufc":
+    elif isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
         yield name, torch.from_numpy(numpy.array(value))
-    elif isinstance(value, float) or (isinstance(value, list) and set(map(type, value)) == {float}):
-        yield name, torch.tensor(value)
     elif isinstance(value, list | tuple):
         for index, held in enumerate(value):
             yield from arrays_in(held, f"{name}[{index}]")

@@ -40,6 +40,10 @@ def own_randomness() -> Iterator[None]:
         numpy.random.set_state(numpy_state)
 
 
+def can_seed() -> bool:
+    return not _left_alone.value
+
+
 def seed_step(seed: int, device: torch.device) -> None:
     """Unlike `torch.manual_seed`, this leaves other devices alone."""
     if _left_alone.value:

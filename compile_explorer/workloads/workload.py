@@ -42,7 +42,7 @@ class Workload:
         inputs: A tensor, a tuple of positional arguments or a mapping of keywords. They are copied now.
             Left out for a Hugging Face model, they are made up from its config.
         kind: `"forward"` (without gradients), `"train"` or `"generate"`.
-        step: `step(model, inputs)`, in place of `kind`. What it returns is compared with eager's.
+        step: `step(model, inputs)`, in place of `kind`. What it computes and writes is compared with eager's.
         batches: Several inputs, in place of `inputs`. Steps go through them in turn.
         loss: For training, `loss(output)` or `loss(output, target)`. The default is the model's own loss.
         targets: The loss's second argument, one for each batch. The default is the batch itself.

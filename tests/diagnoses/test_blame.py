@@ -6,8 +6,9 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import TrialError
-from compile_explorer.worker.diagnosing import judging, recording, replaying
+from compile_explorer.worker.diagnosing import recording, replaying
 from compile_explorer.worker.jobs.blame_job import BlameJob
+from compile_explorer.worker.stepping import scratch
 from tests.diagnoses import faults
 from tests.diagnoses.blocks import Plain, Spare, rows, stack, workload
 from tests.diagnoses.faults import scaled, wrong_with
@@ -130,8 +131,8 @@ def test_rtol_moves_the_line_for_blame_and_measure_alike():
     for factor, rtol, passes in (
         (1.001, None, False),
         (1.001, 1e-2, True),
-        (1.00002, None, True),
-        (1.00002, 1e-6, False),
+        (1.000008, None, True),
+        (1.000008, 1e-6, False),
     ):
         plan = planted(model, ["1"], scaled(factor))
         result = ce.measure(
@@ -154,13 +155,19 @@ class Cancelling(nn.Module):
         return x * 1 if torch.compiler.is_compiling() else (x.float() + 1e5) - 1e5
 
 
-def test_float64_tells_eagers_own_rounding_from_a_fault(monkeypatch):
+def test_eagers_own_rounding_is_no_fault_with_or_without_room_for_float64(monkeypatch):
     plan = ce.Plan.full(backend="eager")
     found = blame(Cancelling(), plan)
     assert found.culprits == []
     assert found.errors[""] > 1e-3
-    monkeypatch.setattr(judging, "replay_in_float64", lambda *_: None)
-    assert "float64 run was not possible" in blame(Cancelling(), plan).faults[""].detail
+
+    monkeypatch.setattr(scratch, "free_bytes", lambda device: 2 * 8 * 9 * 8)
+    model = stack(Plain, Cancelling)
+    assert blame(model, plan, kind="train", loss=torch.sum).culprits == []
+    found = blame(
+        model, ce.Plan().compile("0", backend=changing_outputs(scaled(2))), kind="train", loss=torch.sum
+    )
+    assert "float64 run was not possible (it does not fit in memory)" in found.faults["0"].detail
 
 
 def test_what_could_not_be_compared_is_said_and_not_cleared():
@@ -194,7 +201,6 @@ def test_inductor_is_not_blamed_for_rounding_or_for_its_own_random_numbers(sessi
     session.workload = ce.Workload(nn.Sequential(*blocks).bfloat16(), rows().bfloat16())
     found = session.start(BlameJob(ce.Plan.regional(backend="inductor"))).wait()
     assert (found.culprits, list(found.errors)) == ([], ["0", "1"])
-    assert judging.WITHOUT_DROPOUT in found.notes
     assert any(found.errors.values())
 
 
@@ -235,7 +241,6 @@ def test_a_kernel_whose_rounding_varies_is_compared_in_training_mode(also_draws)
     )
     found = ce.blame(job, ce.Plan.regional(backend=careless), in_process=True)
     assert found.culprits == ["0", "1"]
-    assert judging.WITHOUT_DROPOUT not in found.notes
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -486,11 +486,11 @@ def test_beside_a_free_notebook_no_generator_is_seeded_or_wound_back():
     assert (result.matches_eager, result.notes) == (True, ())
 
 
-def test_beside_a_free_notebook_dropout_is_still_compared_and_its_draws_are_told():
+def test_beside_a_free_notebook_dropout_is_not_compared_and_its_draws_are_told():
     with Session(ce.Workload(stack(dropout=0.5), rows()), in_process=True, in_background=True) as session:
         result = session.start(MeasureJob(CAPTURED, 0, False)).wait()
 
-    assert result.matches_eager is True
+    assert (result.matches_eager, "Use the worker" in result.notes[-1]) == (None, True)
     assert "draws them from your own generators" in result.notes[0]
 
 

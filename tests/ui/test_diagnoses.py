@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 import compile_explorer as ce
@@ -38,8 +40,11 @@ def test_a_name_that_cannot_fit_is_not_loaded_by_merely_showing_it(explore, tmp_
     assert ex.wait().ok
 
 
-def test_a_step_that_returns_nothing_can_still_be_compared_layer_by_layer(explore):
-    ex = explore(stack(Plain, Plain), rows(), plan=TRACED, step=lambda model, x: str(model(x).shape))
+def test_a_step_that_cannot_be_repeated_can_still_be_compared_layer_by_layer(explore):
+    def step(model, x):
+        return model(x + random.SystemRandom().random())
+
+    ex = explore(stack(Plain, Plain), rows(), plan=TRACED, step=step)
     ex.run(**QUICK)
     assert ex.wait().matches_eager is None
     click(ex, "Compare layer by layer")

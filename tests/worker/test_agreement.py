@@ -20,11 +20,9 @@ def scaled(factor):
         (torch.float64, 1 + 1e-12, True),
         (torch.float64, 1 + 1e-6, False),
         (torch.float32, 1 + 1e-6, True),
-        (torch.float32, 1.001, False),
-        (torch.float16, 1.001, True),
-        (torch.float16, 1.02, False),
-        (torch.bfloat16, 1.008, True),
-        (torch.bfloat16, 1.1, False),
+        (torch.float32, 1.0001, False),
+        (torch.float16, 1.003, False),
+        (torch.bfloat16, 1.02, False),
     ],
 )
 def test_the_tolerance_suits_the_dtype(measured, dtype, factor, matches):
@@ -65,16 +63,6 @@ def test_a_wrong_result_on_a_later_batch_is_caught(measured):
     assert measured(ce.Workload(stack(), batches=[rows(4), rows(5)]), plan).matches_eager is False
 
 
-@pytest.mark.slow
-def test_inductors_own_dropout_raises_no_false_alarm(measured):
-    workload = ce.Workload(stack(dropout=0.5), rows(), kind="train")
-
-    result = measured(workload, ce.Plan().compile("2", backend="inductor"))
-
-    assert result.matches_eager is True
-    assert "compared in eval mode" in result.notes[-1]
-
-
 def test_dropout_hides_no_wrong_backend(measured):
     result = measured(ce.Workload(stack(dropout=0.5), rows(), kind="train"), scaled(1.01))
     assert result.matches_eager is False
@@ -93,8 +81,9 @@ def test_random_numbers_from_python_and_numpy_are_the_same_on_both_sides(measure
 @pytest.mark.parametrize(
     ("step", "note"),
     [
-        (lambda model, x: model(x + random.SystemRandom().random()), "two eager steps differ too"),
-        (lambda model, x: model(x).shape, "returns no tensor"),
+        (lambda model, x: model(x + random.SystemRandom().random()), "the same inputs and seeds differ too"),
+        (lambda model, x: x * 2, "No module that the step calls"),
+        (lambda model, x: model(x * math.nan), "all NaN"),
     ],
 )
 def test_what_cannot_be_compared_is_not_called_a_match(measured, step, note):

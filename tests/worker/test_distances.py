@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import compile_explorer as ce
 from benchmarks.comparing_memory import added_share
 from compile_explorer.worker.stepping import distances
-from compile_explorer.worker.stepping.distances import distance, size
+from compile_explorer.worker.stepping.distances import Part, parts_of
 from tests.toys import changing_outputs, rows, stack
 
 
@@ -24,17 +24,26 @@ def test_pieces_of_any_size_give_the_whole_tensors_figures(shape, piece, dtype):
     apart = (torch.view_as_real(a - b) if dtype.is_complex else a - b).double().abs()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(distances, "_SMALLEST_PIECE", piece)
-        assert distance(a, b) == pytest.approx(
+        assert Part(a).distance(a, b) == pytest.approx(
             (float(apart.norm()), float(apart.max()) if apart.numel() else 0), rel=1e-5
         )
-        assert size(a).norm == pytest.approx(float(a.norm()), rel=1e-5)
+        assert Part(a).size.norm == pytest.approx(float(a.norm()), rel=1e-5)
 
 
 def test_a_nan_counts_in_the_last_piece_too_unless_both_sides_have_it():
     a = torch.ones(200_000)
     b = a.clone()
     b[-1] = math.nan
-    assert (distance(a, b).norm, distance(b, b.clone()).norm, size(b).largest) == (math.inf, 0, 1)
+    assert (Part(a).distance(a, b).norm, Part(b).distance(b, b.clone()).norm) == (math.inf, 0)
+    assert Part(b).size.largest == 1
+
+
+@pytest.mark.parametrize(
+    ("values", "largest"),
+    [([0.5, 2, -1e9, -1e4], [2, 1]), ([1e3, 3e3, 2e4], [2e4]), ([1e-9, 3], [3]), ([2, -math.inf], [2])],
+)
+def test_only_elements_far_above_the_others_are_set_apart(values, largest):
+    assert [part.size.largest for part in parts_of(torch.tensor(values))] == largest
 
 
 @pytest.mark.slow

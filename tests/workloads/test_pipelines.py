@@ -36,7 +36,7 @@ class Painter:
         self.net = nn.Tanh()
 
     def __call__(self, text):
-        return (self.net(torch.zeros(64, 64)) + 100).to(torch.uint8).numpy()
+        return (self.net(torch.full((64, 64), 20.0)) + 99).to(torch.uint8).numpy()
 
 
 def shifted(by):
@@ -53,7 +53,7 @@ def test_a_pipeline_is_measured_in_the_worker_and_its_images_compared(pipe, meas
     assert [status.state for status in result.regions.values()] == ["compiled", "reused"]
 
 
-@pytest.mark.parametrize(("error", "matches"), [(-1e-4, True), (5, False)])
+@pytest.mark.parametrize(("error", "matches"), [(-8e-6, True), (5, False)])
 def test_a_pixel_may_tip_by_one_level_and_no_more(error, matches):
     plan = ce.Plan.full(backend=shifted(error))
     assert (

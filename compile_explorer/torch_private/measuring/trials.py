@@ -109,8 +109,13 @@ def compiler_configs(changes: dict[str, dict[str, Any]]) -> Iterator[None]:
 
 
 def eager_random_numbers() -> Any:
-    """A context in which Inductor builds graphs that draw the same random numbers as eager."""
-    return compiler_configs({"torch._inductor.config": {"fallback_random": True}})
+    """A context in which Inductor's graphs draw eager's random numbers, and Dynamo leaves NumPy's to NumPy."""
+    return compiler_configs(
+        {
+            "torch._inductor.config": {"fallback_random": True},
+            "torch._dynamo.config": {"use_numpy_random_stream": True},
+        }
+    )
 
 
 def backend_registered_by_user(name: str) -> Callable[..., Any] | None:

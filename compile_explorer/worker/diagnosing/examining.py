@@ -10,8 +10,9 @@ from compile_explorer.results.diagnoses.blame import Cause, Fault
 from compile_explorer.runtime.attaching.side_entrances import side_entrances
 from compile_explorer.structure.entrances import entered_parts
 from compile_explorer.structure.tree import Node
-from compile_explorer.worker.diagnosing.judging import Incomparable, Judge
+from compile_explorer.worker.diagnosing.judging import judge
 from compile_explorer.worker.diagnosing.recording import eager_calls
+from compile_explorer.worker.stepping.comparing import Incomparable
 from compile_explorer.worker.stepping.pairing import Pairing
 
 
@@ -25,7 +26,7 @@ class Findings:
 
 
 def examine(pairing: Pairing, plan: Plan, rtol: float | None) -> Findings:
-    steps, judge, found = pairing.steps, Judge(pairing, rtol), Findings()
+    steps, found = pairing.steps, Findings()
     regions = resolve(steps.tree, plan)
     entrances = {
         node.path: (path, node.module)
@@ -39,7 +40,7 @@ def examine(pairing: Pairing, plan: Plan, rtol: float | None) -> Findings:
         if path in found.faults or path in found.not_compared:
             continue
         try:
-            judgement = judge.judge(module, recorded)
+            judgement = judge(pairing, module, recorded, rtol)
         except Incomparable as obstacle:
             found.not_compared[path] = str(obstacle)
             continue

@@ -28,7 +28,7 @@ from compile_explorer.workloads.randomness import own_randomness
 class FakeSteps(Steps):
     def run(self, index: int) -> None:
         """The text is dictated, so `generate` asks no weight when to stop. An optimizer is in no region."""
-        self._step(*self._arguments(index), on_token=_Dictation(), update=False)
+        self.step(*self.arguments(index), on_token=_Dictation(), update=False)
         self.model.zero_grad()
 
 

@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from compile_explorer.worker.stepping.comparing import OUTPUT
 from compile_explorer.worker.stepping.intercept import intercepting
+from compile_explorer.worker.stepping.observing import Observer
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.workloads.inputs import Call, map_tensors, tensors_in
 from compile_explorer.workloads.room import free_bytes
@@ -25,6 +28,8 @@ class Recorded:
     with_gradients: bool
     in_inference_mode: bool
     autocast: torch.dtype | None
+    used_outputs: set[str] = field(default_factory=set)
+    """The names of those that the step's backward reached."""
 
     @contextmanager
     def modes(self, device: torch.device) -> Iterator[None]:
@@ -43,8 +48,8 @@ def eager_calls(pairing: Pairing, modules: Mapping[str, nn.Module]) -> Iterator[
         done, has_more = 0, True
         while has_more:
             recorder = _Recorder(done, numbers, steps.subject.device)
-            with pairing.eager(), intercepting(modules, recorder.around):
-                steps.observe(index, seed=0)
+            with pairing.eager(), intercepting(modules, recorder.around, recorder.after):
+                Observer(steps, index).observe(seed=0)
             steps.state.rewind()
             done, has_more = done + len(recorder.kept), recorder.is_full
             while recorder.kept:
@@ -74,6 +79,7 @@ class _Recorder:
         self._skip, self._numbers, self._device = skip, numbers, device
         self._room = min(MOST_BYTES, free_bytes(device) // 4)
         self._depth = 0
+        self._running: Recorded | None = None
 
     @contextmanager
     def around(self, path: str, call: Call) -> Iterator[None]:
@@ -85,7 +91,17 @@ class _Recorder:
         finally:
             self._depth -= 1
 
+    def after(self, path: str, output: Any) -> None:
+        if self._running and not self._depth:
+            used = self._running.used_outputs
+            for name, tensor in tensors_in(output, OUTPUT):
+                if tensor.grad_fn:
+                    tensor.register_hook(
+                        lambda gradient, name=name: None if gradient is None else used.add(name)
+                    )
+
     def _keep(self, path: str, call: Call) -> None:
+        self._running = None
         self._skip -= 1
         if self._skip >= 0:
             return
@@ -96,6 +112,7 @@ class _Recorder:
         is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         autocast = torch.get_autocast_dtype(kind) if is_cast else None
-        self.kept.append(Recorded(path, self._numbers[path], copy, *modes, autocast))
+        self._running = Recorded(path, self._numbers[path], copy, *modes, autocast)
+        self.kept.append(self._running)
         self._numbers[path] += 1
         self._room -= sum(tensor.numel() * tensor.element_size() for _, tensor in tensors_in(copy))

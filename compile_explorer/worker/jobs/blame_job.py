@@ -10,9 +10,9 @@ from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.protocol.limits import require_tolerance
 from compile_explorer.results.diagnoses.blame import Blame
 from compile_explorer.structure.selector_syntax import is_plain
-from compile_explorer.torch_private.measuring.trials import empty_compile_caches
+from compile_explorer.torch_private.measuring.trials import eager_random_numbers, empty_compile_caches
 from compile_explorer.worker.diagnosing.examining import examine, narrowed, with_causes
-from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
+from compile_explorer.worker.stepping.agreement import compare_with_eager
 from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps
 
@@ -44,7 +44,8 @@ class BlameJob:
     def run(self, context: Context) -> Blame:
         with context.exclusive(), prepared_steps(context) as steps, empty_compile_caches():
             forget_compiled(context)
-            return self._blame(steps)
+            with eager_random_numbers():  # Nothing is timed.
+                return self._blame(steps)
 
     def _blame(self, steps: Steps) -> Blame:
         context, regions = steps.context, resolve(steps.tree, self.plan)
@@ -85,7 +86,7 @@ class BlameJob:
     def _matches(self, pairing: Pairing, plan: Plan) -> bool | None:
         pairing.use(plan)
         try:
-            found = compare_with_eager(pairing, self.rtol)
+            found = compare_with_eager(pairing, self.rtol, draws_as_eager=True)
         except Exception as error:
             if isinstance(error, ExplorerError) or ran_out_of_memory(error):
                 raise
@@ -93,7 +94,9 @@ class BlameJob:
                 f"The whole step raises {summary(error)}, which it does not in eager."
             )
             return False
-        return (compare_without_dropout(pairing.steps, plan, self.rtol) if found.is_random else found).matches
+        if found.note and plan is self.plan:
+            pairing.steps.context.notes.append(f"The whole step: {found.note}")
+        return found.matches
 
 
 def _with_eager(plan: Plan, paths: list[str]) -> Plan:

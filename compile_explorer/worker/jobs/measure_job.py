@@ -21,7 +21,7 @@ from compile_explorer.results.statistics import (
 from compile_explorer.runtime.apply import packed
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
-from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_without_dropout
+from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_with_eagers_draws
 from compile_explorer.worker.stepping.batch_log import BatchLog
 from compile_explorer.worker.stepping.cache_growth import RECORDS_EACH_LENGTH, cache_grows
 from compile_explorer.worker.stepping.changing_sizes import suggested_plan
@@ -76,23 +76,24 @@ class MeasureJob:
     def _measure(self, steps: Steps) -> Result:
         context, warm_compile_s = steps.context, None
         with Pairing(steps) as pairing:
-            result, is_random = self._time(pairing)
+            result, has_own_draws = self._time(pairing)
         if self.warm_compile and result.compile_s:
             context.progress("Compiling again from the disk cache")
             forget_compiled(context)
             with Pairing(steps, report=False) as pairing:
                 pairing.use(self.plan)
                 warm_compile_s = _compile_s(pairing, pairing.warm_up())
-        if is_random:
-            context.progress("Comparing outputs without dropout")
-            agreement = compare_without_dropout(steps, self.plan, self.rtol)
+        if has_own_draws:
+            context.progress("Comparing outputs with eager's random numbers")
+            compiled = {s.path for s in (*result.regions.values(), result.loss) if s and s.graphs}
+            agreement = compare_with_eagers_draws(steps, self.plan, compiled, self.rtol)
             result = replace(
                 result,
                 matches_eager=agreement.matches,
                 largest_difference=agreement.largest_difference,
                 notes=(*result.notes, agreement.note),
             )
-        if result.matches_eager is False:
+        if not result.matches_eager:
             result = replace(result, break_even_steps=None)
         return replace(result, warm_compile_s=warm_compile_s)
 
@@ -101,6 +102,7 @@ class MeasureJob:
         steps.timed_pass()  # Lazy set-up, such as an optimizer's state, is no part of a step's peak.
         eager_memory = peak_memory_bytes(steps)
         pools = cuda_graph_bytes(subject.devices)
+        steps.state.mark()
 
         context.progress("Compiling")
         pairing.use(self.plan)
@@ -137,7 +139,7 @@ class MeasureJob:
         notes += _shortfall(statuses) if not reason else []
         if any(status.cuda_graphs for status in statuses) and cache_grows(steps):
             notes.append(RECORDS_EACH_LENGTH)
-        notes += [agreement.note] if agreement.note and not agreement.is_random else []
+        notes += [agreement.note] if agreement.note and not agreement.has_own_draws else []
         if (
             rule.is_extended
             and not reason
@@ -180,7 +182,7 @@ class MeasureJob:
             ),
             artifacts=artifacts,
         )
-        return result, agreement.is_random
+        return result, agreement.has_own_draws
 
 
 def _send_compiled(pairing: Pairing) -> None:

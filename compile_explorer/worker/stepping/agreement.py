@@ -1,30 +1,24 @@
-"""Whether a plan computes what eager computes, within what rounding explains."""
+"""Whether a whole step under a plan computes and writes what it does in eager."""
 
-import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.torch_private.measuring.trials import eager_random_numbers
-from compile_explorer.worker.stepping.distances import distance, size
+from compile_explorer.worker.stepping.comparing import Incomparable
+from compile_explorer.worker.stepping.intercept import intercepting
+from compile_explorer.worker.stepping.observing import Observer
 from compile_explorer.worker.stepping.pairing import Pairing
-from compile_explorer.worker.stepping.steps import GRADIENT, Steps
-from compile_explorer.workloads.environment import main_dtype, uses_tf32
-from compile_explorer.workloads.pipeline_calls import PIXELS
+from compile_explorer.worker.stepping.same_draws import OtherDraws, compare_runs
+from compile_explorer.worker.stepping.steps import Steps
+from compile_explorer.workloads.inputs import Call
 from compile_explorer.workloads.randomness import generator_states
 
-TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
-"""Of a difference's norm, relative to the norm of eager's tensor."""
-ROUNDING_MARGIN = 3
-_ELEMENT_MARGIN = 10
-"""One element of an output may be off by this many tolerances, relative to the largest."""
-
-Seen = dict[str, Tensor]
+BUILT_AGAIN = "Compiled code draws random numbers, so it was compared in graphs that draw eager's."
+_SEEDS = (0, 1)
+"""The second is for a step that draws random numbers, since one draw may skip a layer."""
 
 
 @dataclass(frozen=True)
@@ -32,153 +26,74 @@ class Agreement:
     matches: bool | None
     largest_difference: float | None
     note: str = ""
-    is_random: bool = False
-    """They differ, but so do two eager steps."""
-
-
-_RANDOM = Agreement(
-    None,
-    None,
-    "Outputs were not compared: two eager steps differ too, even with dropout off.",
-    is_random=True,
-)
+    has_own_draws: bool = False
+    """Compiled code draws random numbers and differs, so `compare_with_eagers_draws` has the last word."""
 
 
 def compare_with_eager(
     pairing: Pairing, rtol: float | None = None, draws_as_eager: bool = False
 ) -> Agreement:
-    """`draws_as_eager`: Inductor has been told to use eager's random numbers."""
-    steps, largest, compared = pairing.steps, 0.0, False
+    """`draws_as_eager`: the graphs are built under `eager_random_numbers`."""
+    steps, largest = pairing.steps, 0.0
     for index in range(len(steps.batches)):
-        actual = steps.observe(index, seed=0)
-        drawn = generator_states(steps.subject.device)
-        with pairing.eager():
-            expected = steps.observe(index, seed=0)
-            # Then noise, such as a pipeline starts from, is no excuse.
-            has_same_draws = draws_as_eager and drawn == generator_states(steps.subject.device)
-            compared |= bool(expected)
-            largest = max(largest, _largest_difference(expected, actual))
-            wrong = outside(steps, expected, actual, rtol)
-            # Randomness that no seed controls would pass for rounding below.
-            if wrong and any(map(_is_output, outside(steps, expected, steps.observe(index, seed=0), rtol))):
-                return _RANDOM
-            wrong = wrong and _beyond_rounding(steps, index, wrong, expected, actual)
-            if wrong and not has_same_draws and outside(steps, expected, steps.observe(index, seed=1), rtol):
-                return _RANDOM
-        if wrong:
-            more = f" and {len(wrong) - 1} more" if len(wrong) > 1 else ""
+        observer = Observer(steps, index)
+        is_final = partial(_is_final, pairing, index, draws_as_eager)
+        for seed in _SEEDS:
+            try:
+                found, has_drawn = compare_runs(
+                    pairing, partial(observer.observe, seed), seed, rtol, is_final
+                )
+            except Incomparable as obstacle:
+                note = f"Outputs were not compared. {obstacle}"
+                return Agreement(None, None, note, isinstance(obstacle, OtherDraws))
+            largest = max(largest, found.largest_difference)
+            if found.wrong:
+                more = f" So do {len(found.wrong) - 1:,} more." * (len(found.wrong) > 1)
+                return Agreement(
+                    False, largest, f"Differs from eager in {found.wrong[0]}: {found.detail}.{more}"
+                )
+            if not has_drawn:
+                break
+        if not observer.has_seen_the_model:
             return Agreement(
-                False, largest, f"Differs from eager by more than rounding explains: {wrong[0]}{more}."
+                None, None, "Outputs were not compared. No module that the step calls returns a tensor."
             )
-        del actual, expected  # Before the next batch's are made.
-    if not compared:
-        return Agreement(
-            None, None, "Outputs were not compared: the step returns no tensor. Return its result."
-        )
     return Agreement(True, largest)
 
 
-def compare_without_dropout(steps: Steps, plan: Plan, rtol: float | None = None) -> Agreement:
-    """Inductor draws other random numbers than eager, so this compiles the plan again without them."""
-    with dropout_off(steps.model), eager_random_numbers(), Pairing(steps, report=False) as pairing:
+def compare_with_eagers_draws(steps: Steps, plan: Plan, compiled: set[str], rtol: float | None) -> Agreement:
+    """Compiles the plan again. `compiled` are the regions that ran compiled the first time."""
+    with eager_random_numbers(), Pairing(steps, report=False) as pairing:
         pairing.use(plan)
         found = compare_with_eager(pairing, rtol, draws_as_eager=True)
-    note = (
-        found.note or "The step is random, so outputs were compared in eval mode, with graphs built for that."
+        lost = [s for s in pairing.statuses() if s.path in compiled and not s.graphs and s.calls]
+    if lost and found.matches:
+        why = f"{lost[0].path or 'The model'} does not compile with eager's random numbers. {lost[0].reason}"
+        return Agreement(None, None, f"Outputs were not compared. {why}")
+    return replace(found, note=found.note or BUILT_AGAIN)
+
+
+def _is_final(pairing: Pairing, index: int, draws_as_eager: bool) -> bool:
+    return draws_as_eager or not _draws_in_compiled_code(pairing, index)
+
+
+def _draws_in_compiled_code(pairing: Pairing, index: int) -> bool:
+    """Noise that a step starts from, say, is drawn by the same code on both sides."""
+    steps, draws = pairing.steps, list[bool]()
+    device, paths = steps.subject.device, pairing.applied.status().keys()
+    tops = (
+        steps.tree.components if pairing.applied.plan.is_linked else map(steps.tree.nodes.__getitem__, paths)
     )
-    return Agreement(found.matches, found.largest_difference, note)
 
-
-@contextmanager
-def dropout_off(model: nn.Module) -> Iterator[None]:
-    # cuDNN's recurrent layers have no backward in eval mode, and are not compiled anyway.
-    training = [m for m in model.modules() if m.training and not isinstance(m, nn.RNNBase)]
-    try:
-        for module in training:
-            module.training = False
+    @contextmanager
+    def watch(path: str, call: Call) -> Iterator[None]:
+        before = generator_states(device)
         yield
-    finally:
-        for module in training:
-            module.training = True
+        draws.append(before != generator_states(device))
 
-
-def _beyond_rounding(
-    steps: Steps, index: int, suspects: list[str], expected: Seen, actual: Seen
-) -> list[str]:
-    """A deep or ill-conditioned model magnifies rounding, so ask the model itself by how much."""
-    allowed = dict.fromkeys(suspects, 0.0)
-    for seed in range(3):
-        with rounded_differently(steps.model, steps.subject.device, seed):
-            jittered = steps.observe(index, seed=0)
-        for name in suspects:
-            moved = error(name, expected, jittered)
-            allowed[name] = max(allowed[name], ROUNDING_MARGIN * moved if math.isfinite(moved) else 0.0)
-        del jittered
-    return [name for name in suspects if error(name, expected, actual) > allowed[name]]
-
-
-def outside(steps: Steps, expected: Seen, actual: Seen, rtol: float | None) -> list[str]:
-    """The tensors that differ by more than `rtol`, or else than their dtype's tolerance."""
-    dtypes = {steps.autocast, main_dtype(steps.model)}
-    if steps.subject.device.type == "cuda" and uses_tf32():
-        dtypes.add(torch.float16)  # TF32 has as many digits.
-
-    def allowed(tensor: Tensor | None) -> float:
-        if tensor is None or not (tensor.is_floating_point() or tensor.is_complex()):
-            return 0.0
-        tolerance = max(TOLERANCES.get(dtype, 0.0) for dtype in (*dtypes, tensor.real.dtype) if dtype)
-        return (tolerance if rtol is None else rtol) * size(tensor).norm
-
-    return [name for name in expected | actual if error(name, expected, actual) > allowed(expected.get(name))]
-
-
-def error(name: str, expected: Seen, actual: Seen) -> float:
-    """The norm of the difference, or more if a few wrong elements would hide in a large output.
-
-    Gradients go by the norm alone: a ReLU that rounds to the other side of zero moves a few of them far.
-    """
-    a, b = expected.get(name), actual.get(name)
-    if name.endswith(PIXELS) and a is not None and b is not None and a.shape == b.shape:
-        b = a + nn.functional.softshrink(b - a, 1)  # The least difference can tip a pixel to the next level.
-    apart = distance(a, b)
-    if a is None or not _is_output(name) or not 0 < apart.norm < math.inf:
-        return apart.norm
-    whole = size(a)
-    spread = whole.norm / whole.largest if whole.largest else 0.0
-    return max(apart.norm, apart.largest * spread / _ELEMENT_MARGIN)
-
-
-def _is_output(name: str) -> bool:
-    return not name.startswith(GRADIENT)
-
-
-def _largest_difference(expected: Seen, actual: Seen) -> float:
-    sizes = (distance(expected.get(name), actual.get(name)).largest for name in expected | actual)
-    return max(sizes, default=0.0)
-
-
-@contextmanager
-def rounded_differently(model: nn.Module, device: torch.device, seed: int) -> Iterator[None]:
-    """Moves the output of each innermost module by up to one unit in its last place."""
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def jitter(module: nn.Module, _: Any, output: Any) -> Any:
-        if not isinstance(output, Tensor) or not output.is_floating_point():
-            return None
-        unit = torch.finfo(output.dtype).eps
-        if output.is_cuda and output.dtype == torch.float32 and _rounds_to_tf32(module):
-            unit = torch.finfo(torch.float16).eps
-        noise = torch.rand(output.shape, generator=generator, device=device).to(output.device) * 2 - 1
-        return (output + output.detach() * noise * unit).to(output.dtype)
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if next(module.children(), None) is None:
-                hooks.enter_context(module.register_forward_hook(jitter))
-        yield
-
-
-def _rounds_to_tf32(module: nn.Module) -> bool:
-    is_convolution = hasattr(module, "kernel_size") and hasattr(module, "weight")
-    cudnn: Any = torch.backends.cudnn
-    return cudnn.conv.fp32_precision == "tf32" if is_convolution else uses_tf32()
+    modules = {
+        node.path: node.module for top in tops for node in (top, *top.children.values()) if node.has_forward
+    }
+    with pairing.eager(), intercepting(modules, watch):
+        steps.run(index)
+    return any(draws) or pairing.loss_status() is not None

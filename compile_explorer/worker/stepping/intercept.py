@@ -10,26 +10,35 @@ from compile_explorer.runtime.attaching.attachment import Attachment
 from compile_explorer.workloads.inputs import Call
 
 Around = Callable[[str, Call], AbstractContextManager[Any]]
+After = Callable[[str, Any], None]
 
 
 @contextmanager
-def intercepting(modules: Mapping[str, nn.Module], around: Around) -> Iterator[None]:
-    """Each call of these modules runs inside `around(path, call)`. None may lie within a compiled region."""
+def intercepting(
+    modules: Mapping[str, nn.Module], around: Around, after: After | None = None
+) -> Iterator[None]:
+    """Each call of these modules runs inside `around(path, call)`, and then `after(path, output)` does.
+
+    None of them may lie within a compiled region.
+    """
     with ExitStack() as stack:
         for path, module in modules.items():
-            attachment = Attachment(module, _Runner(path, module.forward, around), owner=None)
+            attachment = Attachment(module, _Runner(path, module.forward, around, after), owner=None)
             attachment.attach()
             stack.callback(attachment.detach)
         yield
 
 
 class _Runner:
-    def __init__(self, path: str, forward: Callable[..., Any], around: Around) -> None:
-        self._path, self._forward, self._around = path, forward, around
+    def __init__(self, path: str, forward: Callable[..., Any], around: Around, after: After | None) -> None:
+        self._path, self._forward, self._around, self._after = path, forward, around, after
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._around(self._path, Call(args, kwargs)):
-            return self._forward(*args, **kwargs)
+            output = self._forward(*args, **kwargs)
+        if self._after:
+            self._after(self._path, output)
+        return output
 
     def traced(self) -> None:
         """A call inside the user's own graph is not seen."""

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import TrialError
+from compile_explorer.torch_private.measuring.precision import InWiderType, Precision, writes_so_far
 from compile_explorer.torch_private.measuring.trials import WriteGuard
+from compile_explorer.worker.stepping.distances import is_same
+from compile_explorer.worker.stepping.model_state import attribute_restorers, attribute_tensors, state_of
 from compile_explorer.workloads.room import SMALL_BYTES, free_bytes
 
 _PROBES = 4
@@ -23,10 +26,15 @@ class Scratch:
         self._originals: dict[Tensor, Tensor] = {}
         self._kept_on_host: dict[Tensor, torch.device] = {}
         self._slots = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
+        self._restorers: list[Callable[[], object]] | None = None
+        self._marked: dict[Tensor, Tensor] = {}
 
     @property
     def copied_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self._originals)
+
+    def is_written(self, tensor: Tensor) -> bool:
+        return tensor in self._originals
 
     def copy(self, tensors: Iterable[Tensor]) -> None:
         wanted = [tensor for tensor in dict.fromkeys(tensors) if tensor not in self._originals]
@@ -65,14 +73,66 @@ class Scratch:
         self.copy(self._tensors)
         step()
 
+    def mark(self) -> None:
+        """`rewind` goes back to the attributes as they are now: without a step's caches, other graphs would run."""
+        self._restorers = attribute_restorers(self._model)
+        held = attribute_tensors(self._model).values()
+        self._marked = {t: t.detach().clone() for t in held if t not in self._originals and _address(t)}
+
     def rewind(self) -> None:
         """Put the first values back, at the same addresses: CUDA graphs have recorded those."""
+        if self._restorers is None:
+            self.mark()
+        for restore in self._restorers or ():
+            restore()
         for tensor, original in self._originals.items():
             tensor.data.copy_(original)
+        for tensor, marked in self._marked.items():
+            if tensor.shape != marked.shape:
+                tensor.data = marked.clone()
+            elif not is_same(tensor.data, marked):
+                tensor.data.copy_(marked)
         for module, buffers in self._slots:
             for name, buffer in buffers.items():
                 setattr(module, name, buffer)
         self._model.zero_grad()
+
+    @contextmanager
+    def writes(self) -> Iterator[dict[str, Tensor]]:
+        """Filled at its end with the state that its body has written, and that which an eager step writes."""
+        before = {name: (t, _address(t), writes_so_far(t)) for name, t in state_of(self._model).items()}
+        written: dict[str, Tensor] = {}
+        yield written
+        for name, tensor in state_of(self._model).items():
+            old, address, count = before.get(name, (None, None, None))
+            is_kept = old is not None and address == _address(tensor) and count == writes_so_far(old)
+            original, marked = self._originals.get(old), self._marked.get(old)  # type: ignore[arg-type]
+            if original is None:
+                if is_kept and (marked is None or is_same(tensor.data, marked)):
+                    continue
+            # A widened weight that was only read is not worth a copy.
+            elif is_same(tensor.data, original) or (
+                is_kept and tensor.requires_grad and tensor.dtype != original.dtype
+            ):
+                written[name] = original
+                continue
+            written[name] = tensor.detach().clone()
+
+    @contextmanager
+    def widened(self, precision: Precision | None, also: Iterable[Tensor] = ()) -> Iterator[None]:
+        """For a run in a wider type: what is written or gets a gradient has to be of that type itself."""
+        narrow: dict[Tensor, Tensor] = {}
+        try:
+            if isinstance(precision, InWiderType):
+                wanted = [t for t in dict.fromkeys(chain(self._originals, self._marked, also)) if t.is_leaf]
+                _require_room_to_widen(wanted, precision.dtype)
+                for tensor in wanted:
+                    if (wide := precision.widened(tensor.data)).dtype != tensor.dtype:
+                        narrow[tensor], tensor.data = tensor.data, wide
+            yield
+        finally:
+            for tensor, data in narrow.items():
+                tensor.grad, tensor.data = None, data
 
     def release(self) -> None:
         for tensor, original in self._originals.items():
@@ -115,6 +175,13 @@ class _AboutToWrite(BaseException):
 def _address(tensor: Tensor) -> int:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return tensor.untyped_storage().data_ptr() if is_plain else 0
+
+
+def _require_room_to_widen(tensors: list[Tensor], dtype: torch.dtype) -> None:
+    """A card raises when it is full, but a host ends the process."""
+    sizes = (t.numel() * dtype.itemsize * (1 + t.requires_grad) for t in tensors if t.is_cpu)
+    if 2 * sum(sizes) > free_bytes(torch.device("cpu")):
+        raise MemoryError(f"The weights do not fit as {dtype}.")
 
 
 def _crowded_cards(tensors: list[Tensor]) -> set[torch.device]:

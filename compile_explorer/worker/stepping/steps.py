@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from statistics import fmean
@@ -17,20 +17,17 @@ from compile_explorer.protocol.context import Context
 from compile_explorer.protocol.failures import is_full_disk, ran_out_of_memory, summary
 from compile_explorer.runtime.apply import plans_set_aside
 from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
-from compile_explorer.structure.pipelines import Pipeline, as_given
+from compile_explorer.structure.pipelines import as_given
 from compile_explorer.structure.tree import ModuleTree
-from compile_explorer.torch_private.trees import owns_its_memory
 from compile_explorer.worker.stepping.scratch import Scratch, scratch
 from compile_explorer.workloads.clocks import Stopwatch, synchronize
 from compile_explorer.workloads.environment import lacks_bf16, main_dtype
-from compile_explorer.workloads.generation import FixedTokens, TokenTimer, generate, keep_generate_eager
-from compile_explorer.workloads.inputs import as_call, describe_inputs, fresh_copy, innermost, tensors_in
+from compile_explorer.workloads.generation import TokenTimer, generate, keep_generate_eager
+from compile_explorer.workloads.inputs import as_call, describe_inputs, fresh_copy, innermost
 from compile_explorer.workloads.named.libraries import missing_library
-from compile_explorer.workloads.pipeline_calls import arrays_in, without_progress_bar
-from compile_explorer.workloads.randomness import own_randomness, seed_step, users_random_state
+from compile_explorer.workloads.pipeline_calls import without_progress_bar
+from compile_explorer.workloads.randomness import own_randomness, users_random_state
 from compile_explorer.workloads.training import default_loss, make_optimizer, takes_target, with_labels
-
-GRADIENT = "gradient of "
 
 
 @dataclass(frozen=True)
@@ -70,41 +67,21 @@ class Steps:
 
     def run(self, index: int) -> None:
         """One whole step on the batch of that number."""
-        self._step(*self._arguments(index))
+        self.step(*self.arguments(index))
 
     def timed_pass(self) -> Timing:
         """One step on each batch. Copying the inputs is not timed."""
         timings = []
         for index in range(len(self.batches)):
             self.context.check_cancelled()
-            arguments = self._arguments(index)
+            arguments = self.arguments(index)
             timer = TokenTimer(Stopwatch(*self.subject.devices))
-            output = self._step(*arguments, on_token=timer)
+            output = self.step(*arguments, on_token=timer)
             timings.append((timer.stopwatch.read_ms(), timer.first_ms, timer.tokens_in(output)))
             del output
             self.after_batch(index)
         each_ms, first_token_ms, tokens = zip(*timings, strict=True)
         return Timing(fmean(each_ms), fmean(first_token_ms), fmean(tokens), each_ms)
-
-    def observe(self, index: int, seed: int) -> dict[str, Tensor]:
-        """What a step computes from the first weights, by name. No later step can change it."""
-        self.context.check_cancelled()
-        self.state.rewind()
-        seed_step(seed, self.subject.device)
-        forced = FixedTokens()
-        with self._gradients_kept() as kept:
-            output = self._step(*self._arguments(index), on_token=forced, update=False)
-        if isinstance(output, int | float):
-            output = torch.tensor(output)
-        seen = dict(tensors_in(forced.scores, "scores") if forced.scores else tensors_in(output, "output"))
-        if isinstance(self.model, Pipeline):
-            seen |= dict(arrays_in(output, "output"))
-        seen |= {GRADIENT + name: p.grad for name, p in self.model.named_parameters() if p.grad is not None}
-        seen |= kept
-        seen = {name: tensor.detach() for name, tensor in seen.items()}
-        del output, forced, kept
-        self.model.zero_grad()
-        return {name: tensor if owns_its_memory(tensor) else tensor.clone() for name, tensor in seen.items()}
 
     def prepare(self) -> None:
         if self.workload.kind == "train":
@@ -123,27 +100,12 @@ class Steps:
                     self.state.copy_what_is_written_by(partial(self.run, index))
                 synchronize(*self.subject.devices)
 
-    @contextmanager
-    def _gradients_kept(self) -> Iterator[dict[str, Tensor]]:
-        """A custom step may clip its gradients or drop them, so they are copied as they arrive."""
-        kept: dict[str, Tensor] = {}
-
-        def keep(name: str, parameter: Any) -> None:
-            if parameter.grad is not None:  # An optimizer that runs in the backward has used it up.
-                kept[GRADIENT + name] = parameter.grad.detach().clone()
-
-        with ExitStack() as hooks:
-            for name, parameter in self.model.named_parameters() if self.workload.step else ():
-                if parameter.requires_grad and parameter.is_leaf:
-                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(keep, name)))
-            yield kept
-
-    def _arguments(self, index: int) -> tuple[Any, Any]:
-        # A step may write to its inputs, as it does to a KV cache.
+    def arguments(self, index: int) -> tuple[Any, Any]:
+        """For `step`. The batch is a copy, since a step may write to its inputs, as it does to a KV cache."""
         batch = fresh_copy(self.batches[index])
         return batch, self.subject.targets[index] if self.subject.targets else batch
 
-    def _step(self, batch: Any, target: Any, on_token: Any = None, update: bool = True) -> Any:
+    def step(self, batch: Any, target: Any, on_token: Any = None, update: bool = True) -> Any:
         with self.around_step(), self.workload.default_device or nullcontext():
             if self.workload.step:
                 with self._autocast():

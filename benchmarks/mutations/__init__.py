@@ -1,0 +1,1 @@
+"""Planted faults, and whether the comparison with eager catches them."""
