@@ -90,6 +90,8 @@ def _label(name: str, result: Result) -> str:
     shown = shown if len(shown) <= _LONGEST_NAME else f"{shown[: _LONGEST_NAME - 1]}…"
     if result.matches_eager is False:
         return f"{shown} (wrong outputs)"
+    if result.matches_eager is None:
+        return f"{shown} (not compared)"
     return shown if ranking.can_win(result) else f"{shown} ({result.verdict or 'no verdict'})"
 
 

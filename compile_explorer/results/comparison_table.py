@@ -27,6 +27,8 @@ def conclusion(results: Mapping[str, Result]) -> str:
     for crossing in ranking.crossings(results):
         if ranking.best(results, crossing.steps + 1) == crossing.leader:
             leads.setdefault(crossing.leader, crossing.steps)
+    if not leads and (unchecked := ranking.faster_but_not_compared(results)):
+        return f"No plan is known to be faster and right: the outputs of {', '.join(unchecked)} were not compared."
     if not leads:
         return "Eager is best for a job of any length: no plan was both faster and right."
     turns = ", then ".join(f"{name} from {wording.count(steps, 'step')}" for name, steps in leads.items())
@@ -46,14 +48,15 @@ def remarks(results: Mapping[str, Result], failures: Mapping[str, str]) -> list[
 def _cells(result: Result) -> dict[str, str]:
     low, high = result.speedup_interval
     compiled = sum(status.ran_compiled for status in result.regions.values())
-    is_wrong = result.matches_eager is False
     cells = {
         "Verdict": shown_verdict(result) or "none",
         "Speed-up": f"{result.speedup:.2f}× ({low:.2f}–{high:.2f})",
         "Step": wording.milliseconds(result.step_ms),
         "Eager": wording.milliseconds(result.eager_step_ms),
         "Compile": wording.seconds(result.compile_s),
-        "Break-even": f"{result.break_even_steps:,}" if result.break_even_steps and not is_wrong else "–",
+        "Break-even": f"{result.break_even_steps:,}"
+        if result.break_even_steps and result.matches_eager
+        else "–",
         "Memory": "–" if result.peak_memory_bytes is None else memory(result.peak_memory_bytes),
         "Compiled": f"{compiled} of {len(result.regions)}",
         "Outputs": _OUTPUTS[result.matches_eager],

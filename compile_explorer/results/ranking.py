@@ -44,12 +44,16 @@ def lines(results: Mapping[str, Result]) -> dict[str, Line]:
 
 
 def is_sound(result: Result) -> bool:
-    """Something ran compiled, its timing counts, and it is not known to be wrong."""
-    return result.matches_eager is not False and result.verdict is not None and result.compile_s > 0
+    """Something ran compiled, its timing counts, and it was seen to give eager's result."""
+    return result.matches_eager is True and result.verdict is not None and result.compile_s > 0
 
 
 def can_win(result: Result) -> bool:
     return is_sound(result) and result.verdict == "faster" and result.speedup > 1
+
+
+def faster_but_not_compared(results: Mapping[str, Result]) -> list[str]:
+    return [name for name, r in results.items() if r.matches_eager is None and r.verdict == "faster"]
 
 
 def fits(size: int | None, max_memory: int | None) -> bool:

@@ -37,4 +37,5 @@ def headline(result: Result) -> str:
         return "its outputs differ from eager"
     if result.verdict is None:
         return one_line(result.reason)
-    return f"{result.verdict} ({result.speedup:.2f}×), {duration(result.compile_s)} to compile"
+    unchecked = ", outputs not compared" * (result.matches_eager is None)
+    return f"{result.verdict} ({result.speedup:.2f}×), {duration(result.compile_s)} to compile{unchecked}"

@@ -190,3 +190,12 @@ def test_a_script_that_draws_nothing_imports_no_front_end():
         "print({'matplotlib', 'ipywidgets', 'anywidget', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_a_plan_whose_outputs_were_not_compared_is_never_recommended():
+    unchecked = result(1, 100, matches_eager=None)
+    assert ce.Comparison({"unchecked": unchecked, "checked": result(10, 2)}).best(10**6) == "checked"
+    alone = ce.Comparison({"unchecked": unchecked})
+    assert (alone.best(10**6), ranking.crossings(alone)) == (None, [])
+    assert "the outputs of unchecked were not compared" in repr(alone)
+    assert alone.plot().axes[0].get_legend().get_texts()[1].get_text() == "unchecked (not compared)"

@@ -1,3 +1,4 @@
+import random
 import time
 
 import pytest
@@ -41,6 +42,26 @@ def test_only_leaders_are_confirmed_and_a_wrong_backend_is_none(capfd):
     assert found.total_s[found.name] == min(found.total_s.values())
     assert repr(found).count("ruled out") == 2
     assert "wrong on one block: its outputs differ from eager" in capfd.readouterr().err
+
+
+def test_a_step_that_returns_nothing_lets_no_wrong_backend_win():
+    def step(model, x):
+        model(x)
+
+    workload = ce.Workload(Waiting(), torch.ones(2, 8), step=step)
+    found = tuned([backend("wrong", error=0.1), QUICK], workload=workload)
+    assert (found.name, found.results["full wrong"].matches_eager) == ("full quick", False)
+
+
+def test_a_plan_that_could_not_be_compared_neither_wins_nor_confirms_eager():
+    workload = ce.Workload(
+        Waiting(), torch.ones(2, 8), step=lambda model, x: model(x + random.SystemRandom().random())
+    )
+    with pytest.warns(
+        ce.ExplorerWarning, match="full quick is faster, but may be wrong. Outputs were not compared"
+    ):
+        found = tuned([QUICK], workload=workload)
+    assert (found.plan, found.confirmed) == (ce.Plan(), False)
 
 
 def test_eager_wins_a_short_job():

@@ -58,6 +58,11 @@ class Blame:
         """The paths of the regions whose own outputs or gradients are wrong."""
         return list(self.faults)
 
+    @property
+    def ok(self) -> bool:
+        """Some region was compared, none is wrong, and the whole step matches eager."""
+        return bool(self.errors and not self.faults and self.matches_eager)
+
     def __repr__(self) -> str:
         lines = [f"Blame for {self.workload}", *(f"  {title:<13}{text}" for title, text in rows_of(self))]
         return "\n".join(map(wording.printable, lines))
@@ -73,7 +78,8 @@ def verdict_of(blame: Blame) -> str:
         return f"{len(blame.faults):,} of {compared} wrong"
     if not blame.errors:
         return "none. No region could be compared."
-    return f"no culprit among {compared}" + ", yet the whole step differs" * (blame.matches_eager is False)
+    whole = {True: "", False: ", yet the whole step differs", None: ", but the whole step was not compared"}
+    return f"no culprit among {compared}{whole[blame.matches_eager]}"
 
 
 def rows_of(blame: Blame) -> list[tuple[str, str]]:

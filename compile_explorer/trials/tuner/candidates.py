@@ -123,7 +123,7 @@ def forecasts(
 
     found = []
     for name, blocks in usable.items():
-        if any(block.matches_eager is False for block in blocks):
+        if not all(block.matches_eager for block in blocks):
             continue
         changes = [change(index, block) for index, block in enumerate(blocks)]
         found.append(regional(f"regional {name}", plan_for("regional", candidates[name]), changes))

@@ -215,10 +215,19 @@ class Search:
             return False
         if name != EAGER or not self._candidates:
             return True
+        if self._not_compared():
+            return False
         has_rival = any(map(ranking.is_sound, self._results.values()))
         return not self._is_own_plan_untried() and (
             has_rival or (stopped == "finished" and not self._failures)
         )
+
+    def _not_compared(self) -> dict[str, Result]:
+        """The trials that might have won, had their outputs been compared."""
+        screened = ((name, block) for name, blocks in self._screened.items() for block in blocks)
+        blocks = {f"{name} on one block": block for name, block in screened if block.matches_eager is None}
+        trials = self._results | blocks
+        return {name: trials[name] for name in ranking.faster_but_not_compared(trials)}
 
     def _confirm(self, jobs: Iterator[tuple[str, MeasureJob] | None]) -> None:
         for name, outcome in self._pool.run(jobs, self._is_out_of_time):
@@ -299,6 +308,9 @@ class Search:
         )
 
     def _why_unconfirmed(self, stopped: Stopped) -> str:
+        for name, result in self._not_compared().items():
+            notes = " ".join(map(one_line, result.notes))
+            return f"Nothing was confirmed: {name} is faster, but may be wrong. {notes} Your plan stays as it is."
         causes = {
             "budget": f"the budget of {self._goal.budget_s:g} s ran out first. A larger one may find a plan",
             "cancelled": "the search was cancelled first",
@@ -315,10 +327,9 @@ class Search:
         )
         within = "" if limit is None else f" within {memory(limit)}"
         if name != EAGER:
-            unchecked = " Its outputs could not be compared." * (self._results[name].matches_eager is None)
             return (
                 f"Best for {job}{within}: {name}, which takes {duration(totals[name])} with compiling. "
-                f"Eager takes {eager}.{unchecked}"
+                f"Eager takes {eager}."
             )
         if not self._eager_fits():
             needed = memory(self._survey.eager_peak_memory_bytes or 0)

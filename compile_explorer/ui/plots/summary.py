@@ -50,6 +50,8 @@ def verdict_tile(result: Result) -> Tile:
         return Tile("Verdict", WRONG_OUTPUTS, "do not use this plan", "bad")
     low, high = result.speedup_interval
     interval = f"speed-up {low:.2f} to {high:.2f}"
+    if result.verdict == "faster" and result.matches_eager is None:
+        return Tile("Verdict", f"{result.speedup:.2f}× faster", "but outputs were not compared")
     if result.verdict == "faster":
         return Tile("Verdict", f"{result.speedup:.2f}× faster", interval, "good")
     if result.verdict == "slower":
@@ -159,7 +161,9 @@ def _result_tiles(result: Result) -> list[Tile]:
     )
     warm = "" if result.warm_compile_s is None else f"cached {wording.seconds(result.warm_compile_s)}"
     even = result.break_even_steps
-    why_never = "outputs differ" if result.matches_eager is False else "no gain shown"
+    why_never = {True: "no gain shown", False: "outputs differ", None: "outputs not compared"}[
+        result.matches_eager
+    ]
     difference = "" if result.largest_difference is None else f"largest gap {result.largest_difference:.1g}"
     return [
         verdict_tile(result),

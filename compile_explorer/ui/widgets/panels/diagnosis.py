@@ -47,7 +47,7 @@ def diagnosis_text(found: check.Check | blame.Blame) -> str:
         is_fine = found.ok
     else:
         title, (_, verdict), *rows = "Blame", *blame.rows_of(found)
-        is_fine = not found.faults and found.matches_eager is not False
+        is_fine = found.ok
     headline = note(f"{'✓' if is_fine else '✕'} {title}: {verdict}", "plain" if is_fine else "error")
     return headline + diagnosis_rows(rows) + tag("p", found.workload, "ce-soft ce-facts")
 
