@@ -22,9 +22,8 @@ def check_answer(found: Check, save: Path | None) -> Answer:
 
 
 def blame_answer(found: Blame, save_plan: Path | None) -> Answer:
-    is_sound = found.errors and not found.culprits and found.matches_eager is not False
     data = {"culprits": found.culprits} | _fields(found)
-    return Answer(repr(found), data, Exit.OK if is_sound else Exit.UNFIT, {found.plan.save: save_plan})
+    return Answer(repr(found), data, Exit.OK if found.ok else Exit.UNFIT, {found.plan.save: save_plan})
 
 
 def diff_answer(found: Difference) -> Answer:

@@ -460,7 +460,7 @@ def _plans(words: list[str], backends: list[str], settings: dict[str, Any]) -> d
 
 
 def _fitness(result: ce.Result) -> Exit:
-    return Exit.UNFIT if result.matches_eager is False or result.verdict is None else Exit.OK
+    return Exit.OK if result.matches_eager and result.verdict else Exit.UNFIT
 
 
 def _executor(address: str | None) -> Executor:
