@@ -203,6 +203,8 @@ def _worse_regions(old: Result, new: Result) -> list[Problem]:
     before, now = (
         baseline_of(r.workload, _statuses(r), Layout(modules, ("",) * r.plan.is_linked)) for r in (old, new)
     )
+    if old.model is None:  # An earlier release recorded no skipped functions.
+        before = before.model_copy(update={"version": 1})
     return Changes(before, now, _statuses(new), modules).problems()
 
 

@@ -37,8 +37,9 @@ for block in model[: 0 if "planned" in flaws else 1 if "fewer" in flaws else 2]:
 if "eager-loss" not in flaws:
     loss = torch.compile(loss, backend="eager")
 for step in range(int(steps)):
-    rows = 2 + step if "growing" in flaws else 2
-    loss(model(torch.ones(rows, 8, requires_grad=True))).backward()
+    x = torch.ones(2 + step * ("growing" in flaws), 8, requires_grad=True)
+    model(x[None] if "ranks" in flaws and step else x).sum().backward()
+    loss(torch.ones(2, 8))
 sys.exit(7 if "fail" in flaws else 0)
 """
 SAVE, GUARD = "--save ok.json train.py", "--baseline ok.json train.py"
@@ -89,9 +90,12 @@ def test_a_regression_exits_3_and_leaves_the_baseline(folder, saved, flaws, prob
     assert (folder / "ok.json").read_text() == saved.read_text()
 
 
-def test_a_mend_passes_and_so_does_a_known_recompile_that_goes_on(tmp_path):
+def test_a_mend_and_a_known_recompile_pass_but_not_another_in_its_place(tmp_path):
     run(tmp_path, f"{SAVE} 3 growing loss-break")
     run(tmp_path, f"{GUARD} 4 growing")
+    assert "recompile: Sequential.0: x has 3 dimensions" in run(
+        tmp_path, f"{GUARD} 2 ranks loss-break", code=3
+    )
 
 
 def test_a_plan_is_guarded_too(tmp_path):

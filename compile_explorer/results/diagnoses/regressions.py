@@ -179,9 +179,8 @@ class Changes:
             causes = "; ".join(cause for cause in new.recompiles if cause not in old.recompiles)
             detail = f"It runs {wording.count(new.graphs, 'graph')}, and ran {old.graphs:,}"
             yield Problem(path, "more graphs", f"{detail}: {causes}." if causes else f"{detail}.")
-        elif (
-            self._now.steps < self._before.steps
-        ):  # It may end before a known recompile, whose graph is spare.
+        elif self._before.of == "run" and self._before.torch == self._now.torch:
+            # A new recompile may take the place of one that was mended, or that a shorter run does not reach.
             unknown = (cause for cause in new.recompiles if _kinds([cause]) - self._known_recompiles)
             yield from (Problem(path, "recompile", cause) for cause in unknown)
 
