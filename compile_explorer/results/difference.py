@@ -30,8 +30,10 @@ Speed = Literal["faster", "slower", "same", "unclear"]
 
 BETWEEN_TRIALS = 0.015
 """The standard deviation of a trial's log speed-up, beyond its own. `python -m benchmarks.differences` tries it."""
+WIDENING = 1.5
+"""Of a trial's own error: it stops at the first look that happens to be clear, and noise comes in spells."""
 SLOWDOWN_TO_FIND = 1.1
-COMPILE_FACTOR, COMPILE_MARGIN_S = 2.0, 5.0
+COMPILE_FACTOR, COMPILE_MARGIN_S = 3.0, 5.0
 """A compile is timed once, so only one that exceeds both counts as longer."""
 
 _OWN_WIDTH = 2 * NormalDist().inv_cdf(1 - ERROR_OF_A_LOOK / 2)
@@ -57,7 +59,8 @@ class Difference:
     @property
     def speedup_ratio_interval(self) -> tuple[float, float]:
         """Its 95% interval, with what separate trials vary by."""
-        own = (math.log(high / low) / _OWN_WIDTH for low, high in (r.speedup_interval for r in self._both))
+        intervals = (result.speedup_interval for result in self._both)
+        own = (WIDENING * math.log(high / low) / _OWN_WIDTH for low, high in intervals)
         reach = math.exp(_REACH * math.hypot(*own, BETWEEN_TRIALS, BETWEEN_TRIALS))
         return self.speedup_ratio / reach, self.speedup_ratio * reach
 

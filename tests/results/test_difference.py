@@ -55,7 +55,7 @@ def test_outputs_may_not_become_wrong_or_unknown(old, new, regressed):
 
 
 @pytest.mark.parametrize(
-    ("compile_s", "eager_ms", "regressed"), [(15, 100, False), (30, 100, True), (30, 200, False)]
+    ("compile_s", "eager_ms", "regressed"), [(25, 100, False), (40, 100, True), (40, 200, False)]
 )
 def test_a_far_longer_compile_is_a_regression_unless_the_machine_is_slower(compile_s, eager_ms, regressed):
     assert ce.diff(result(10, 1.5), result(compile_s, 1.5, eager_ms=eager_ms)).regressed == regressed
