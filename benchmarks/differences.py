@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -32,19 +31,20 @@ MOST_FALSE, FEWEST_FOUND = 0.05, 0.90
 SLOWDOWNS = {"plain": 0.0, "slowed": 0.1}
 
 
-def step(slowdown: float, clock: Callable[[], float], model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    is_planned, begin = "forward" in vars(model.model.layers[0]), clock()
+def step(slowdown: float, model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    """The slowdown is a share of the step's own work, not of its wait for a core."""
+    is_planned, begin = "forward" in vars(model.model.layers[0]), time.thread_time()
     with torch.no_grad():
         logits: torch.Tensor = model(tokens, use_cache=False).logits
-    end = begin + (clock() - begin) * (1 + slowdown * is_planned)
-    while clock() < end:
+    end = begin + (time.thread_time() - begin) * (1 + slowdown * is_planned)
+    while time.thread_time() < end:
         pass
     return logits
 
 
 def measure_both(folder: Path, number: int, backend: str, cpu_time: bool) -> None:
-    clock = time.thread_time if cpu_time else time.perf_counter
-    vars(clocks)["time"] = SimpleNamespace(perf_counter=clock)
+    if cpu_time:
+        vars(clocks)["time"] = SimpleNamespace(perf_counter=time.thread_time)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     config = LlamaConfig(
@@ -52,7 +52,7 @@ def measure_both(folder: Path, number: int, backend: str, cpu_time: bool) -> Non
     )
     model, tokens = LlamaForCausalLM(config).eval(), torch.randint(256, (1, 32))
     for name in sorted(SLOWDOWNS, reverse=number % 2 == 1):
-        workload = ce.Workload(model, tokens, step=partial(step, SLOWDOWNS[name], clock))
+        workload = ce.Workload(model, tokens, step=partial(step, SLOWDOWNS[name]))
         result = ce.measure(workload, ce.Plan.regional(backend=backend), warm_compile=False, in_process=True)
         result.save(folder / f"{name}-{number}.json")
 

@@ -165,7 +165,10 @@ class Difference:
         if old.peak_memory_bytes and new.peak_memory_bytes:
             yield "memory", _change(memory(old.peak_memory_bytes), memory(new.peak_memory_bytes))
         yield "outputs", _change(_OUTPUTS[old.matches_eager], _OUTPUTS[new.matches_eager])
-        yield "regions", _change(*(regions_in_words(list(_statuses(r).values())) for r in self._both))
+        yield (
+            "regions",
+            _change(*(regions_in_words([s for _, s in sorted(_statuses(r).items())]) for r in self._both)),
+        )
         if old.plan != new.plan:
             yield "plan", _change(repr(old.plan), repr(new.plan))
         yield from grouped(_changed_states(old, new), ".old and .new")
