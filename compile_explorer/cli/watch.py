@@ -73,5 +73,7 @@ class Watch:
         ]
         run = finished_run(self._script, models, function_statuses()) if is_complete else None
         # Without a model, no monitor has asked the process group.
-        is_first_rank = not any(each.rank for each in digests) if digests else os.getenv("RANK", "0") == "0"
-        return self._gate.judge(run, is_first_rank)
+        rank = str(max(each.rank for each in digests)) if digests else os.getenv("RANK", "0")
+        lines, code = self._gate.judge(run, is_first_rank=rank == "0")
+        is_shared = rank != "0" or any(each.ranks > 1 for each in digests)
+        return [f"rank {rank}: {line}" if is_shared else line for line in lines], code

@@ -123,10 +123,10 @@ def test_under_torchrun_the_report_shows_the_slowest_rank(tmp_path, wrap):
     """
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     local = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    ran = python(
-        tmp_path, source, *torchrun, *local, *RUN, *REGIONAL, "--strict", "--report=run.html", "train.py"
-    )
+    files = ["--report=run.html", "--save=ok.json"]
+    ran = python(tmp_path, source, *torchrun, *local, *RUN, *REGIONAL, "--strict", *files, "train.py")
     assert ran.returncode == 0, ran.stderr
     assert ran.stderr.count("Net (rank 1, the slowest of 2): 6 steps") == 1
+    assert re.findall(r"rank \d: The baseline is in", ran.stderr) == ["rank 0: The baseline is in"]
     page = (tmp_path / "run.html").read_text()
     assert ("1 (slowest)" in page, page.count("3 of 3 ran compiled")) == (True, 3)

@@ -112,7 +112,7 @@ def save_check(check: Check, path: FilePath, overwrite: bool) -> None:
 
 
 def save_baseline(baseline: Baseline, path: FilePath, overwrite: bool) -> None:
-    data = {"format": FORMAT} | baseline.model_dump(mode="json", exclude_defaults=True)
+    data: dict[str, Any] = {"format": FORMAT, **baseline.model_dump(mode="json", exclude_defaults=True)}
     # One line for each region, so that a diff names the region beside what has changed.
     regions = ",\n".join(f"  {_json(name)}: {_json(region)}" for name, region in data.pop("regions").items())
     head = "".join(f" {_json(name)}: {_json(value)},\n" for name, value in data.items())
