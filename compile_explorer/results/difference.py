@@ -1,6 +1,6 @@
 """`ce.diff`: what changed between two trials of one workload.
 
-Each speed-up comes from paired steps, so the machine's pace drops out of it. What a trial's own interval cannot
+Each speed-up comes from paired steps, so most of the machine's pace drops out of it. What a trial's own interval cannot
 show is how another process, another compile and another hour differ; `BETWEEN_TRIALS` stands for that.
 """
 
@@ -30,8 +30,10 @@ Speed = Literal["faster", "slower", "same", "unclear"]
 
 BETWEEN_TRIALS = 0.015
 """The standard deviation of a trial's log speed-up, beyond its own. `python -m benchmarks.differences` tries it."""
-WIDENING = 1.5
+WIDENING = 1.25
 """Of a trial's own error: it stops at the first look that happens to be clear, and noise comes in spells."""
+PACE_SHARE = 0.1
+"""The share of a change in eager's pace that counts as error, since load slows eager and compiled code unequally."""
 SLOWDOWN_TO_FIND = 1.1
 COMPILE_FACTOR, COMPILE_MARGIN_S = 3.0, 5.0
 """A compile is timed once, so only one that exceeds both counts as longer."""
@@ -40,7 +42,7 @@ _OWN_WIDTH = 2 * NormalDist().inv_cdf(1 - ERROR_OF_A_LOOK / 2)
 _REACH = NormalDist().inv_cdf(0.975)
 _OUTPUTS = {True: "match eager", False: "DIFFER FROM EAGER", None: "not compared"}
 _SHARPER = (
-    "For a sharper answer, measure both again with a larger sampling_s (--sampling-s), on a quiet machine."
+    "For a sharper answer, measure both again with a larger sampling_s (--sampling-s), on one quiet machine."
 )
 
 
@@ -61,7 +63,8 @@ class Difference:
         """Its 95% interval, with what separate trials vary by."""
         intervals = (result.speedup_interval for result in self._both)
         own = (WIDENING * math.log(high / low) / _OWN_WIDTH for low, high in intervals)
-        reach = math.exp(_REACH * math.hypot(*own, BETWEEN_TRIALS, BETWEEN_TRIALS))
+        pace = PACE_SHARE * math.log(self.new.eager_step_ms / self.old.eager_step_ms)
+        reach = math.exp(_REACH * math.hypot(*own, BETWEEN_TRIALS, BETWEEN_TRIALS, pace))
         return self.speedup_ratio / reach, self.speedup_ratio * reach
 
     @property

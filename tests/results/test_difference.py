@@ -25,7 +25,9 @@ def timed(speedup, reach=1.01, **changes):
         (timed(1.5 / 1.1), "slower"),
         (timed(1.5 * 1.1), "faster"),
         (timed(1.5 / 1.03), "same"),  # Though the trials' own intervals do not overlap.
-        (timed(1.5, eager_ms=300), "same"),
+        (timed(1.5, eager_ms=130), "same"),
+        (timed(1.5 / 1.1, eager_ms=130), "slower"),
+        (timed(1.5 / 1.1, eager_ms=300), "unclear"),  # Such a load changes the speed-up too.
         (timed(1.5 / 1.1, reach=1.3), "unclear"),
         (timed(1, verdict=None, reason="NVTX ranges were on."), "unclear"),
     ],
