@@ -1,8 +1,10 @@
 """What comparing a plan's outputs with eager's adds in memory, as a share of one step's outputs."""
 
 import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,13 +35,24 @@ class _ComparingJob:
         return peak
 
 
-def added_share(elements: int, dtype: torch.dtype) -> float:
+def _last_digit_off(graph: torch.fx.GraphModule, example_inputs: Any) -> Callable[..., list[Tensor]]:
+    """Some elements are off in their last digit. In low precision, rounding then has to be ruled out."""
+
+    def run(*inputs: Tensor) -> list[Tensor]:
+        [output] = graph(*inputs)
+        output[::100] *= 1 + torch.finfo(output.dtype).eps / 1.5
+        return [output]
+
+    return run
+
+
+def added_share(elements: int, dtype: torch.dtype, backend: Any = "eager") -> float:
     """The peak of all allocations, less the two outputs themselves."""
     rows = elements // _COLUMNS
     model = nn.Linear(4, _COLUMNS, dtype=dtype)
     inputs: Tensor = torch.randn(rows, 4, dtype=dtype)
     with Session(ce.Workload(model, inputs), in_process=True, warm=False) as session:
-        peak = session.start(_ComparingJob((ce.Plan.full(backend="eager"),))).wait()
+        peak = session.start(_ComparingJob((ce.Plan.full(backend=backend),))).wait()
     return peak / (rows * _COLUMNS * dtype.itemsize) - 2
 
 
@@ -49,3 +62,6 @@ if __name__ == "__main__":
     elements = parser.parse_args().elements
     for dtype in (torch.float32, torch.bfloat16):
         print(f"{dtype}, {elements:,} elements: {added_share(elements, dtype):.3f} of the outputs' size")
+    print(
+        f"torch.bfloat16, rounded differently: {added_share(elements, torch.bfloat16, _last_digit_off):.3f}"
+    )

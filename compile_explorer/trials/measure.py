@@ -25,7 +25,7 @@ def measure(
         sampling_s: The time for timing steps. A clear verdict ends that sooner. Ten pairs are always taken,
             and a slow model without a verdict goes on for up to six times as long.
         warm_compile: Also compile a second time, to see what the disk cache saves.
-        rtol: The relative difference from eager that always passes; by default 1e-5, and 1e-9 in float64.
+        rtol: The relative difference from eager that always passes; by default 1e-4, and 1e-9 in float64.
             A larger one passes only where eager's own rounding explains it.
         in_process: Use no worker, but a copy of the workload in this process.
         time_limit_s: How long one compile or one step may take before the worker counts as hung.

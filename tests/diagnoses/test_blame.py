@@ -131,8 +131,8 @@ def test_rtol_moves_the_line_for_blame_and_measure_alike():
     for factor, rtol, passes in (
         (1.001, None, False),
         (1.001, 1e-2, True),
-        (1.000008, None, True),
-        (1.000008, 1e-6, False),
+        (1.00002, None, True),
+        (1.00002, 1e-6, False),
     ):
         plan = planted(model, ["1"], scaled(factor))
         result = ce.measure(

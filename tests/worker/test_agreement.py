@@ -20,7 +20,7 @@ def scaled(factor):
         (torch.float64, 1 + 1e-12, True),
         (torch.float64, 1 + 1e-6, False),
         (torch.float32, 1 + 1e-6, True),
-        (torch.float32, 1.0001, False),
+        (torch.float32, 1.001, False),
         (torch.float16, 1.003, False),
         (torch.bfloat16, 1.02, False),
     ],

@@ -79,6 +79,29 @@ def test_so_it_is_under_autocast(where):
     assert "e-03 of float32" in result.notes[-1]
 
 
+def test_a_relu_at_its_edge_excuses_a_jump_in_a_gradient_but_not_its_scale():
+    class Edge(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return torch.relu(y - self.edge)
+
+    def with_gradient(change):
+        def linear(x, weight, bias):
+            weight = weight.view_as(weight)
+            weight.register_hook(change)
+            return functional.linear(x, weight, bias)
+
+        return rewriting(functional.linear, linear)
+
+    model, x = one(lambda: Edge(16, 16)), rows(256)
+    model[0].edge = torch.zeros(256, 16)
+    model[0].edge[0] = functional.linear(x, model[0].weight, model[0].bias)[0].detach() + 3e-7
+    workload = ce.Workload(model, x, "train", loss=lambda y: (y * rows(256).flip(0)).sum())
+    tipped = rewriting(torch.relu, lambda y: torch.relu(y + 4e-7))
+    assert measure(workload, ce.Plan.full(backend=tipped)).matches_eager is True
+    assert measure(workload, ce.Plan.full(backend=with_gradient(lambda g: g * 1.03))).matches_eager is False
+
+
 class Masked(nn.Linear):
     def __init__(self, mask, banned, is_added):
         super().__init__(16, 16)

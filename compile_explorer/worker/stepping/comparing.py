@@ -33,8 +33,11 @@ Seen = dict[str, Tensor]
 RunEager = Callable[[Precision | None], Seen]
 OUTPUT, GRADIENT = "output", "gradient of "
 
-RTOL, FLOAT64_RTOL = 1e-5, 1e-9
-"""A difference below this share of a tensor's norm passes with no further run."""
+RTOL, FLOAT64_RTOL = 1e-4, 1e-9
+"""A difference below this share of a tensor's norm passes with no further run.
+
+Inductor's long sums in float32 have many times eager's error, so the yardstick alone would accuse them.
+"""
 ELEMENT_MARGIN = 10
 """One element may be off by this many times that, relative to the largest."""
 OWN_ERROR_MARGIN = 2
@@ -67,6 +70,9 @@ class Difference:
     from_wide: Size = INFINITE
     moved: list[Size] = field(default_factory=list)
     """Eager's distance from each run that was rounded differently."""
+    along: float = 0.0
+    moved_along: list[float] = field(default_factory=list)
+    """The parts of `apart` and of `moved` that a wrong scale would explain."""
     mismatch: str = ""
     """What differs, if it is more than the values."""
 
@@ -92,7 +98,18 @@ class Difference:
     def is_rounding(self) -> bool:
         if self.mismatch or math.isinf(self.apart.norm):
             return False
-        return all(map(self._is_rounding, range(1 if self.name.startswith(GRADIENT) else 2)))
+        measures = range(1 if self.name.startswith(GRADIENT) else 2)
+        return all(map(self._is_rounding, measures)) and not self._is_scaled
+
+    @property
+    def _is_scaled(self) -> bool:
+        """A jump moves a tensor far, but hardly changes its scale, so it is no excuse for that."""
+        if self.is_drowned or not self._epsilon:
+            return False
+        least_moved = min(moved.norm for moved in self.moved) if len(self.moved) > 1 else 0.0
+        own = OWN_ERROR_MARGIN * self.own.norm if self.own else least_moved
+        rounded = max(self._epsilon, RTOL) * self.part.size.norm
+        return self.along > max(own, rounded, _explained_by(self.moved_along))
 
     @property
     def _epsilon(self) -> float:
@@ -107,17 +124,10 @@ class Difference:
 
     def _is_rounding(self, measure: int) -> bool:
         moves = [moved[measure] for moved in self.moved]
-        mild, strong = moves[: len(_GAINS)], moves[len(_GAINS) :]
-        # The distance of few elements is a matter of luck, which shows in how much it varies.
-        allowed = max(self._last_digit, min(mild) + _SPREAD_MARGIN * (max(mild) - min(mild)))
-        # Near a ReLU's zero or a router's tie, the last digit decides much: there the distance jumps.
-        in_proportion = min(mild) * _STRONG_GAINS[0] / _GAINS[0]
-        if strong and max(strong) > _JUMP * min(in_proportion, *strong):
-            allowed = max(allowed, _JUMP * max(strong))
-        if self.apart[measure] <= allowed:
+        if self.apart[measure] <= max(self._last_digit, _explained_by(moves)):
             return True
         # What is written in place is not rounded differently, but it is rounded.
-        plausible = _TRUSTED * max(*mild, self._epsilon * self.part.size[measure] / 2)
+        plausible = _TRUSTED * max(*moves[: len(_GAINS)], self._epsilon * self.part.size[measure] / 2)
         own = min(self.own[measure], plausible) if self.own else 0.0
         return self.from_wide[measure] <= OWN_ERROR_MARGIN * own
 
@@ -170,7 +180,7 @@ class Comparer:
             *((wrong[0].error, self._detail(wrong[0])) if wrong else ()),
         )
 
-    def require_repeatable(self, run_eager: RunEager) -> None:
+    def _require_repeatable(self, run_eager: RunEager) -> None:
         """Randomness that no seed controls would pass for rounding."""
         again = run_eager(None)
         for suspect in self._suspects:
@@ -185,7 +195,9 @@ class Comparer:
         return self._rtol if tensor.is_floating_point() or tensor.is_complex() else 0.0
 
     def _beyond_rounding(self, run_eager: RunEager) -> list[Difference]:
-        self.require_repeatable(run_eager)
+        self._require_repeatable(run_eager)
+        for suspect in self._suspects:
+            suspect.along = suspect.part.along(self._actual.get(suspect.name))
         suspects, scale = self._suspects, 1 if self._dtype in HALF else _FULL_PRECISION_GAIN
         for seed, gain in enumerate(_GAINS + _STRONG_GAINS):
             rounding = RoundedDifferently(gain * scale, seed)
@@ -202,6 +214,7 @@ class Comparer:
         for suspect in suspects:
             eagers, other = self._expected.get(suspect.name), rounded.get(suspect.name)
             moved = suspect.part.distance(eagers, other)
+            suspect.moved_along.append(suspect.part.along(other))
             suspect.moved.append(moved if math.isfinite(moved.norm) else Size(0.0, 0.0))
             # The last digit also decides whether an expert gets any token, or how many boxes are kept.
             is_as_rounded = suspect.mismatch and not _mismatch(other, self._actual.get(suspect.name))
@@ -258,6 +271,18 @@ class Comparer:
             )
         why = self._why_not_wide or "it gives something else"
         return f"{off}, more than rounding moves it. A {wide} run was not possible ({why})"
+
+
+def _explained_by(moves: list[float]) -> float:
+    """The distance that rounding explains, given how far each run that was rounded differently has moved."""
+    mild, strong = moves[: len(_GAINS)], moves[len(_GAINS) :]
+    # The distance of few elements is a matter of luck, which shows in how much it varies.
+    allowed = min(mild) + _SPREAD_MARGIN * (max(mild) - min(mild))
+    # Near a ReLU's zero or a router's tie, the last digit decides much: there the distance jumps.
+    in_proportion = min(mild) * _STRONG_GAINS[0] / _GAINS[0]
+    if strong and max(strong) > _JUMP * min(in_proportion, *strong):
+        return max(allowed, _JUMP * max(strong))
+    return allowed
 
 
 def _differences(name: str, eagers: Tensor | None, ours: Tensor | None) -> list[Difference]:

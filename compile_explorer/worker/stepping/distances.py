@@ -57,6 +57,21 @@ class Part:
 
         return _summed(apart, self.tensor, a, b)
 
+    def along(self, other: Tensor | None) -> float:
+        """The part of its distance from `other` that a wrong scale would explain."""
+        if (
+            other is None
+            or self.is_huge
+            or self.slack
+            or not (is_shaped_like(other, self.tensor) and self.size.norm)
+        ):
+            return 0.0
+        products = (
+            self._weighed((piece.to(own.device) - own).mul_(own).nan_to_num_(0, 0, 0), own).sum()
+            for own, piece in _numbers_in_pieces(self.tensor, other)
+        )
+        return abs(float(sum(products))) / self.size.norm
+
     def _weighed(self, magnitudes: Tensor, own: Tensor) -> Tensor:
         if self.limit == math.inf:
             return magnitudes
