@@ -29,6 +29,8 @@ PATIENCE = 6
 SMALLEST_DIFFERENCE = 0.01
 TIGHT = 1.02
 """An interval whose ends are within this factor leaves nothing to learn."""
+SHARP = 1.06
+"""Until its ends are within this factor, `ce.diff` could miss a slowdown of 10% between two results."""
 _EXACT_UP_TO = 56
 
 
@@ -75,8 +77,9 @@ class StoppingRule:
         if pairs not in LOOKS or elapsed_s < self.sampling_s / 10:
             return False
         speedup = paired_speedup(steady)
-        is_clear = speedup.verdict != "no clear difference" and (is_late or not self.for_ranking)
-        is_over = is_clear or speedup.high / speedup.low <= TIGHT
+        width = speedup.high / speedup.low
+        is_enough = is_late or (width <= SHARP and not self.for_ranking)
+        is_over = (is_enough and speedup.verdict != "no clear difference") or width <= TIGHT
         self.is_extended = is_late and not is_over
         return is_over
 

@@ -77,10 +77,11 @@ def test_one_look_errs_no_more_often_than_its_share_whatever_the_signs():
     assert 0 < numpy.mean(wrong) <= ERROR_OF_A_LOOK
 
 
-def test_a_clear_verdict_ends_sampling_unless_plans_are_ranked():
-    samples = wandering(0, 200, slowdown=2)
-    assert len(taken(samples, 0.125, StoppingRule(10))) <= 28
-    assert len(taken(samples, 0.125, StoppingRule(10, for_ranking=True))) == 80
+def test_a_clear_verdict_ends_sampling_once_it_is_sharp_unless_plans_are_ranked():
+    calm = [Sample(0, 100, 200 * noise) for noise in numpy.random.default_rng(0).lognormal(0, 0.04, 200)]
+    assert len(taken(calm, 0.125, StoppingRule(10))) <= 40
+    assert len(taken(calm, 0.125, StoppingRule(10, for_ranking=True))) == 80
+    assert len(taken(wandering(0, 200, slowdown=2), 0.125, StoppingRule(10))) == 80
 
 
 def test_a_slow_model_goes_on_until_it_can_tell_but_within_its_limit():
