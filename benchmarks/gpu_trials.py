@@ -11,7 +11,6 @@ import transformers
 import compile_explorer as ce
 from benchmarks import gpu_clocks
 from compile_explorer.results.result_file import result_to_data
-from compile_explorer.runtime.status import NOT_LINKED
 
 _OVERHEAD = {"backend": "inductor", "mode": "reduce-overhead"}
 TRIALS = {
@@ -41,8 +40,8 @@ def problem(result: ce.Result, needs_replays: bool) -> str:
         graphs = status.cuda_graphs
         if not status.ran_compiled:
             return f"{path or 'the model'}: {status.state}. {status.reason}"
-        if notes := [note for note in status.notes if note.startswith(NOT_LINKED)]:
-            return f"{path}: {notes[0]}"
+        if status.not_linked:
+            return f"{path}: {status.not_linked}"
         if needs_replays and not (graphs and graphs.replayed and not graphs.why_not):
             return f"{path or 'the model'}: {graphs or 'no CUDA graph was tried'}"
     return ""

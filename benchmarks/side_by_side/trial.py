@@ -29,7 +29,6 @@ from benchmarks.side_by_side.contenders import CONTENDERS, NESTED, TURNS
 from compile_explorer.results.events import Sample
 from compile_explorer.results.statistics import FEWEST_PAIRS, paired_speedup
 from compile_explorer.runtime.backends import default_device
-from compile_explorer.runtime.status import NOT_LINKED
 from compile_explorer.torch_private.dynamo import frames
 from compile_explorer.worker.stepping.toolchain import compile_a_block
 from compile_explorer.workloads.clocks import Stopwatch, synchronize
@@ -72,7 +71,7 @@ def run(case_name: str, contender: str, cache_folder: str, turns: IO[str]) -> di
         first_call_s = stopwatch.read_ms() / 1000
         # A linked plan that has stepped aside would pass for a regional one.
         statuses = applied.status().values() if (applied := ce.applied_to(model)) else ()
-        reasons = [note for status in statuses for note in status.notes if note.startswith(NOT_LINKED)]
+        reasons = [status.not_linked for status in statuses if status.not_linked]
         if reasons:
             raise RuntimeError(reasons[0])
         is_equal = all(map(is_near, actual, expected))

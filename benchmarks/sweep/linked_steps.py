@@ -15,7 +15,6 @@ from torch import Tensor, nn
 import compile_explorer as ce
 from benchmarks.outputs import is_close
 from benchmarks.sweep.findings import TOLERANCE, describe
-from compile_explorer.runtime.status import NOT_LINKED
 from compile_explorer.torch_private.trees import leaves
 
 Inputs = dict[str, Any]
@@ -69,7 +68,7 @@ def observe(model: nn.Module, inputs: Inputs, step_name: str) -> LinkedFinding:
             difference = f"it raises {describe(error)}"
     statuses = applied.status().values()
     notes = [note for status in statuses for note in status.notes]
-    why = next((note.partition(". ")[2] for note in notes if note.startswith(NOT_LINKED)), "")
+    why = next((status.not_linked.partition(". ")[2] for status in statuses if status.not_linked), "")
     why = re.sub(r"\S*/(?=\w+\.py)", "", why)  # The folders are this machine's.
     if not why and not any(status.ran_compiled for status in statuses):
         why = "No block ran compiled."

@@ -1,20 +1,32 @@
 """The status of what the program compiles by itself, with `torch.compile` or `Module.compile`."""
 
-import itertools
 import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from compile_explorer.errors import BackendError
 from compile_explorer.monitoring.guard import never_raising
 from compile_explorer.runtime.compiling import explain
-from compile_explorer.runtime.status import GraphBreak, Recompile, RegionStatus, State
+from compile_explorer.runtime.graph import Graph
+from compile_explorer.runtime.ledger import (
+    Compiled,
+    FellBack,
+    Ledger,
+    Noted,
+    Ran,
+    ReachedLimit,
+    by_line,
+    status_of,
+)
+from compile_explorer.runtime.status import GraphBreak, RegionStatus, State
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.enclosing import never_compile
 
@@ -25,7 +37,7 @@ OnCompile = Callable[[str, str, float], None]
 """Takes the path, the cause and the seconds."""
 
 FIRST_CALL = "its first call"
-_UNSEEN = "It was compiled before the monitor opened, so its graphs cannot be seen to run."
+_UNKNOWN = torch.device("meta")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+)_at_\d+")
 
 
@@ -44,24 +56,21 @@ class _Wrapped:
 
 wrapped = _Wrapped()
 _thread = _Thread()
-_numbers: "weakref.WeakKeyDictionary[Attempt, int]" = weakref.WeakKeyDictionary()
-_next_number = itertools.count(10**6)  # Apart from those of plans' graphs.
+_graphs: "weakref.WeakKeyDictionary[Attempt, Graph]" = weakref.WeakKeyDictionary()
+_breaks: "weakref.WeakKeyDictionary[Attempt, tuple[GraphBreak, ...]]" = weakref.WeakKeyDictionary()
+"""For alike layers, which run the first one's graphs and never meet its breaks."""
 
 
 class Target:
-    """A module or a function that the program has compiled. For a module, it listens at a gate."""
+    """A module or a function that the program has compiled. For a module, it hears of each call."""
 
     def __init__(self, path: str, on_compile: OnCompile, may_have_older_graphs: bool = False) -> None:
         self.path, self._on_compile = path, on_compile
         self._may_have_older_graphs = may_have_older_graphs
-        self._calls = self._eager_calls = 0
-        self._compile_s = 0.0
-        self._ran: dict[Attempt, None] = {}
-        self._built: list[Attempt] = []
-        self._breaks: dict[tuple[str, int], GraphBreak] = {}
-        self._recompiles: list[Recompile] = []
-        self._failure = ""
-        self._ran_in_pieces = False
+        self._ledger = Ledger()
+        self._ledger.add(Noted("The program compiled it, not a plan."))
+        self._attempts: dict[Attempt, None] = {}
+        """Those whose graphs it has run."""
 
     def enter(self, module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if _thread.target is not None:
@@ -75,81 +84,55 @@ class Target:
             self.count_call(_thread.ran)
 
     def count_call(self, ran: "list[Attempt]") -> None:
-        self._calls += 1
-        self._eager_calls += not ran
-        self._ran_in_pieces |= len(ran) > 1
-        self._ran.update(dict.fromkeys(ran))
+        ledger = self._ledger
+        self._attempts.update(dict.fromkeys(ran))
+        if ran:
+            ledger.count(Ran(tuple(dict.fromkeys(_graphs[attempt] for attempt in ran if attempt in _graphs))))
+        elif self._may_have_older_graphs:
+            ledger.count(Ran(how="unseen"))
+        else:
+            # Alike layers share their code, and with it one limit. Only the first to reach it is told.
+            if _limits and not (ledger.limit or ledger.all(GraphBreak)):
+                ledger.add(replace(_limits[-1], reason=f"For this or for other code, {_limits[-1].reason}"))
+            ledger.count(Ran(why_eager="" if ledger.all(GraphBreak) else "Dynamo built no graph for it."))
 
     def add(self, attempt: "Attempt") -> None:
         # Alike layers share their code, and another's graphs may not fit for quite other reasons.
-        own = tuple(f"{each.name}: " for each in self._ran)
+        own = tuple(f"{each.name}: " for each in self._attempts)
         failed = min(attempt.guards, key=lambda reason: not reason.startswith(own), default=None)
-        guard = explain.describe_guard(failed, ()) if failed else None
+        guard, ledger = explain.describe_guard(failed, ()) if failed else None, self._ledger
         if guard and attempt.hit_limit:
-            self._failure = (
-                f"Dynamo reached its recompile_limit, and would compile again because {guard.cause}."
-            )
-            _limits[:] = [self._failure]
+            reason = f"Dynamo reached its recompile_limit, and would compile again because {guard.cause}."
+            _limits[:] = [ReachedLimit(reason, guard)]
+            ledger.add(_limits[-1])
             return
-        for found in attempt.breaks:
-            described = explain.describe_break(found, attempt.code)
-            place = described.file, described.line
-            self._breaks[place] = explain.merged(self._breaks.get(place, described), described)
+        ledger.add(*(explain.describe_break(found, attempt.code) for found in attempt.breaks))
         if attempt.error and not attempt.breaks:
-            self._failure = f"Compiling failed with {explain.describe_error(attempt.error, attempt.code)}"
+            failure = explain.failure(attempt.error, "compile_error", "Compiling failed with", attempt.code)
+            ledger.add(FellBack(failure.cause, failure.reason))
         if attempt.has_graph:
-            self._built.append(attempt)
-            _numbers[attempt] = next(_next_number)
-        if guard:
-            self._recompiles.append(guard)
-        self._compile_s += attempt.seconds
+            _breaks[attempt] = breaks = by_line(ledger.all(GraphBreak))
+            _graphs[attempt] = Graph(weakref.ref(self), attempt.backend, _UNKNOWN, "", is_whole=not breaks)
+        ledger.add(Compiled(attempt.seconds), *filter(None, [guard]))
         if attempt.has_graph or attempt.breaks or attempt.error:
             self._on_compile(self.path, guard.cause if guard else FIRST_CALL, attempt.seconds)
 
     def status(self) -> RegionStatus:
-        state, reason = self._state()
-        graphs = list(self._ran or self._built)
-        return RegionStatus(
-            self.path,
-            state,
-            reason,
-            backend=graphs[-1].backend if graphs else "",
-            notes=("The program compiled it, not a plan.",),
-            calls=self._calls,
-            eager_calls=0 if self._may_have_older_graphs else self._eager_calls,
-            compile_s=self._compile_s,
-            graphs=tuple(_numbers.get(attempt, 0) for attempt in graphs),
-            graphs_built=len(self._built),
-            breaks=tuple(self._breaks.values()),
-            recompiles=tuple(self._recompiles),
-        )
-
-    def _state(self) -> tuple[State, str]:
-        share = f"{self._eager_calls:,} of its {self._calls:,} calls ran eager."
-        if self._failure:
-            return "fell_back", self._failure
-        breaks = "\n".join(map(str, self._breaks.values()))
-        if not self._calls:
-            return "no_graph" if breaks else "pending", breaks
-        if self._eager_calls and self._may_have_older_graphs:
-            if not self._ran:
-                return "pending", _UNSEEN
-        elif self._eager_calls and _limits and not breaks:
-            # Alike layers share their code, and with it one limit. Only the first to reach it is told.
-            return "fell_back", f"{share} For this or for other code, {_limits[-1]}"
-        elif not self._ran:
-            return "no_graph", breaks or "Dynamo built no graph for it."
-        elif self._eager_calls:
-            return "partial", f"{breaks}\n{share}".strip()
-        if self._ran_in_pieces or breaks:
-            return "partial", breaks or "It runs several graphs, with Python between them."
-        return "compiled" if self._built else "reused", ""
+        shared = [found for attempt in list(self._attempts) for found in _breaks.get(attempt, ())]
+        status = status_of(self.path, self._ledger, self, shared)
+        if status.breaks or not (breaks := by_line(self._ledger.all(GraphBreak))):
+            return status
+        if status.state == "fell_back":
+            return replace(status, breaks=breaks)
+        # Only a graph's run tells of a function's call, so one that a break leaves eager is not counted.
+        state: State = "partial" if status.graphs else "no_graph"
+        return replace(status, state=state, reason="\n".join(map(str, breaks)), breaks=breaks)
 
 
 never_compile(Target.enter)
 never_compile(Target.leave)
 
-_limits: list[str] = []
+_limits: list[ReachedLimit] = []
 _listeners: list[OnCompile] = []
 _patches = ExitStack()
 _functions: dict[str, Target] = {}

@@ -103,7 +103,7 @@ class PlanKeeper:
         for applied in self._followed:
             watcher = never_raising(partial(self._on_status, applied, applied.status()))
             applied.watch(watcher)
-            self._watchers.callback(applied._observers.watchers.remove, watcher)
+            self._watchers.callback(applied._context.watchers.remove, watcher)
 
     def _on_status(
         self, applied: Applied, last: dict[str, RegionStatus], status: RegionStatus, compiling: bool

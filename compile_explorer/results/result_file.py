@@ -71,6 +71,7 @@ def result_to_data(result: Result) -> dict[str, Any]:
         data["version"] = 1
         del data["model"], data["environment"]["settings"]
         for status in filter(None, [*data["regions"].values(), data["loss"]]):
+            del status["cause"], status["refused"], status["not_linked"]
             for found in status["breaks"]:
                 del found["function"], found["skipped"]
     return data

@@ -35,8 +35,9 @@ from compile_explorer.runtime.attaching.side_entrances import (
 from compile_explorer.runtime.attaching.step_marks import StepHandler, StepMarks
 from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
 from compile_explorer.runtime.backends import check_settings, uses_cuda_graphs
+from compile_explorer.runtime.ledger import Noted
 from compile_explorer.runtime.linking.linking import Linking
-from compile_explorer.runtime.observers import Observers, Watcher
+from compile_explorer.runtime.plan_context import PlanContext, Watcher
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.entrances import entered_parts
 from compile_explorer.structure.pipelines import Model, as_given, as_module
@@ -46,6 +47,7 @@ from compile_explorer.torch_private.autograd import activation_hooks
 from compile_explorer.torch_private.modules import without_lasting_marks
 
 if TYPE_CHECKING:
+    from compile_explorer.runtime.linking.runner import ModelRunner
     from compile_explorer.runtime.region import RegionRunner
 
 _in_force: "weakref.WeakSet[Applied]" = in_force.plans
@@ -62,7 +64,7 @@ class Applied:
         self.plan = plan
         self._root = tree.root.inner.module
         self._regions = _modules_and_settings(regions)
-        self._observers = Observers()
+        self._context = PlanContext()
         self._runners: dict[str, RegionRunner] = {}
         self._sides: dict[str, list[RegionRunner]] = {}
         self._modules: dict[RegionRunner, nn.Module] = {}
@@ -81,11 +83,9 @@ class Applied:
         used = {(region.settings, devices[path]) for path, region in regions.items()}
         self._marks = StepMarks(
             nvtx=any(settings.nvtx for settings, _ in used),
-            has_cuda_graphs=any(
-                uses_cuda_graphs(s, self._observers.choose_backend(s, d)[0]) for s, d in used
-            ),
+            has_cuda_graphs=any(uses_cuda_graphs(s, self._context.choose_backend(s, d)[0]) for s, d in used),
         )
-        self._linking = Linking(plan, tree, regions, self._runners, self._observers)
+        self._linking = Linking(plan, tree, regions, self._runners, self._context)
         self._attachments: list[Attachment] = []
         self._cleanup = ExitStack()
         self._was_on_already = self._is_undone = False
@@ -99,7 +99,7 @@ class Applied:
     @property
     def compilations(self) -> int:
         """Grows with each call of a region that compiles."""
-        return self._observers.compilations
+        return self._context.compilations
 
     def status(self) -> dict[str, RegionStatus]:
         """What each region has done so far, if it still can. It stays readable after `undo`."""
@@ -117,14 +117,14 @@ class Applied:
             raise SelectorError(f"{path!r} is no region of this plan. {did_you_mean(path, self._runners)}")
         parts: dict[str, list[str]] = {}
         for runner in (self._runners[path], *self._sides[path]):
-            for graph in runner.graphs:
+            for graph in runner.ledger.graphs:
                 for title, text in graph.artifacts().items():
                     parts.setdefault(title, []).append(f"# Graph {graph.number}\n{text}")
         return {title: "\n\n".join(texts) for title, texts in parts.items()} | self._linking.artifacts(path)
 
     def watch(self, watcher: Watcher) -> None:
         """Calls `watcher(status, compiling)` when a region starts to compile, and when its state may change."""
-        self._observers.watchers.append(watcher)
+        self._context.watchers.append(watcher)
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -151,7 +151,7 @@ class Applied:
         """In its body, in any thread, a region that would compile or run eager raises an error instead."""
         if self not in _in_force:
             raise PlanError("This plan has been undone, so there is nothing to freeze. Apply it again.")
-        return freezing.frozen(self._observers, self.status)
+        return freezing.frozen(self._context, self.status)
 
     def save_compiled(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Writes the plan and what Inductor has built for it so far, for `ce.apply(..., compiled=path)`."""
@@ -178,7 +178,7 @@ class Applied:
         return f"<Applied: {', '.join(f'{count} {state}' for state, count in counts.items()) or 'eager'}>"
 
     def _new_runner(
-        self, node: Node, region: Region, owner: nn.Module, device: torch.device, has_twins: bool
+        self, node: Node, region: Region, owner: nn.Module, device: torch.device, is_repeated: bool
     ) -> "RegionRunner":
         from compile_explorer.runtime.region import (
             RegionRunner,
@@ -188,11 +188,11 @@ class Applied:
             node.path,
             node.module,
             region.settings,
-            self._observers,
+            self._context,
             owner=owner,
             variant=node.variant,
             device=device,
-            has_twins=has_twins,
+            is_repeated=is_repeated,
         )
         self._modules[runner] = node.module
         return runner
@@ -201,13 +201,13 @@ class Applied:
         from compile_explorer.runtime.shipping.loading import load
 
         devices = self._present_devices()
-        backends = {self._observers.choose_backend(self._regions[p][1], d)[0] for p, d in devices.items()}
+        backends = {self._context.choose_backend(self._regions[p][1], d)[0] for p, d in devices.items()}
         try:
-            self._observers.shipment = load(path, self.plan, set(devices.values()), backends)
+            self._context.shipment = load(path, self.plan, set(devices.values()), backends)
         except FileError as error:
             message = f"{path} is not used, so the plan compiles as usual. {error}"
             for runner in self._runners.values():
-                runner.note(message)
+                runner.ledger.add(Noted(message))
             warnings.warn(message, ExplorerWarning, stacklevel=3)
 
     def _present_devices(self) -> dict[str, torch.device]:
@@ -216,7 +216,7 @@ class Applied:
 
     def _already_runs(self, plan: Plan, regions: Mapping[str, Region]) -> bool:
         is_intact = all(each.is_on and each.reach != "bypassed" for each in self._attachments)
-        is_alike = self._observers.switched_off == support.switched_off()
+        is_alike = self._context.switched_off == support.switched_off()
         if plan.is_linked or self.plan.is_linked:
             is_alike &= (plan.is_linked, plan.rules) == (self.plan.is_linked, self.plan.rules)
         return is_intact and is_alike and self._regions == _modules_and_settings(regions)
@@ -227,7 +227,6 @@ class Applied:
 
     def _start(self) -> None:
         modules = [module for module, _ in self._regions.values()]
-        runners = self._modules | self._linking.runners
         modules += self._linking.runners.values()
         if self._cleanup.enter_context(without_user_compiles(self._module, around=modules)):
             message = (
@@ -237,16 +236,20 @@ class Applied:
         self._cleanup.enter_context(without_lasting_marks(modules))
         if modules:
             self._cleanup.enter_context(activation_hooks.wrapped())
-        for runner, module in runners.items():
-            handler: RegionRunner | StepHandler = runner
-            if self._marks.is_needed and module in self._entered:
-                handler = StepHandler(self._marks, inner_forward(module), runner)
-            runner.attachment = self._attach(Attachment(module, handler, self, runner.follow))
+        for runner, module in self._modules.items():
+            runner.attachment = self._attach_runner(runner, module)
+        for linked, module in self._linking.runners.items():
+            self._attach_runner(linked, module)
         for root in self._entered if self._marks.is_needed else ():
             if root not in modules:
                 handler = StepHandler(self._marks, inner_forward(root), None)
                 self._attach(Attachment(root, handler, self, handler.follow))
         _in_force.add(self)
+
+    def _attach_runner(self, runner: "RegionRunner | ModelRunner", module: nn.Module) -> Attachment:
+        is_step = self._marks.is_needed and module in self._entered
+        handler = StepHandler(self._marks, inner_forward(module), runner) if is_step else runner
+        return self._attach(Attachment(module, handler, self, runner.forward.follow))
 
     def _attach(self, attachment: Attachment) -> Attachment:
         attachment.attach()
@@ -272,8 +275,10 @@ def packed(applied: Applied, warn: Callable[[str], object]) -> bytes:
     """The content of the file that `save_compiled` writes."""
     from compile_explorer.runtime.shipping.saving import pack
 
-    runners = applied._modules | applied._linking.runners
-    graphs = list(dict.fromkeys(graph for runner in runners for graph in runner.graphs))
+    ledgers = [runner.ledger for runner in applied._modules] + [
+        each.ledger for each in applied._linking.runners
+    ]
+    graphs = list(dict.fromkeys(graph for ledger in ledgers for graph in ledger.graphs))
     return pack(applied.plan, graphs, set(applied._present_devices().values()), warn)
 
 

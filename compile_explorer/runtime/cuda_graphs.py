@@ -130,8 +130,8 @@ class CudaGraphed:
             self._watch.refusals[self._graph.why], self._pooled = None, []
 
     def __call__(self, *inputs: Any) -> Any:
-        region = current.call.region
-        usage = region.cuda_graphs = region.cuda_graphs or Usage()
+        ledger = current.call.region.ledger
+        usage = ledger.cuda_graphs = ledger.cuda_graphs or Usage()
         if not _step.has_begun:
             _step.has_begun = _step.is_open
             self._begin_step()

@@ -4,20 +4,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 from compile_explorer.errors import CompileError
-from compile_explorer.runtime.observers import Observers
+from compile_explorer.runtime.plan_context import PlanContext
 from compile_explorer.runtime.status import RegionStatus
 
 FROZEN = "the plan is frozen"
 
 
 @contextmanager
-def frozen(observers: Observers, status: Callable[[], Mapping[str, RegionStatus]]) -> Iterator[None]:
+def frozen(context: PlanContext, status: Callable[[], Mapping[str, RegionStatus]]) -> Iterator[None]:
     _refuse_unreached(status())
-    observers.freezes.append(None)
+    context.freezes.append(None)
     try:
         yield
     finally:
-        observers.freezes.pop()
+        context.freezes.pop()
     _refuse_unreached(status())
 
 

@@ -15,7 +15,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import require_plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import check_settings, default_device
-from compile_explorer.runtime.observers import Observers
+from compile_explorer.runtime.plan_context import PlanContext
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private.enclosing import never_compile, tell_if_traced
 from compile_explorer.torch_private.support import require_frame_hook
@@ -29,7 +29,7 @@ class CompiledFunction:
     def __init__(self, function: Callable[..., Any], settings: Settings | None) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name = getattr(function, "__qualname__", type(function).__name__)
-        self._observers = Observers()
+        self._context = PlanContext()
         self._runner = None
         if settings is not None:
             require_frame_hook()
@@ -40,7 +40,7 @@ class CompiledFunction:
             check_names(settings.dimensions, [(self._name, function)])
             owner = function if isinstance(function, FunctionType) else self
             self._runner = RegionRunner(
-                self._name, function, settings, self._observers, owner=owner, variant="", device=device
+                self._name, function, settings, self._context, owner=owner, variant="", device=device
             )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ class CompiledFunction:
     @property
     def compilations(self) -> int:
         """Grows with each call that compiles."""
-        return self._observers.compilations
+        return self._context.compilations
 
     def status(self) -> RegionStatus:
         if self._runner is None:

@@ -1,10 +1,8 @@
 """Running one region: each call goes to its graphs, or runs eager for a reason that the status gives."""
 
-import inspect
-import threading
 import weakref
 from collections.abc import Callable
-from types import CodeType, MethodType
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,100 +12,79 @@ from compile_explorer.errors import CompileError
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime import nvtx_ranges
 from compile_explorer.runtime.attaching.attachment import Attachment, inner_forward
-from compile_explorer.runtime.calls import CallRecord, Failure, History
-from compile_explorer.runtime.compiling import recomputation, static_caches
-from compile_explorer.runtime.compiling.entry import Entry, GuardsChanged, LookAgain, entry_for
+from compile_explorer.runtime.calls import AppliedRegion, RegionCall
+from compile_explorer.runtime.compiling import recomputation
+from compile_explorer.runtime.compiling.compiled_forward import Args, CompiledForward, Kwargs
+from compile_explorer.runtime.compiling.entry import GuardsChanged, entry_for
 from compile_explorer.runtime.freezing import not_compiled
-from compile_explorer.runtime.graph import Graph
-from compile_explorer.runtime.observers import Observers
+from compile_explorer.runtime.ledger import FellBack, Inlined, Ledger, TriedAgain, newest_graph, status_of
+from compile_explorer.runtime.plan_context import PlanContext
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.runtime.tally import Tally
 from compile_explorer.torch_private import checkpoints, modes, support
 from compile_explorer.torch_private.current import current
-from compile_explorer.torch_private.dynamo import frames
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-
-_PRECOMPILE_NOTE = "Dynamo's precompile cache is not used for regions, so each process traces anew."
-_recording = threading.Lock()
 
 
 class RegionRunner:
-    _entry_kind = Entry
-
     def __init__(
         self,
         path: str,
         target: Callable[..., Any],
         settings: Settings,
-        observers: Observers,
+        context: PlanContext,
         *,
         owner: Any,
         variant: str,
         device: torch.device,
-        has_twins: bool = False,
+        is_repeated: bool = False,
     ) -> None:
         """`target` is a module or a function. Its graphs live as long as `owner`."""
         self.path = path
         self.settings = settings
         self.attachment: Attachment | None = None
-        self._observers = observers
-        self._has_dimensions = bool(settings.dimensions)
-        is_module = isinstance(target, nn.Module)
-        identity = weakref.ref(target if is_module else owner)
-        self._history = History(
-            path, settings, observers, device, identity, target is owner, self._on_compile
+        identity = weakref.ref(target if isinstance(target, nn.Module) else owner)
+        self.region = AppliedRegion(path, settings, context, device, identity, target is owner, self.announce)
+        self.forward = CompiledForward(
+            self.region,
+            entry_for(owner, variant, self.region, is_repeated),
+            inner_forward(target) if isinstance(target, nn.Module) else target,
         )
-        self.entry = entry_for(owner, variant, self._history, has_twins, self._entry_kind)
-        self._tally = Tally(self._history, self.entry.breaks.values())
-        self._shortcut: Any = None
         self._hooks_at_failure: list[int] = []
-        self._why_no_shortcut = observers.why_off("shortcut")
-        if frames.is_set("caching_precompile"):
-            self._history.notes[_PRECOMPILE_NOTE] = None
-        self.follow(inner_forward(target) if isinstance(target, nn.Module) else target)
 
-    def follow(self, forward: Callable[..., Any]) -> None:
-        """Makes `forward` what the region runs."""
-        self._eager = forward
-        # With `self` as a plain argument, alike modules pass the same guards.
-        self._forward = forward.__func__ if isinstance(forward, MethodType) else forward
-        self._self = (forward.__self__,) if isinstance(forward, MethodType) else ()
-        history = self._history
-        code = _code_chain(self._forward) or _code_chain(type(forward).__call__) or (_code_chain.__code__,)
-        lacks_self = not self._self and isinstance(history.identity(), nn.Module)
-        history.forward_code = code
-        history.argument_names = code[-1].co_varnames[int(lacks_self) : code[-1].co_argcount]
-        history.is_split = False
+    @property
+    def ledger(self) -> Ledger:
+        return self.region.ledger
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         if self.settings.nvtx:
             return nvtx_ranges.run_region(self.path, self._run, args, kwargs)
         return self._run(args, kwargs)
 
-    def keep_fallback_of(self, earlier: "RegionRunner") -> None:
-        if earlier.settings == self.settings and earlier.status().state == "fell_back":
-            self._tally.continue_from(earlier._tally)
-
-    def note(self, text: str) -> None:
-        self._history.notes[text] = None
-
     def traced(self) -> None:
         if not (current.call and current.call.links(self)):
-            self._tally.is_inlined = True
+            self.ledger.add(Inlined())
 
     def status(self) -> RegionStatus:
-        if self._why_no_shortcut:
-            self._history.notes[support.stepped_aside("shortcut", self._why_no_shortcut)] = None
-        return self._tally.status()
+        region = self.region
+        status = status_of(self.path, self.ledger, region.identity(), self.forward.entry.breaks)
+        backend, notes = region.context.choose_backend(
+            self.settings, (newest_graph(self.ledger) or region).device
+        )
+        return replace(status, backend=status.backend or backend, notes=(*notes, *status.notes))
 
-    @property
-    def graphs(self) -> list[Graph]:
-        return list(self._history.graphs)
+    def keep_fallback_of(self, earlier: "RegionRunner") -> None:
+        if earlier.settings == self.settings and earlier.status().state == "fell_back":
+            self.region.ledger, self.region.spent = earlier.ledger, earlier.region.spent
+
+    def announce(self, call: RegionCall, compiling: bool = True) -> None:
+        """A watcher's error waits for the end of the call, so that it costs the region no graph."""
+        for watcher in self.region.context.watchers:
+            try:
+                watcher(self.status(), compiling)
+            except Exception as error:  # noqa: BLE001
+                call.watcher_error = call.watcher_error or error
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
-        call = CallRecord(self._history)
+        call, ledger = RegionCall(self.region), self.region.ledger
         if torch.is_grad_enabled() and checkpoints.saves_tensors_through_hooks():
             if problem := checkpoints.why_unrecognised():
                 why = f"It may be inside a checkpoint, which compile_explorer cannot follow here ({problem})."
@@ -118,18 +95,19 @@ class RegionRunner:
             if checkpoint:
                 recomputation.remember(checkpoint, recomputation.Forward(call, self._repeat), self.attachment)
         if self._hooks_at_failure and self._hooks_at_failure != modes.global_hooks():
-            self._tally.failure, self._hooks_at_failure = "", []
-        if self._tally.failure:
-            self._raise_if_asked(Failure(self._tally.failure))
-            return self._run_eager(call, self._tally.failure, args, kwargs)
+            self._hooks_at_failure = []
+            ledger.add(TriedAgain())
+        if ledger.fallback:
+            self._raise_if_asked(ledger.fallback.reason)
+            return self._run_eager(call, ledger.fallback.reason, args, kwargs)
         if why_eager := modes.why_eager():
             return self._run_eager(call, why_eager, args, kwargs)
         return self._run_compiled(call, args, kwargs)
 
     def _recompute(
-        self, call: CallRecord, checkpoint: checkpoints.Checkpoint, args: Args, kwargs: Kwargs
+        self, call: RegionCall, checkpoint: checkpoints.Checkpoint, args: Args, kwargs: Kwargs
     ) -> Any:
-        forward = recomputation.recall(checkpoint, self._history.identity())
+        forward = recomputation.recall(checkpoint, self.region.identity())
         if forward and forward.call.graphs:
             return forward.repeat(forward.call, args, kwargs)
         why = (
@@ -137,8 +115,8 @@ class RegionRunner:
         )
         return self._run_eager(call, why, args, kwargs)
 
-    def _repeat(self, forward: CallRecord, args: Args, kwargs: Kwargs) -> Any:
-        call = CallRecord(self._history)
+    def _repeat(self, forward: RegionCall, args: Args, kwargs: Kwargs) -> Any:
+        call = RegionCall(self.region)
         call.forward = forward
         with modes.without_watching_modes():
             try:
@@ -147,135 +125,80 @@ class RegionRunner:
                 pass
             outer, current.call = current.call, call
             try:
-                frame_locals = {"forward": self._forward, "args": self._self + args, "kwargs": kwargs}
-                self.entry.replays[forward.graphs[0]].save_again(frame_locals, self._history.name)
+                replay = self.forward.entry.replays[forward.graphs[0]]
+                replay.save_again(self.forward.frame_locals(args, kwargs), self.region.name)
             finally:
                 current.call = outer
         # The rest of the checkpoint needs the outputs, but none of the tensors that eager saves.
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
-            return self._eager(*args, **kwargs)
+            return self.forward.eager(*args, **kwargs)
 
-    def _run_eager(self, call: CallRecord, why: str, args: Args, kwargs: Kwargs) -> Any:
-        if self._observers.freezes:
-            raise not_compiled(self._history.name, "would run eager", why)
+    def _run_eager(self, call: RegionCall, why: str, args: Args, kwargs: Kwargs) -> Any:
+        if self.region.context.freezes:
+            raise not_compiled(self.region.name, "would run eager", why)
         call.why_eager = why
-        result = self._eager(*args, **kwargs)
-        self._history.calls += 1
-        self._record(call)
+        result = self.forward.eager(*args, **kwargs)
+        self._conclude(call, self.forward.count(call))
         return result
 
-    def _run_compiled(self, call: CallRecord, args: Args, kwargs: Kwargs) -> Any:
-        outer, current.call = current.call, call
-        if self._has_dimensions:
-            call.arguments = self._eager, args, kwargs
-        args = self._self + args
+    def _run_compiled(self, call: RegionCall, args: Args, kwargs: Kwargs) -> Any:
         try:
-            while True:
-                try:
-                    result = self._way_in(args, kwargs)(self._forward, args, kwargs)
-                    break
-                except LookAgain:
-                    call.lookups += 1
+            result = self.forward.run(call, args, kwargs)
         except BaseException:
-            self._history.spent += bool(call.built) and not call.forward
-            if call.failure and call.failure_is_certain:
-                self._fall_back(call.failure)
+            self.ledger.add(*call.events)
+            if call.failure_is_certain:
+                self._fall_back(call)
             if call.has_compiled or call.failure_is_certain:
-                self._tell_watchers(call, compiling=False)
+                self.announce(call, compiling=False)
             if call.watcher_error:
-                self._observers.log_once(support.one_line(call.watcher_error), "A watcher raised as well:")
+                self.region.context.log_once(
+                    support.one_line(call.watcher_error), "A watcher raised as well:"
+                )
             raise
-        finally:
-            current.call, call.arguments = outer, None
-            for version in call.built:
-                version.is_new = False
-        self._history.calls += 1
-        if call.skipped_marks:
-            static_caches.mark_addresses((args, kwargs))
-        is_as_before = call.graphs and call.graphs == self._tally.last_graphs
-        if not is_as_before or call.has_compiled or call.failure or call.refusal:
-            self._record(call)
-        if (usage := self._history.cuda_graphs) and usage.has_news:
-            usage.has_news = False
-            self._tell_watchers(call, compiling=False)
-            if call.watcher_error:
-                raise call.watcher_error
+        is_news = self.forward.count(call)
+        if (usage := self.region.ledger.cuda_graphs) and usage.has_news:
+            usage.has_news, is_news = False, True
+        if is_news or call.events or call.failure or call.refusal or not call.graphs:
+            self._conclude(call, is_news)
         return result
 
-    def _way_in(self, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
-        if modes.stance() != "default":
-            return self.entry.run_despite_stance
-        shortcut = self._shortcut
-        try:
-            if shortcut is not None and shortcut.holds(self._forward, args, kwargs):
-                return shortcut.run  # type: ignore[no-any-return]
-        except Exception as error:  # noqa: BLE001 - it becomes a note, and Dynamo runs the same guards
-            self._shortcut, self._why_no_shortcut = None, f"it failed with {support.one_line(error)}"
-        return self.entry.run
-
-    def _record(self, call: CallRecord) -> None:
-        history, tally = self._history, self._tally
-        is_news = call.graphs != tally.last_graphs or call.has_compiled or call.failure
-        if not call.graphs and not call.why_eager:
-            call.why_eager = frames.why_dynamo_is_off() or ""
-        # Threads that share the pieces of one compile count once.
-        with _recording:
-            is_new_here = any(graph not in history.graphs for graph in call.graphs) or (
-                bool(call.built) and call.spent_before == history.spent
-            )
-            history.spent += is_new_here and not call.forward
-            tally.add(call)
-        if len(call.graphs) == 1 and not self._why_no_shortcut:
-            self._shortcut = self.entry.shortcuts.get(call.graphs[0])
-        # Only now is it known that eager accepts these inputs, and so that they were not at fault.
+    def _conclude(self, call: RegionCall, is_news: bool) -> None:
+        """Only now is it known that eager accepts these inputs, and so that they were not at fault."""
+        self.ledger.add(*call.events)
         if call.failure:
-            self._fall_back(call.failure)
-        elif call.refusal and not history.limit_reason:
-            history.limit_reason, is_news = call.refusal, True
-            self._log(call.refusal, "runs eager where none of its graphs fits, as does any alike region.")
-        if is_news:
-            self._tell_watchers(call, compiling=False)
+            self._fall_back(call)
+        elif call.refusal and not self.ledger.limit:
+            self.ledger.add(call.refusal)
+            self._log(
+                call.refusal.reason, "runs eager where none of its graphs fits, as does any alike region."
+            )
+            is_news = True
+        if is_news or call.has_compiled or call.failure:
+            self.announce(call, compiling=False)
         if call.watcher_error:
             raise call.watcher_error
-        if call.failure or call.refusal:
-            self._raise_if_asked(call.failure or Failure(call.refusal))
-        if self._observers.freezes and (call.has_compiled or call.failure or not call.graphs):
-            self._raise_as_frozen("has compiled" if call.has_compiled else "ran eager")
+        if call.failure:
+            self._raise_if_asked(call.failure.reason, call.failure.error)
+        elif call.refusal:
+            self._raise_if_asked(call.refusal.reason)
+        if self.region.context.freezes and (call.has_compiled or call.failure or not call.graphs):
+            what = "has compiled" if call.has_compiled else "ran eager"
+            raise not_compiled(self.region.name, what, self.status().reason)
 
-    def _raise_as_frozen(self, what: str) -> None:
-        raise not_compiled(self._history.name, what, self.status().reason)
-
-    def _fall_back(self, failure: Failure) -> None:
-        self._tally.failure = failure.reason
+    def _fall_back(self, call: RegionCall) -> None:
+        assert call.failure
+        self.ledger.add(FellBack(call.failure.cause, call.failure.reason))
         # They also see torch's own graph modules, which they may not expect.
         self._hooks_at_failure = modes.global_hooks()
-        self._log(failure.reason, "runs eager, as does any region that fails alike.")
+        self._log(call.failure.reason, "runs eager, as does any region that fails alike.")
 
     def _log(self, reason: str, consequence: str) -> None:
         if self.settings.on_error == "fallback":
-            self._observers.log_once(reason, f"{self._history.name} {consequence}")
+            self.region.context.log_once(reason, f"{self.region.name} {consequence}")
 
-    def _raise_if_asked(self, failure: Failure) -> None:
+    def _raise_if_asked(self, reason: str, error: BaseException | None = None) -> None:
         if self.settings.on_error == "raise":
             raise CompileError(
-                f"{self._history.name} cannot run compiled. {failure.reason}\n"
+                f"{self.region.name} cannot run compiled. {reason}\n"
                 "Leave it eager in the plan, or pass on_error='fallback'."
-            ) from failure.error
-
-    def _on_compile(self, call: CallRecord) -> None:
-        self._observers.compilations += 1
-        self._tell_watchers(call, compiling=True)
-
-    def _tell_watchers(self, call: CallRecord, compiling: bool) -> None:
-        """A watcher's error waits for the end of the call, so that it costs the region no graph."""
-        for watcher in self._observers.watchers:
-            try:
-                watcher(self.status(), compiling)
-            except Exception as error:  # noqa: BLE001
-                call.watcher_error = call.watcher_error or error
-
-
-def _code_chain(function: Any) -> tuple[CodeType, ...]:
-    chain: list[Any] = []
-    chain.append(inspect.unwrap(function, stop=lambda wrapper: chain.append(wrapper)))
-    return tuple(link.__code__ for link in chain if isinstance(getattr(link, "__code__", None), CodeType))
+            ) from error

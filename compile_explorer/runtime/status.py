@@ -1,13 +1,19 @@
 """What a region did. Every field records something that happened, never something that was asked for."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 State = Literal["pending", "compiled", "reused", "partial", "no_graph", "fell_back"]
-INLINED = "An enclosing compiled call traced it into its own graph, so these settings did not apply."
-NOT_LINKED = "Not linked"
-"""How the note of a linked plan's block starts, if it ran by itself."""
-INLINED_NOTE = f"In other calls: {INLINED}"
+Cause = Literal[
+    "recompile_limit",
+    "graph_break",
+    "tracing_error",
+    "compile_error",
+    "graph_error",
+    "own_fault",
+    "no_operations",
+    "enclosing_compile",
+]
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,10 @@ class GraphBreak:
     """The function of that line, as in `Block.forward`."""
     skipped: tuple[str, ...] = field(default=(), compare=False)
     """The functions that it leaves eager, since Dynamo cannot resume in them, as in a loop."""
+
+    def merged(self, again: "GraphBreak") -> "GraphBreak":
+        """Each enclosing frame reports the same line again, with a vaguer cause, and each may be skipped for it."""
+        return replace(self, skipped=tuple(dict.fromkeys(self.skipped + again.skipped)))
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.cause}"
@@ -83,6 +93,12 @@ class RegionStatus:
     """None unless it ran on a CUDA device with settings that ask for them."""
     graphs_from_file: tuple[int, ...] = ()
     """Those of `graphs` whose code came from `ce.apply(..., compiled=)`, so that they were only traced here."""
+    cause: Cause | None = None
+    """The kind of `reason`, where that is one of these."""
+    refused: Recompile | None = None
+    """At the recompile limit: what it would have compiled again for."""
+    not_linked: str = ""
+    """Under a linked plan: the one of `notes` that says why calls ran block by block."""
 
     @property
     def ran_compiled(self) -> bool:

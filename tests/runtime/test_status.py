@@ -210,3 +210,16 @@ def test_a_scripted_block_gives_its_result_and_a_reason_if_it_is_not_compiled():
         assert status.ran_compiled == (backend.calls > 0)
         assert status.ran_compiled or status.reason
     assert_close(model(rows()), expected)
+
+
+@pytest.mark.parametrize("preset", [ce.Plan.regional, ce.Plan.linked])
+@pytest.mark.parametrize("limit", [1, 8])
+def test_batches_that_alternate_send_no_updates_once_each_has_run(preset, limit):
+    model, heard = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), []
+    applied = ce.apply(model, preset(backend="eager", dynamic=False, recompile_limit=limit))
+    for count in (2, 3, 2, 3):
+        model(torch.ones(count, 8))
+    applied.watch(lambda status, compiling: heard.append(status))
+    for count in (2, 3, 2, 3):
+        model(torch.ones(count, 8))
+    assert (heard, applied.status()["1"].calls) == ([], 8)

@@ -23,7 +23,7 @@ def test_no_silent_eager_layer_and_no_wrong_output(name):
 
 
 def test_the_sweep_catches_a_layer_that_is_silently_eager(monkeypatch):
-    monkeypatch.setattr(RegionRunner, "run", lambda self, args, kwargs: self._eager(*args, **kwargs))
+    monkeypatch.setattr(RegionRunner, "run", lambda self, args, kwargs: self.forward.eager(*args, **kwargs))
     [finding] = sweep.examine("bert", "eager")
     assert len(finding.silently_eager) == 12
 

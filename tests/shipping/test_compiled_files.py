@@ -97,9 +97,9 @@ def test_a_linked_plans_outer_graph_is_saved_too(tmp_path):
         ce.apply(second, ce.Plan.linked(), compiled=tmp_path / "linked") as applied,
     ):
         assert torch.equal(second(rows()), expected)
-        assert [graph.is_from_file for runner in applied._linking.runners for graph in runner.graphs] == [
-            True
-        ]
+        assert [
+            graph.is_from_file for runner in applied._linking.runners for graph in runner.ledger.graphs
+        ] == [True]
 
 
 def test_changed_code_is_compiled_anew_and_the_status_says_so(saved):

@@ -14,7 +14,7 @@ import pydantic
 from compile_explorer.errors import FileError
 from compile_explorer.file_kinds import Kind, save
 from compile_explorer.files import FilePath, header_problem, read_json
-from compile_explorer.results.diagnoses.check import Check, Layout, link_problems
+from compile_explorer.results.diagnoses.check import Check, Layout
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 FORMAT = "compile_explorer.check"
@@ -152,7 +152,7 @@ def _saved_region(status: RegionStatus, backend: object) -> SavedRegion:
         graphs=len(status.graphs),
         breaks=tuple(map(saved_break, status.breaks)),
         recompiles=tuple(causes),
-        not_linked=bool(link_problems(status.path, status)),
+        not_linked=bool(status.not_linked),
         skipped=tuple(sorted({name for found in status.breaks for name in found.skipped})),
         has_eager_calls=status.ran_compiled and status.eager_calls > 0,
         generates_no_code=backend in _WITHOUT_CODE,

@@ -8,7 +8,7 @@ from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results import wording
 from compile_explorer.results.findings import regions_in_words
-from compile_explorer.runtime.status import NOT_LINKED, GraphBreak, RegionStatus
+from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 LOSS = "@loss"
 UNLINKED = "not linked"
@@ -118,7 +118,7 @@ def quantisation_problems(check: Check) -> list[Problem]:
 
 
 def link_problems(path: str, status: RegionStatus) -> list[Problem]:
-    return [Problem(path, UNLINKED, note) for note in status.notes if note.startswith(NOT_LINKED)]
+    return [Problem(path, UNLINKED, status.not_linked)] if status.not_linked else []
 
 
 def problems_of(path: str, status: RegionStatus) -> Iterator[Problem]:
@@ -166,6 +166,7 @@ def rows_of(check: Check) -> list[tuple[str, str]]:
         Problem(path, "recompile", found.cause) for path, s in statuses.items() for found in s.recompiles
     ]
     notes = dict.fromkeys([*check.notes, *(note for status in statuses.values() for note in status.notes)])
+    among_problems = {status.not_linked for status in statuses.values() if check.regressions is None}
     states = regions_in_words(list(statuses.values())).partition(": ")[2] or "none"
     return [
         ("verdict", verdict_of(check)),
@@ -174,11 +175,7 @@ def rows_of(check: Check) -> list[tuple[str, str]]:
         ("graphs", f"{check.graphs:,}"),
         *grouped(check._problems(), ".problems"),
         *grouped([found for found in recompiles if found not in (check.regressions or ())], ".regions"),
-        *(
-            ("note", wording.one_line(note))
-            for note in notes
-            if not (note.startswith(NOT_LINKED) and check.regressions is None)
-        ),
+        *(("note", wording.one_line(note)) for note in notes if note not in among_problems),
     ]
 
 

@@ -26,12 +26,12 @@ class Changes:
             return status
         if self._module_at(status.path) is not attachment.module:
             if attachment.module not in self._modules:
-                return replace(status, state="pending", reason=_SWAPPED)
+                return replace(status, state="pending", reason=_SWAPPED, cause=None)
             moved = f"It is now at {self._modules[attachment.module]!r}. What has taken its place is not compiled."
             status = replace(status, notes=(*status.notes, moved))
         reach = attachment.reach
         if reach == "bypassed":
-            return replace(status, state="pending", reason=_BYPASSED)
+            return replace(status, state="pending", reason=_BYPASSED, cause=None)
         return replace(status, reason=f"{status.reason} {_WRAPPED}".strip()) if reach == "wrapped" else status
 
     def _module_at(self, path: str) -> nn.Module | None:

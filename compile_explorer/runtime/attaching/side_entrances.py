@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from compile_explorer.runtime.status import INLINED, INLINED_NOTE, RegionStatus, State
+from compile_explorer.runtime.ledger import INLINED, INLINED_NOTE
+from compile_explorer.runtime.status import RegionStatus, State
 from compile_explorer.structure.entrances import other_methods
 from compile_explorer.structure.tree import Node
 
@@ -38,8 +39,8 @@ def with_side_calls(status: RegionStatus, sides: Sequence[RegionStatus]) -> Regi
     """A region's status, with what ran through its side entrances."""
     if not status.calls and not status.reason and (called := [side for side in sides if side.calls]):
         return _from_sides_alone(status, called)
-    if not status.calls and not status.reason and any(side.reason == INLINED for side in sides):
-        return replace(status, reason=INLINED)
+    if not status.calls and not status.reason and any(side.cause == "enclosing_compile" for side in sides):
+        return replace(status, reason=INLINED, cause="enclosing_compile")
     for side in sides:
         if side.calls:
             how = "compiled" if side.state in ("compiled", "reused") else f"as {side.state}. {side.reason}"
@@ -59,7 +60,12 @@ def with_side_calls(status: RegionStatus, sides: Sequence[RegionStatus]) -> Regi
             )
             if status.state in ("compiled", "reused") and side.state not in ("compiled", "reused"):
                 status = replace(
-                    status, state="partial", reason=f"In {side.path!r}: {side.reason}", breaks=side.breaks
+                    status,
+                    state="partial",
+                    reason=f"In {side.path!r}: {side.reason}",
+                    cause=side.cause,
+                    refused=side.refused,
+                    breaks=side.breaks,
                 )
     return status
 
@@ -95,6 +101,8 @@ def _from_sides_alone(status: RegionStatus, sides: Sequence[RegionStatus]) -> Re
         busiest,
         path=status.path,
         state=state,
+        cause=lagging[0].cause if lagging else None,
+        refused=lagging[0].refused if lagging else None,
         reason=" ".join(f"In {side.path!r}: {side.reason}" for side in lagging or sides if side.reason),
         notes=tuple(dict.fromkeys([note, *(text for side in sides for text in side.notes)])),
         compile_s=sum(side.compile_s for side in sides),

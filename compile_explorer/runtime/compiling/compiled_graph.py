@@ -10,10 +10,11 @@ from torch import Tensor, fx
 
 from compile_explorer.errors import BackendError
 from compile_explorer.runtime.backends import compiler_for, uses_cuda_graphs
-from compile_explorer.runtime.calls import CallRecord, Failure, History
+from compile_explorer.runtime.calls import AppliedRegion, RegionCall
 from compile_explorer.runtime.compiling import explain, static_caches
 from compile_explorer.runtime.cuda_graphs import CudaGraphed
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
+from compile_explorer.runtime.ledger import Compiled
 from compile_explorer.runtime.shipping.shipment import building
 from compile_explorer.runtime.thunder import ThunderGraph
 from compile_explorer.torch_private import checkpoints, compilers, modes
@@ -25,11 +26,11 @@ RECORDING_DEVICES = ("cuda",)
 
 
 class CompiledGraph:
-    def __init__(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> None:
+    def __init__(self, traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion) -> None:
         # Read from the inputs, since a model may move after the plan is applied.
         devices = [value.device for value in inputs if isinstance(value, Tensor)] or [region.device]
         device = next((device for device in devices if device.type != "cpu"), devices[0])
-        backend, _ = region.observers.choose_backend(region.settings, device)
+        backend, _ = region.context.choose_backend(region.settings, device)
         self._changes_inputs = compilers.changes_its_inputs(traced)
         self.input_sources = compilers.input_sources(traced)
         self._unchanged = compilers.unchanged_parameters(traced)
@@ -50,7 +51,7 @@ class CompiledGraph:
         build = partial(self._build, traced, inputs, region)
         with (
             compilers.recording_generated_code(graph.generated_code),
-            building(graph, region.observers.shipment),
+            building(graph, region.context.shipment),
         ):
             self._compiled = CudaGraphed(build) if self._is_recorded else build()
         if not callable(self._compiled):
@@ -60,13 +61,15 @@ class CompiledGraph:
         self._compiled = with_eager_gradients(self._compiled)
 
     def _backward_wrapper(
-        self, traced: fx.GraphModule, inputs: Sequence[Any], region: History
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         # A CUDA graph saves copies anyway. A whole model's outputs, such as logits, are too large to copy on a guess.
         is_exposed = not (self._is_recorded or region.is_root)
         return backward_wrapper(traced, inputs, region, may_be_written_to=is_exposed)
 
-    def _build(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> Callable[..., Any]:
+    def _build(
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion
+    ) -> Callable[..., Any]:
         return compiler_for(region.settings, self.graph.backend)(traced, inputs)
 
     def run(self, *inputs: Any) -> Any:
@@ -83,9 +86,9 @@ class CompiledGraph:
         except Exception as error:
             if is_out_of_memory(error) or call.forward:
                 raise
-            reason = explain.describe_error(error, call.region.forward_code[-1])
-            reason = explain.describe_own_fault(error) or f"Its compiled graph failed with {reason}"
-            failure = call.failure = Failure(reason, error)
+            failure = call.failure = explain.failure(
+                error, "graph_error", "Its compiled graph failed with", call.region.forward_code[-1]
+            )
         else:
             call.graphs.append(self.graph)
             if self._skips_marks:
@@ -106,17 +109,17 @@ class CompiledGraph:
             ]
             _leaving_modes_on_error(self._eager, copies)
 
-    def _run_thunder(self, thunder: ThunderGraph, call: CallRecord, inputs: Sequence[Any]) -> Any:
+    def _run_thunder(self, thunder: ThunderGraph, call: RegionCall, inputs: Sequence[Any]) -> Any:
         before, start = thunder.compilations(), time.perf_counter()
         outputs = self._compiled(*inputs)
         if thunder.compilations() > before:
-            call.region.compile_s += time.perf_counter() - start
+            call.report(Compiled(time.perf_counter() - start))
             call.start_compiling()
         return outputs
 
 
 def backward_wrapper(
-    traced: fx.GraphModule, inputs: Sequence[Any], region: History, *, may_be_written_to: bool
+    traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion, *, may_be_written_to: bool
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     if region.settings.backend == "eager":  # Autograd sees each operation, as it does without a plan.
         return lambda compiled: compiled

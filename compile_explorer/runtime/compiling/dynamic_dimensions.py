@@ -6,19 +6,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compile_explorer.runtime.calls import CallRecord
+from compile_explorer.runtime.calls import RegionCall
 from compile_explorer.runtime.compiling.inlined_methods import arguments
+from compile_explorer.runtime.ledger import Noted
 from compile_explorer.structure.arguments import by_name, signature_of, tensors_in
 from compile_explorer.torch_private.dynamo.shape_marks import marked_dynamic
 
 
-def with_dimensions_marked(call: CallRecord, frame_locals: dict[str, Any]) -> AbstractContextManager[None]:
+def with_dimensions_marked(call: RegionCall, frame_locals: dict[str, Any]) -> AbstractContextManager[None]:
     if call.arguments is None:
         return nullcontext()
     return marked_dynamic([(t, indices) for t, indices in _dimensions(call, frame_locals) if indices])
 
 
-def _dimensions(call: CallRecord, frame_locals: dict[str, Any]) -> Iterator[tuple[Tensor, set[int]]]:
+def _dimensions(call: RegionCall, frame_locals: dict[str, Any]) -> Iterator[tuple[Tensor, set[int]]]:
     """Other tensors follow in their dimensions of the same size.
 
     A mask or a position table of static length would pin the named dimension again, and after a graph break
@@ -39,7 +40,7 @@ def _dimensions(call: CallRecord, frame_locals: dict[str, Any]) -> Iterator[tupl
         if isinstance(value := given[name], Tensor):
             for index in (index for index in wanted[name] if not -value.ndim <= index < value.ndim):
                 note = f"dynamic= names dimension {index} of {name}, which has only {value.ndim}."
-                call.region.notes[note] = None
+                call.report(Noted(note))
     others = (*(tensor for _, tensor in tensors_in(given)), *arguments(frame_locals))
     for tensor in others:
         if _has_sizes(tensor) and id(tensor) not in named:

@@ -3,7 +3,7 @@
 import itertools
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
@@ -12,7 +12,7 @@ from torch import fx
 
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import GUARD_FILTER, STOCK_BACKENDS
-from compile_explorer.runtime.calls import CallRecord, Failure, History
+from compile_explorer.runtime.calls import AppliedRegion, Failure, RegionCall
 from compile_explorer.runtime.compiling import explain
 from compile_explorer.runtime.compiling.admission import may_compile
 from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
@@ -22,6 +22,7 @@ from compile_explorer.runtime.compiling.optimised_compile import Outcome, compil
 from compile_explorer.runtime.compiling.recomputation import Replay, unrepeatable
 from compile_explorer.runtime.compiling.versions import Version, Versions
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
+from compile_explorer.runtime.ledger import Compiled, by_line
 from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.torch_private import current as current_module
 from compile_explorer.torch_private import support
@@ -55,13 +56,13 @@ class Entry:
     It refers to no module, so that its graphs keep no model alive.
     """
 
-    def __init__(self, settings: Settings, has_twins: bool) -> None:
+    def __init__(self, settings: Settings, is_repeated: bool) -> None:
         make_tracing_safe_for_threads()
-        self.breaks: dict[GraphBreak, GraphBreak] = {}
+        self.breaks: tuple[GraphBreak, ...] = ()
         self.versions = Versions()
         self.shortcuts: dict[Graph, Any] = {}
         self.replays: dict[Graph, Replay] = {}
-        self._has_twins = has_twins
+        self._is_repeated = is_repeated
         self._globals = {"__name__": __name__, "__builtins__": __builtins__}
         self._given_up: set[CodeType] = set()
         self._new_graphs: list[CompiledGraph] = []
@@ -101,13 +102,15 @@ class Entry:
         self._traced_code |= graph.traced_code
         return graph.run
 
-    def _new_graph(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> CompiledGraph:
+    def _new_graph(
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion
+    ) -> CompiledGraph:
         return CompiledGraph(traced, inputs, region)
 
-    def _trace(self, frame: frames.Frame, region: History) -> Outcome:
+    def _trace(self, frame: frames.Frame, region: AppliedRegion) -> Outcome:
         is_entry = frame.code is self._code
         return compile_frame(
-            frame, region, is_entry=is_entry, has_twins=self._has_twins, before_each_try=self._start_anew
+            frame, region, is_entry=is_entry, is_repeated=self._is_repeated, before_each_try=self._start_anew
         )
 
     def _on_frame(self, frame: frames.Frame) -> None:
@@ -124,7 +127,7 @@ class Entry:
                 if self._is_unserved(frame, call):
                     self._compile_or_fall_back(frame, call)
 
-    def _is_unserved(self, frame: frames.Frame, call: CallRecord) -> bool:
+    def _is_unserved(self, frame: frames.Frame, call: RegionCall) -> bool:
         """Whether the frame is for this call to compile."""
         if not (version := self.versions.overlooked(frame)):
             return may_compile(frame, call, self.versions)
@@ -137,18 +140,19 @@ class Entry:
             call.why_eager = "Dynamo missed its graph, because another thread was using the same code."
         return False
 
-    def _compile_or_fall_back(self, frame: frames.Frame, call: CallRecord) -> None:
+    def _compile_or_fall_back(self, frame: frames.Frame, call: RegionCall) -> None:
         region, start = call.region, time.perf_counter()
         try:
             self._compile(frame, call)
         except Exception as error:  # noqa: BLE001 - it becomes the region's reason
             if is_out_of_memory(cause := frames.root_cause(error)):
                 raise cause from None
-            reason = f"Compiling failed with {explain.describe_error(error, region.forward_code[-1])}"
-            call.failure = Failure(explain.describe_own_fault(error) or reason, error)
+            call.failure = explain.failure(
+                error, "compile_error", "Compiling failed with", region.forward_code[-1]
+            )
         finally:
             self._start_anew()
-            region.compile_s += time.perf_counter() - start
+            call.report(Compiled(time.perf_counter() - start))
         if call.failure and call.forward:
             raise unrepeatable(region.name, call.failure.reason) from call.failure.error
 
@@ -157,7 +161,7 @@ class Entry:
         self._traced_code.clear()
         self._backend_error = None
 
-    def _compile(self, frame: frames.Frame, call: CallRecord) -> None:
+    def _compile(self, frame: frames.Frame, call: RegionCall) -> None:
         region, is_entry = call.region, frame.code is self._code
         if is_entry:
             call.start_compiling()
@@ -170,20 +174,23 @@ class Entry:
         for described, found in breaks.items():
             if found.is_exception:
                 # Code compiled around a bad input's error would go on serving good inputs.
-                call.failure = Failure(f"Tracing raised an error that eager does not raise, at {described}")
+                call.failure = Failure(
+                    "tracing_error", f"Tracing raised an error that eager does not raise, at {described}"
+                )
                 return
         if (
             call.forward
             and self._new_graphs
             and not self._new_graphs[0].graph.saves_like(call.graph_to_repeat)
         ):
-            call.failure = Failure(f"It has changed since: {guard.cause if guard else 'it runs other code'}.")
+            change = guard.cause if guard else "it runs other code"
+            call.failure = Failure("compile_error", f"It has changed since: {change}.")
             return
         if outcome.code or breaks:
             call.start_compiling()
         if guard:
-            region.recompiles.append(guard)
-        self._note_breaks(breaks, region)
+            call.report(guard)
+        self._note_breaks(list(breaks), call)
         for built in self._new_graphs:
             built.graph.is_whole = not breaks and (is_entry or frame.code in region.forward_code)
             built.graph.notes = outcome.notes
@@ -208,10 +215,10 @@ class Entry:
         else:
             frame.keep()
 
-    def _offer_shortcut(self, built: CompiledGraph, code: CompiledCode, region: History) -> None:
+    def _offer_shortcut(self, built: CompiledGraph, code: CompiledCode, region: AppliedRegion) -> None:
         if not built.graph.is_whole or built.enters_modes:  # Dynamo restores torch's modes after an error.
             return
-        if region.observers.why_off("shortcut") is None:
+        if region.context.why_off("shortcut") is None:
             try:
                 shortcut = support.load("shortcut").Shortcut(self._code, code, self._globals, built.run)
             except Exception as error:  # noqa: BLE001 - it becomes a note
@@ -219,28 +226,28 @@ class Entry:
             else:
                 self.shortcuts[built.graph] = shortcut
 
-    def _note_breaks(self, breaks: Iterable[GraphBreak], region: History) -> None:
-        """One for each line, under its first report."""
-        for found in breaks:
-            same_line = (
-                known for known in self.breaks if (known.file, known.line) == (found.file, found.line)
-            )
-            first = next(same_line, found)
-            self.breaks[first] = region.breaks[first] = explain.merged(self.breaks.get(first, first), found)
+    def _note_breaks(self, breaks: Sequence[GraphBreak], call: RegionCall) -> None:
+        """Alike regions name a line by its first report, whichever of them that came from."""
+        self.breaks, lines = by_line([*self.breaks, *breaks]), {(found.file, found.line) for found in breaks}
+        for known in self.breaks:
+            if (known.file, known.line) in lines:
+                call.report(known)
 
 
-def entry_for(owner: Any, variant: str, region: History, has_twins: bool, kind: type[Entry] = Entry) -> Entry:
+def entry_for(
+    owner: Any, variant: str, region: AppliedRegion, is_repeated: bool, kind: type[Entry] = Entry
+) -> Entry:
     """The same entry for as long as `owner` lives, so that going back to a setting compiles nothing."""
     settings = region.settings
-    backend, _ = region.observers.choose_backend(settings, region.device)
+    backend, _ = region.context.choose_backend(settings, region.device)
     # These settings leave the graph as it is, except that Thunder compiles its NVTX ranges in.
     ignored = {"recompile_limit": 1, "on_error": "fallback", "nvtx": settings.nvtx and backend == "thunder"}
     if isinstance(settings.backend, str):
         ignored["backend"] = backend
-    key = (variant, settings.model_copy(update=ignored), has_twins, region.observers.switched_off)
+    key = (variant, settings.model_copy(update=ignored), is_repeated, region.context.switched_off)
     entries = _entries.setdefault(owner, {})
     if key not in entries:
-        entries[key] = kind(settings, has_twins)
+        entries[key] = kind(settings, is_repeated)
     return entries[key]
 
 

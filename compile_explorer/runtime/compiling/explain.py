@@ -6,7 +6,6 @@ import os
 import re
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType
@@ -14,7 +13,8 @@ from types import CodeType
 import torch
 
 from compile_explorer.errors import ExplorerError
-from compile_explorer.runtime.status import GraphBreak, Recompile
+from compile_explorer.runtime.calls import Failure
+from compile_explorer.runtime.status import Cause, GraphBreak, Recompile
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.dynamo import frames
 
@@ -64,11 +64,6 @@ def describe_break(found: frames.Break, otherwise_at: CodeType) -> GraphBreak:
     return GraphBreak(file, line, _shortened(cause), source, _function_at(file, line), skipped)
 
 
-def merged(first: GraphBreak, again: GraphBreak) -> GraphBreak:
-    """Each enclosing frame reports the same line again, with a vaguer cause, and each may be skipped for it."""
-    return replace(first, skipped=tuple(dict.fromkeys(first.skipped + again.skipped)))
-
-
 def describe_guard(reason: str, argument_names: Sequence[str]) -> Recompile:
     guard = re.sub(r"^\S+/\d+: ", "", reason.strip().partition("\n")[0]).split("  #")[0].strip()
 
@@ -87,15 +82,21 @@ def describe_guard(reason: str, argument_names: Sequence[str]) -> Recompile:
     return Recompile(f"this no longer holds: {text}", guard)
 
 
-def describe_error(error: BaseException, otherwise_at: CodeType) -> str:
+def failure(error: BaseException, cause: Cause, opening: str, otherwise_at: CodeType) -> Failure:
+    """`cause` and `opening` hold unless the error is a graph break or this package's own."""
+    if own := _describe_own_fault(error):
+        return Failure("own_fault", own, error)
     if found := frames.as_break(error):
-        return f"a graph break at {describe_break(found, otherwise_at)}"
-    cause = frames.root_cause(error)
-    message = re.split(r"\n\s*(?:from user code:|Set TORCH)", str(cause))[0]
-    return _shortened(f"{type(cause).__name__}: {' '.join(message.split())}")
+        return Failure(
+            "graph_break", f"{opening} a graph break at {describe_break(found, otherwise_at)}", error
+        )
+    root = frames.root_cause(error)
+    message = re.split(r"\n\s*(?:from user code:|Set TORCH)", str(root))[0]
+    text = _shortened(f"{type(root).__name__}: {' '.join(message.split())}")
+    return Failure(cause, f"{opening} {text}", error)
 
 
-def describe_own_fault(error: BaseException) -> str | None:
+def _describe_own_fault(error: BaseException) -> str | None:
     """Where this package raised `error` by accident, as when a private part of torch has changed."""
     cause = frames.root_cause(error)
     stack = traceback.extract_tb(cause.__traceback__)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compile_explorer.runtime.calls import History
+from compile_explorer.runtime.calls import AppliedRegion
 from compile_explorer.runtime.compiling.versions import Bind
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.dynamo import exact_guards, frames, module_keys
@@ -27,14 +27,14 @@ class Outcome:
 
 def compile_frame(
     frame: frames.Frame,
-    region: History,
+    region: AppliedRegion,
     *,
     is_entry: bool,
-    has_twins: bool,
+    is_repeated: bool,
     before_each_try: Callable[[], None],
 ) -> Outcome:
     notes: dict[str, None] = {}
-    if has_twins and (problem := module_keys.why_unshared()):
+    if is_repeated and (problem := module_keys.why_unshared()):
         notes[f"Alike layers build a graph each, on torch {torch.__version__} ({problem})."] = None
     module = region.identity()
     parts = module.modules() if isinstance(module, nn.Module) else ()
@@ -45,7 +45,7 @@ def compile_frame(
         with _kernel_batching(region, notes.setdefault), exact_guards.installed():
             return frame.compile(is_entry=is_entry, split_for_ddp=region.is_root, checkpointed=checkpointed)
 
-    may_have_cache = has_twins and "transformers.cache_utils" in sys.modules
+    may_have_cache = is_repeated and "transformers.cache_utils" in sys.modules
     if may_have_cache and (view := _loaded("cache_view", region, notes.setdefault)):
         try:
             code, bind = view.trace(frame, attempt, notes.setdefault)
@@ -55,7 +55,7 @@ def compile_frame(
     return Outcome(attempt(), None, tuple(notes))
 
 
-def _kernel_batching(region: History, note: Callable[[str], Any]) -> AbstractContextManager[None]:
+def _kernel_batching(region: AppliedRegion, note: Callable[[str], Any]) -> AbstractContextManager[None]:
     # Importing Inductor's builder takes a second, and these backends generate no kernels.
     if region.settings.backend in ("eager", "aot_eager"):
         return nullcontext()
@@ -64,8 +64,8 @@ def _kernel_batching(region: History, note: Callable[[str], Any]) -> AbstractCon
     return batches.batched_cpp_kernels(lambda error: note(support.stepped_aside("kernel_batching", error)))  # type: ignore[no-any-return]
 
 
-def _loaded(name: str, region: History, note: Callable[[str], Any]) -> Any:
-    if why := region.observers.why_off(name):
+def _loaded(name: str, region: AppliedRegion, note: Callable[[str], Any]) -> Any:
+    if why := region.context.why_off(name):
         note(support.stepped_aside(name, why))
         return None
     return support.load(name)

@@ -13,22 +13,22 @@ import torch
 
 from compile_explorer.errors import CompileError
 from compile_explorer.runtime.attaching.attachment import Attachment
-from compile_explorer.runtime.calls import CallRecord
+from compile_explorer.runtime.calls import RegionCall
 from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
 from compile_explorer.runtime.compiling.versions import Bind
 from compile_explorer.torch_private import checkpoints
 from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode, Locals
 
-_ATTRIBUTE = "compile_explorer_ledger"
+_ATTRIBUTE = "compile_explorer_forwards"
 
 
 class Forward(NamedTuple):
-    call: CallRecord
-    repeat: Callable[[CallRecord, tuple[Any, ...], dict[str, Any]], Any]
+    call: RegionCall
+    repeat: Callable[[RegionCall, tuple[Any, ...], dict[str, Any]], Any]
     """Of the region that served it, whose plan may have been undone or replaced since."""
 
 
-class _Ledger:
+class _Forwards:
     def __init__(self) -> None:
         self.forwards: dict[int, list[Forward]] = defaultdict(list)
         self.attachments: dict[Attachment, None] = {}
@@ -46,18 +46,18 @@ class _Ledger:
 
 
 def remember(checkpoint: checkpoints.Checkpoint, forward: Forward, attachment: Attachment | None) -> None:
-    if (ledger := getattr(checkpoint.state, _ATTRIBUTE, None)) is None:
-        setattr(checkpoint.state, _ATTRIBUTE, ledger := _Ledger())
-        checkpoints.around_each_recomputation(checkpoint.state, ledger.recomputing)
-    ledger.forwards[id(forward.call.region.identity())].append(forward)
+    if (known := getattr(checkpoint.state, _ATTRIBUTE, None)) is None:
+        setattr(checkpoint.state, _ATTRIBUTE, known := _Forwards())
+        checkpoints.around_each_recomputation(checkpoint.state, known.recomputing)
+    known.forwards[id(forward.call.region.identity())].append(forward)
     if attachment:
-        ledger.attachments[attachment] = None
+        known.attachments[attachment] = None
 
 
 def recall(checkpoint: checkpoints.Checkpoint, target: object) -> Forward | None:
     """The next call of this module or function. None if the forward ran without a plan on it."""
-    ledger: _Ledger | None = getattr(checkpoint.state, _ATTRIBUTE, None)
-    return next(ledger.still_to_repeat.get(id(target), iter(())), None) if ledger else None
+    known: _Forwards | None = getattr(checkpoint.state, _ATTRIBUTE, None)
+    return next(known.still_to_repeat.get(id(target), iter(())), None) if known else None
 
 
 class Replay:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compile_explorer.runtime.calls import CallRecord
+from compile_explorer.runtime.calls import RegionCall
 from compile_explorer.runtime.compiling import explain
 from compile_explorer.runtime.compiling.inlined_methods import Method, arguments
 from compile_explorer.runtime.graph import Graph
@@ -75,7 +75,7 @@ class Version:
                 return f"{cls.__name__}.{name} was replaced"
         return None if modes.global_hooks() == self._global_hooks else "the global module hooks changed"
 
-    def _is_not_the_forwards(self, call: CallRecord) -> bool:
+    def _is_not_the_forwards(self, call: RegionCall) -> bool:
         """Another graph saves other tensors, and a checkpoint would take them for the forward's."""
         return self.graph is not None and not self.graph.saves_like(call.graph_to_repeat)
 
@@ -89,7 +89,7 @@ class Versions:
     def of(self, code: CodeType) -> list[Version]:
         return self._by_code[id(code)]
 
-    def add(self, version: Version, call: CallRecord) -> None:
+    def add(self, version: Version, call: RegionCall) -> None:
         version.siblings = self.of(version.frame_code)
         version.siblings.append(version)
         version.is_past_limit = call.region.spent >= call.region.settings.recompile_limit and bool(
@@ -115,13 +115,13 @@ class Versions:
                     versions.remove(version)
         return None
 
-    def why_none_fits(self, frame: frames.Frame, call: CallRecord) -> Recompile | None:
+    def why_none_fits(self, frame: frames.Frame, call: RegionCall) -> Recompile | None:
         """The failed guard of the nearest: one that this region has run, under circumstances most like these."""
-        now = _circumstances(frame.locals)
+        now, ran = _circumstances(frame.locals), call.region.ledger.graphs
 
         def distance(version: Version) -> tuple[bool, int]:
             differences = sum(then != kind for then, kind in zip(version.circumstances, now, strict=True))
-            return version.graph not in call.region.graphs, differences
+            return version.graph not in ran, differences
 
         nearest = min(reversed(self.of(frame.code)), key=distance, default=None)
         return nearest.why_not(frame.locals, call.region.argument_names) if nearest else None

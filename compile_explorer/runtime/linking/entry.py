@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from compile_explorer.runtime.calls import CallRecord, Failure, History
+from compile_explorer.runtime.calls import AppliedRegion, Failure, RegionCall
 from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
 from compile_explorer.runtime.compiling.entry import Entry
 from compile_explorer.runtime.compiling.optimised_compile import Outcome
@@ -19,7 +19,7 @@ from compile_explorer.torch_private.linking.signals import Unlinkable
 from compile_explorer.torch_private.linking.tracing import Tracer
 
 
-class LinkedCall(CallRecord):
+class LinkedCall(RegionCall):
     blocks: Mapping[nn.Module, Any]
     """Each one's runner."""
     link: Link | None = None
@@ -35,13 +35,13 @@ class LinkedCall(CallRecord):
 
 
 class LinkedEntry(Entry):
-    def _compile(self, frame: frames.Frame, call: CallRecord) -> None:
+    def _compile(self, frame: frames.Frame, call: RegionCall) -> None:
         try:
             super()._compile(frame, call)
         except Unlinkable as problem:
-            call.failure = Failure(f"The model cannot be one graph, since {problem}.")
+            call.failure = Failure("graph_break", f"The model cannot be one graph, since {problem}.")
 
-    def _trace(self, frame: frames.Frame, region: History) -> Outcome:
+    def _trace(self, frame: frames.Frame, region: AppliedRegion) -> Outcome:
         call = current.call
         for runner in call.blocks.values():
             attachment = runner.attachment
@@ -63,7 +63,9 @@ class LinkedEntry(Entry):
             raise Unlinkable(f"a guard on its blocks fails in the very call that was traced ({unmet:.200})")
         return replace(outcome, bind=guard)  # type: ignore[no-any-return]
 
-    def _new_graph(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> CompiledGraph:
+    def _new_graph(
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion
+    ) -> CompiledGraph:
         trace = current.call.tracer.trace
         if not trace or not trace.calls:
             raise Unlinkable("it calls none of its repeated blocks")

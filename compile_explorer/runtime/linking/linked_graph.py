@@ -17,11 +17,12 @@ from compile_explorer.runtime.backends import (
     compiler_without_cuda_graphs,
     uses_cuda_graphs,
 )
-from compile_explorer.runtime.calls import History
+from compile_explorer.runtime.calls import AppliedRegion
 from compile_explorer.runtime.compiling import compiled_graph
 from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
 from compile_explorer.runtime.cuda_graphs import Unrecorded
 from compile_explorer.runtime.graph import Graph
+from compile_explorer.runtime.ledger import Noted
 from compile_explorer.torch_private import compilers, support
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.linking.pieces import CutGraph, Variant
@@ -48,7 +49,7 @@ class Link:
 
 class LinkedGraph(CompiledGraph):
     def __init__(
-        self, traced: fx.GraphModule, inputs: Sequence[Any], region: History, calls: Sequence[BlockCall]
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion, calls: Sequence[BlockCall]
     ) -> None:
         cut, read = CutGraph(traced), cache(getter)
         # The first block of a variant has to be traced anyway.
@@ -83,11 +84,13 @@ class LinkedGraph(CompiledGraph):
         return super().run(*inputs, *weights)
 
     def _backward_wrapper(
-        self, traced: fx.GraphModule, inputs: Sequence[Any], region: History
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         return lambda compiled: compiled  # Each piece has a backward of its own.
 
-    def _build(self, traced: fx.GraphModule, inputs: Sequence[Any], region: History) -> Callable[..., Any]:
+    def _build(
+        self, traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion
+    ) -> Callable[..., Any]:
         whole, cut, pieces = self._parts
         why_not = self._why_unrecordable(whole, pieces.values(), region)
         # The call that makes a static cache moves its lengths from the host. The later ones can be recorded.
@@ -105,7 +108,7 @@ class LinkedGraph(CompiledGraph):
         return recording.recorded(joined, self.graph.device)
 
     def _why_unrecordable(
-        self, whole: fx.GraphModule, pieces: Iterable[tuple[fx.GraphModule, list[Any]]], region: History
+        self, whole: fx.GraphModule, pieces: Iterable[tuple[fx.GraphModule, list[Any]]], region: AppliedRegion
     ) -> str:
         """Empty too where no CUDA graph is wanted."""
         device, settings = self.graph.device, as_planned(region.settings)
@@ -125,7 +128,7 @@ class LinkedGraph(CompiledGraph):
         variant: Variant,
         module: fx.GraphModule,
         inputs: list[Any],
-        region: History,
+        region: AppliedRegion,
     ) -> Callable[[list[Any]], Any]:
         calls = [self._calls[piece.block_call] for piece in variant.pieces if piece.block_call is not None]
         builder = calls[0].block if calls else region.identity
@@ -149,12 +152,12 @@ class LinkedGraph(CompiledGraph):
         return direct or _taking_a_list(with_eager_gradients(compiled))
 
 
-def _may_call_directly(region: History) -> bool:
-    if region.observers.why_off("shortcut"):
+def _may_call_directly(region: AppliedRegion) -> bool:
+    if region.context.why_off("shortcut"):
         return False  # The blocks' notes say so already.
     if problem := support.why_unusable("linking.direct_calls"):
         note = f"Linked blocks are called through torch's wrappers, on torch {torch.__version__} ({problem})."
-        region.notes[note] = None
+        current.call.report(Noted(note))
     return not problem
 
 

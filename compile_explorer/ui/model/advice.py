@@ -1,6 +1,6 @@
 """What a region's state means, and what to try next, in plain words."""
 
-from compile_explorer.runtime.status import INLINED, RegionStatus
+from compile_explorer.runtime.status import RegionStatus
 
 _MEANINGS = {
     "compiling": "It is compiling now.",
@@ -19,7 +19,7 @@ _REMOVE_THE_CAUSE = "Remove the cause above from the step, or switch it off."
 def meaning(status: RegionStatus, state: str) -> str:
     if state == "pending" and status.reason:
         return "Calls do not reach it."
-    if state == "fell_back" and _is_at_limit(status):
+    if state == "fell_back" and status.cause == "recompile_limit":
         return "It compiles no more. Its graphs go on serving, and calls that fit none of them run eager."
     if state == "partial" and _is_mostly_eager(status):
         return "It has a graph, but most of its calls ran eager."
@@ -32,7 +32,7 @@ def next_step(status: RegionStatus, state: str) -> str:
             return ""
         case "stopped":
             return "Press Run, and let it finish."
-        case "pending" if status.reason == INLINED:
+        case "pending" if status.cause == "enclosing_compile":
             return "Remove the torch.compile around it, or switch it off."
         case "pending":
             return status.reason and "Make that change to the model before you explore it, or switch it off."
@@ -62,7 +62,7 @@ def _after_running_eager(status: RegionStatus, state: str) -> str:
                 "the graph, and inside a loop, try or with block that can leave the whole forward eager."
             )
         return f"Move the line at {line} out of forward, or compile this module's children instead."
-    if state == "no_graph" and "no tensor operation" in status.reason:
+    if status.cause == "no_operations":
         return "Switch it off, or compile its parent, so that there is tensor work to compile."
     if state == "no_graph" or _is_mostly_eager(status):
         return _REMOVE_THE_CAUSE
@@ -70,22 +70,18 @@ def _after_running_eager(status: RegionStatus, state: str) -> str:
 
 
 def _after_falling_back(status: RegionStatus) -> str:
-    if _is_at_limit(status):
+    if status.cause == "recompile_limit":
         return (
             "Something that it depends on keeps changing. For a size, set dynamic to True; for a Python "
             "number, pass a tensor; for a few fixed values, raise recompile_limit."
         )
-    if "a graph break at" in status.reason:
+    if status.cause == "graph_break":
         return "Move the line named above out of forward, or turn fullgraph off to compile around it."
-    if status.reason.startswith(("Tracing raised", "compile_explorer itself")) or status.backend == "eager":
+    if status.cause in ("tracing_error", "own_fault") or status.backend == "eager":
         return "No other backend would help. Compile this module's children instead, or switch it off."
     if status.backend == "aot_eager":
         return "Try the eager backend here: if that compiles, AOTAutograd is the cause, and otherwise tracing is."
     return "Try aot_eager here: if that compiles, the backend is the cause, and otherwise the module's code."
-
-
-def _is_at_limit(status: RegionStatus) -> bool:
-    return "reached its recompile_limit" in status.reason
 
 
 def _is_mostly_eager(status: RegionStatus) -> bool:

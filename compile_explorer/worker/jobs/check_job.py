@@ -67,7 +67,7 @@ class CheckJob:
                 if not (on_fakes and (stopped_at := _line_that_needs_values(error))):
                     raise
             regions, loss = pairing.applied.status(), pairing.loss_status()
-        if on_fakes and any("Its compiled graph failed" in status.reason for status in regions.values()):
+        if on_fakes and any(status.cause == "graph_error" for status in regions.values()):
             context.notice(
                 "A graph that fails on fake tensors may well run on real ones. Check with weights to know."
             )

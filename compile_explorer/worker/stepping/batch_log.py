@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from compile_explorer.results.batches import Batch, Shapes
-from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.arguments import by_name, signature_of, tensors_in
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.pairing import Pair, Pairing
@@ -79,12 +78,8 @@ class BatchLog:
             self._compile_s[index] += max(0.0, new.compile_s - old.compile_s)
             for recompile in Counter(new.recompiles) - Counter(old.recompiles):
                 self._causes[index].setdefault(recompile.cause, new.path or "@root")
-            if is_first and new.eager_calls > old.eager_calls and is_at_limit(new):
+            if is_first and new.eager_calls > old.eager_calls and new.cause == "recompile_limit":
                 self._ran_eager.add(index)
-
-
-def is_at_limit(status: RegionStatus) -> bool:
-    return "reached its recompile_limit" in status.reason
 
 
 def _shapes(steps: Steps, batch: Any) -> Shapes:

@@ -12,7 +12,6 @@ from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.arguments import argument_names, by_name, signature_of, tensors_in
 from compile_explorer.structure.entrances import entered_parts
 from compile_explorer.structure.selectors import select_nodes
-from compile_explorer.worker.stepping.batch_log import is_at_limit
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.workloads.inputs import Call
@@ -95,5 +94,5 @@ def _kind(region: Region) -> _Kind:
 
 
 def _was_upset_by_a_size(status: RegionStatus) -> bool:
-    guards = [recompile.guard for recompile in status.recompiles] + [status.reason] * is_at_limit(status)
+    guards = [recompile.guard for recompile in (*status.recompiles, status.refused) if recompile]
     return any("size mismatch" in guard or ".size()" in guard for guard in guards)

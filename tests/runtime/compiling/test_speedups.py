@@ -100,7 +100,7 @@ def test_the_shortcut_holds_where_guards_have_no_link_to_their_cache_entry(monke
     model, x = stack(Scales, 1), rows().detach()
     applied = ce.apply(model, ce.Plan().compile("layers", backend="aot_eager"))
     expected = model(x)
-    [shortcut] = applied._runners["layers.0"].entry.shortcuts.values()
+    [shortcut] = applied._runners["layers.0"].forward.entry.shortcuts.values()
     monkeypatch.delattr(shortcut._guards, "cache_entry", raising=False)
     assert_close(model(x), expected)
     assert taken == [True]
@@ -110,7 +110,7 @@ def test_shortcuts_keep_neither_the_model_nor_its_graphs_alive():
     model, x = stack(Scales, 2), rows().detach()
     applied = ce.apply(model, ce.Plan.regional(backend="inductor"))
     model(x), model(x)
-    [graph] = applied._runners["layers.0"].entry.shortcuts
+    [graph] = applied._runners["layers.0"].forward.entry.shortcuts
     references = [weakref.ref(part) for part in (model.layers[0], model.layers[0].linear.weight, graph)]
     del model, applied, graph
     for _ in range(3):

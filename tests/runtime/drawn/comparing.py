@@ -11,7 +11,6 @@ import torch
 from torch.testing import assert_close
 
 import compile_explorer as ce
-from compile_explorer.runtime.status import NOT_LINKED
 from tests.runtime.drawn.programs import draw
 
 PRESETS = (ce.Plan.regional, ce.Plan.linked)
@@ -61,7 +60,7 @@ def check(program, expected, plan):
     assert "compile_explorer itself failed" not in said, said
     if not all(status.ran_compiled for status in statuses):
         return "eager"
-    if not plan.is_linked or NOT_LINKED in said:
+    if not plan.is_linked or any(status.not_linked for status in statuses):
         return "block by block"
     return "linked, traced apart" if "a trace of its own" in said else "linked"
 

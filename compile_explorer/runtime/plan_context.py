@@ -15,7 +15,7 @@ Watcher = Callable[[RegionStatus, bool], None]
 _log = logging.getLogger("compile_explorer")
 
 
-class Observers:
+class PlanContext:
     def __init__(self) -> None:
         self.watchers: list[Watcher] = []
         self.compilations = 0
