@@ -4,7 +4,7 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ from compile_explorer.runtime.ledger import (
 from compile_explorer.runtime.status import GraphBreak, RegionStatus, State
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.enclosing import never_compile
+from compile_explorer.torch_private.patching import SharedPatches
 
 if TYPE_CHECKING:
     from compile_explorer.torch_private.watching.dynamo_compiles import Attempt
@@ -134,7 +135,6 @@ never_compile(Target.leave)
 
 _limits: list[ReachedLimit] = []
 _listeners: list[OnCompile] = []
-_patches = ExitStack()
 _functions: dict[str, Target] = {}
 _owners: "weakref.WeakKeyDictionary[Attempt, Target]" = weakref.WeakKeyDictionary()
 
@@ -148,19 +148,27 @@ def watching(on_compile: OnCompile) -> Iterator[None]:
             f"The program's own compiles cannot be followed on this torch ({problem}). "
             f"That works on torch {support.TESTED_TORCH}."
         )
+    with _patches.held():
+        _listeners.append(on_compile)
+        try:
+            yield
+        finally:
+            _listeners.remove(on_compile)
+
+
+@contextmanager
+def _listening_to_dynamo() -> Iterator[None]:
     from compile_explorer.torch_private.watching import dynamo_compiles
 
-    if not _listeners:
-        _patches.enter_context(dynamo_compiles.watching(wrapped.count, _on_attempt, _on_run))
-        _patches.callback(_functions.clear)
-        _patches.callback(_limits.clear)
-    _listeners.append(on_compile)
     try:
-        yield
+        with dynamo_compiles.watching(wrapped.count, _on_attempt, _on_run):
+            yield
     finally:
-        _listeners.remove(on_compile)
-        if not _listeners:
-            _patches.close()
+        _functions.clear()
+        _limits.clear()
+
+
+_patches = SharedPatches(lambda: [_listening_to_dynamo()])
 
 
 def module_target(module: nn.Module, path: str, on_compile: OnCompile) -> Target:
@@ -195,5 +203,5 @@ def _on_run(attempt: "Attempt") -> None:
 
 
 def _tell_listeners(path: str, cause: str, seconds: float) -> None:
-    for listener in _listeners:
+    for listener in list(_listeners):
         listener(path, cause, seconds)

@@ -3,17 +3,21 @@
 `Plan.to_code` exports all that follows this docstring, so it may use nothing of this package.
 """
 
+import inspect
 from contextlib import ExitStack
 from unittest.mock import patch
 
 import torch
 
 # lightning-thunder 0.2.6 imports names that newer torch has dropped, and needs real graph modules.
-with ExitStack() as stand_ins:
+with ExitStack() as patches:
     for name in ("align_as", "align_to", "has_names", "refine_names", "rename"):
         if not hasattr(torch.Tensor, name):
-            stand_in = stand_ins.enter_context(patch.object(torch.Tensor, name, lambda: None, create=True))
-            stand_in.__name__ = name
+            placeholder = patches.enter_context(patch.object(torch.Tensor, name, lambda: None, create=True))
+            placeholder.__name__ = name
     if not hasattr(torch.autograd.Function.apply, "__func__"):
-        stand_ins.enter_context(patch.object(torch.autograd.Function, "apply", classmethod(lambda: None)))
+        # Another thread may call it while Thunder is imported.
+        usual = inspect.getattr_static(torch.autograd.Function, "apply")
+        method = classmethod(lambda cls, *args, **kwargs: usual.__get__(None, cls)(*args, **kwargs))
+        patches.enter_context(patch.object(torch.autograd.Function, "apply", method))
     from thunder.dynamo import ThunderCompiler

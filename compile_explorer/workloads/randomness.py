@@ -12,7 +12,7 @@ import numpy
 import torch
 
 from compile_explorer.runtime.backends import default_device
-from compile_explorer.torch_private.measuring.thread_patches import ThreadPatches
+from compile_explorer.torch_private.patching import ThreadPatches
 
 
 def generators_left_alone() -> AbstractContextManager[None]:

@@ -4,9 +4,7 @@ Autograd keeps them where Python cannot reach them once their tensor is gone, so
 registered. This can go when a node lists its tensors' hooks.
 """
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
@@ -14,6 +12,7 @@ import torch
 from torch import Tensor
 
 from compile_explorer.torch_private.autograd import edges
+from compile_explorer.torch_private.patching import SharedPatches, replaced
 
 Hook = Callable[..., Any]
 
@@ -22,34 +21,13 @@ VISITED = "compile_explorer_backward"
 HOOKED = "compile_explorer_hooked"
 """In a compiled node's metadata: the numbers of the outputs that have had a hook."""
 
-_lock = threading.RLock()  # A plan that is collected leaves in the middle of anything.
-_plans = 0
-
-
-@contextmanager
-def wrapped() -> Iterator[None]:
-    global _plans
-    with _lock:
-        _plans += 1
-        if not _is_ours(Tensor.register_hook):
-            Tensor.register_hook = _wrapping(Tensor.register_hook)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        with _lock:
-            _plans -= 1
-            if not _plans and _is_ours(Tensor.register_hook):
-                Tensor.register_hook = Tensor.register_hook.__wrapped__  # type: ignore[method-assign,attr-defined]
+wrapped = SharedPatches(lambda: [replaced(Tensor, "register_hook", _wrapping(Tensor.register_hook))]).held
 
 
 def expects_none(hook: Hook) -> bool:
     """Torch's own hooks do, and FSDP needs its own to run."""
     module = getattr(getattr(hook, "func", hook), "__module__", None) or ""
     return module.startswith(("torch.autograd", "torch.distributed", "compile_explorer."))
-
-
-def _is_ours(function: Hook) -> bool:
-    return getattr(function, "__globals__", None) is globals()
 
 
 def _wrapping(register: Hook) -> Hook:

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves
 
-from compile_explorer.torch_private.measuring.thread_patches import ThreadPatches
+from compile_explorer.torch_private.patching import ThreadPatches
 
 _MOST_KNOWN_ELEMENTS = 2**20
 _NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import torch
 
-from compile_explorer.torch_private.measuring.thread_patches import ThreadPatches
+from compile_explorer.torch_private.patching import ThreadPatches
 
 
 class FileStore(Protocol):

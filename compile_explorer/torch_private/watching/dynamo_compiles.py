@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from functools import wraps
 from types import CodeType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -23,6 +22,7 @@ from compile_explorer.torch_private import support
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.dynamo import frames
 from compile_explorer.torch_private.modules import without_compile_wrapper
+from compile_explorer.torch_private.patching import replaced
 
 _LIMIT_HIT = ("recompile limit exceeded", "Hard failure due to")
 _watched_code: weakref.WeakSet[CodeType] = weakref.WeakSet()
@@ -128,12 +128,12 @@ def watching(
         return run
 
     with ExitStack() as patches:
-        patches.enter_context(patch.object(contexts._TorchDynamoContext, "__call__", noticed))
-        patches.enter_context(patch.object(convert_frame, "_compile", timed))
+        patches.enter_context(replaced(contexts._TorchDynamoContext, "__call__", noticed))
+        patches.enter_context(replaced(convert_frame, "_compile", timed))
         patches.enter_context(
-            patch.object(convert_frame, "get_and_maybe_log_recompilation_reasons", with_reasons)
+            replaced(convert_frame, "get_and_maybe_log_recompilation_reasons", with_reasons)
         )
-        patches.enter_context(patch.object(output_graph.OutputGraph, "call_user_compiler", counted))
+        patches.enter_context(replaced(output_graph.OutputGraph, "call_user_compiler", counted))
         try:
             yield
         finally:

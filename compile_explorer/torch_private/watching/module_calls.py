@@ -4,13 +4,13 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch._dynamo.variables import nn_module
 
 from compile_explorer.torch_private.enclosing import never_compile
+from compile_explorer.torch_private.patching import replaced
 
 
 @contextmanager
@@ -27,8 +27,8 @@ def before_each_call(on_new: Callable[[nn.Module], None], known: Container[int])
     never_compile(call, callees_too=False)
     never_compile(on_new)
     with (
-        patch.object(nn.Module, "__call__", call),
+        replaced(nn.Module, "__call__", call),
         # Or Dynamo would take every module for one with a `__call__` of its own.
-        patch.object(nn_module, "unpatched_nn_module_call", call, create=True),
+        replaced(nn_module, "unpatched_nn_module_call", call),
     ):
         yield
