@@ -16,9 +16,8 @@ def observe(home):
         ce.Workload(str(home / "llama")), plans, executor="ray", sampling_s=0, warm_compile=False
     )
     quick = backend("quick")
-    tuned = ce.tune(
-        waiting_workload(), 10**7, 600, candidates=[{"backend": crashing}, {"backend": quick}], executor="ray"
-    )
+    candidates = [{"backend": each} for each in (crashing, backend("slow", step_s=0.005), quick)]
+    tuned = ce.tune(waiting_workload(), 10**7, 600, candidates=candidates, executor="ray")
     return {
         "addresses": [node["NodeManagerAddress"] for node in ray.nodes()],
         "compared": {

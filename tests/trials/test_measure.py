@@ -190,15 +190,17 @@ def test_a_step_that_recompiles_is_marked_and_left_out(measured):
     assert result.compile_s >= 2
 
 
-def test_sampling_stops_once_the_interval_is_tight(measured):
-    workload = stack_workload(step=lambda model, x: time.sleep(0.03) or x)
+def test_sampling_stops_once_the_interval_is_tight(planted_clock):
+    def step(model, x):
+        time.sleep(0.01)  # The first tenth of `sampling_s` has to pass.
+        planted.spend(0.03)
+        return model(x)
 
-    result = measured(workload, ce.Plan(), sampling_s=20)
+    result = ce.measure(stack_workload(step=step), TRACED, sampling_s=1, warm_compile=False, in_process=True)
 
     low, high = result.speedup_interval
-    spent_s = sum(sample.eager_ms + sample.plan_ms for sample in result.samples) / 1000
-    assert high / low <= 1.02 or spent_s > 15 or result.verdict != "no clear difference"
-    assert len(result.samples) >= 10
+    assert (result.verdict, len(result.samples)) == ("no clear difference", 10)
+    assert high / low <= 1.02
 
 
 @pytest.mark.parametrize(

@@ -62,8 +62,8 @@ def test_a_forward_patched_on_the_class_counts_until_it_is_taken_back(
         assert not torch.allclose(reference(rows()), before)
     assert_close(model(rows()), before)
     # Dynamo cannot trace a child's `partialmethod`. In torch 2.14 it fails on one.
-    reasons = [status.reason for status in applied.status().values() if not status.ran_compiled]
-    assert all("functools.py" in reason or "tp_descr_get_impl" in reason for reason in reasons)
+    if not (isinstance(forward, functools.partialmethod) and selector == "@root"):
+        assert all(status.ran_compiled and not status.eager_calls for status in applied.status().values())
     applied.undo()
     assert vars(model.layers[0]).keys() == vars(reference.layers[0]).keys()
 
