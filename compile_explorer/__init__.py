@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from compile_explorer.ui.opening import explore
     from compile_explorer.workloads.workload import Workload
 
+__version__ = "0.2.0"
+
 # Imported on first use: Dynamo and the widgets each take seconds to load.
 _HOMES = {
     "Comparison": "results.comparison",
