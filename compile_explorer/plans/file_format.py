@@ -20,7 +20,6 @@ from compile_explorer.structure.selector_syntax import KEYWORDS, parse
 
 FORMAT = "compile_explorer.plan"
 VERSION = 3
-"""The newest that can be read. A plan is written in the oldest that holds it."""
 MAX_BYTES = 4 * 2**20
 
 # An option that would load as something else, such as a tuple or the text "off", is kept as {"$python": "(1, 2)"}.
@@ -57,7 +56,7 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
         | ({"eager": True} if rule.settings is None else {"compile": _settings_to_data(rule.settings)})
         for rule in plan.rules
     ]
-    data = {"format": FORMAT, "version": _version_for(plan), "rules": rules}
+    data = {"format": FORMAT, "version": VERSION, "rules": rules}
     if plan.is_linked:
         data["linked"] = True
     if plan.function_settings is not None:
@@ -83,19 +82,6 @@ def plan_from_data(data: Any) -> Plan:
     if type(is_linked := _unquoted("linked", data.get("linked", False))) is not bool:
         raise PlanError(f'"linked" is true or false, not {is_linked!r:.80}.')
     return Plan(tuple(rules), None if functions is None else _settings_from_data(functions), is_linked)
-
-
-def _version_for(plan: Plan) -> int:
-    """So that an earlier release reads every plan that it can run, and asks for an upgrade for the others."""
-    used = [s for s in (*(rule.settings for rule in plan.rules), plan.function_settings) if s]
-    if any(settings.dynamo for settings in used):
-        return 3
-    needs_2 = [
-        plan.is_linked,
-        any(term.has_inner_keyword for rule in plan.rules for term in parse(rule.selector)),
-        any(settings.dimensions for settings in used),
-    ]
-    return 2 if any(needs_2) else 1
 
 
 def _rule_from_data(data: Any) -> Rule:

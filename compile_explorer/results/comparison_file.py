@@ -18,7 +18,6 @@ from compile_explorer.workloads.environment import settings_in_words
 
 FORMAT = "compile_explorer.comparison"
 VERSION = 2
-"""The newest that can be read. A comparison is written in the version of its newest result."""
 
 _FIGURES = (
     *("verdict", "speedup", "speedup_low", "speedup_high", "step_ms", "step_p95_ms", "eager_step_ms"),
@@ -42,8 +41,7 @@ class _Content(pydantic.BaseModel, extra="forbid"):
 
 def comparison_to_data(results: Mapping[str, Result], failures: Mapping[str, str]) -> dict[str, Any]:
     saved = {name: result_to_data(result) for name, result in results.items()}
-    version = max((result["version"] for result in saved.values()), default=1)
-    return _Content(format=FORMAT, version=version, results=saved, failures=dict(failures)).model_dump()
+    return _Content(format=FORMAT, version=VERSION, results=saved, failures=dict(failures)).model_dump()
 
 
 def save_comparison(

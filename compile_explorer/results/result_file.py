@@ -67,13 +67,6 @@ def result_to_data(result: Result) -> dict[str, Any]:
     # JSON has no infinity, which is the difference of a NaN output from eager's.
     if result.largest_difference == float("inf"):
         data["largest_difference"] = "Infinity"
-    if result.model is None and result.environment.settings is None:
-        data["version"] = 1
-        del data["model"], data["environment"]["settings"]
-        for status in filter(None, [*data["regions"].values(), data["loss"]]):
-            del status["cause"], status["refused"], status["not_linked"]
-            for found in status["breaks"]:
-                del found["function"], found["skipped"]
     return data
 
 

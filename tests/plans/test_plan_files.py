@@ -100,8 +100,8 @@ def test_each_format_version_has_a_sample_that_loads(path):
     plans[3] = ce.Plan.regional(dynamo={"capture_scalar_outputs": True})
     for version in range(1, VERSION + 1):
         assert ce.Plan.load(SAMPLES / f"version_{version}.json") == plans[version]
-        plans[version].save(path)
-        assert path.read_text() == (SAMPLES / f"version_{version}.json").read_text()
+    plans[VERSION].save(path)
+    assert path.read_text() == (SAMPLES / f"version_{VERSION}.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -184,7 +184,7 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, monke
     def disk_full(descriptor):
         raise OSError(28, "No space left on device")
 
-    PLAN.save(tmp_path / "plan.json")
+    (tmp_path / "plan.json").write_text(TEXT)
     monkeypatch.setattr(os, "fsync", disk_full)
     with pytest.raises(FileError, match="No space left"):
         ce.Plan().save(tmp_path / "plan.json")

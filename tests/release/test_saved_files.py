@@ -23,9 +23,9 @@ PLAN = (
 
 
 def as_in(old, new):
-    """`new` without the fields that it has gained."""
+    """`new` without the fields that it has gained, and in the old version."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return {key: as_in(old[key], new[key]) for key in old if key in new}
+        return {key: old[key] if key == "version" else as_in(old[key], new[key]) for key in old if key in new}
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         return list(map(as_in, old, new))
     return new
@@ -39,7 +39,8 @@ def rows(file):
 def test_a_plan_opens_fits_and_saves_as_it_was(folder, plan, tmp_path):
     assert ce.Plan.load(folder / "plan.json", build("llama", num_hidden_layers=3)) == plan
     plan.save(tmp_path / "plan.json")
-    assert (tmp_path / "plan.json").read_text() == (folder / "plan.json").read_text()
+    old, new = (json.loads((place / "plan.json").read_bytes()) for place in (folder, tmp_path))
+    assert new | {"version": old["version"]} == old
 
 
 def test_a_result_opens():

@@ -189,15 +189,14 @@ def test_quoted_settings_read_as_the_values_that_they_spell(tmp_path):
     assert ce.Result.load(tmp_path / "result.json") == result
 
 
-def test_an_unknown_stays_unknown_and_only_what_is_known_needs_the_new_version(tmp_path):
+def test_an_unknown_stays_unknown(tmp_path):
     old, file = planted.result(1, 2), tmp_path / "comparison.json"
     assert (old.model, old.environment.settings) == (None, None)
     assert "not recorded" in repr(old)
-    for results, version in [({"old": old}, 1), ({"old": old, "new": known()}, 2)]:
-        ce.Comparison(results).save(file)
-        data = json.loads(file.read_text())
-        assert (data["version"], data["results"]["old"]["version"]) == (version, 1)
-        assert dict(ce.Comparison.load(file)) == results
+    results = {"old": old, "new": known()}
+    ce.Comparison(results).save(file)
+    assert dict(ce.Comparison.load(file)) == results
+    data = json.loads(file.read_text())
     del data["results"]["new"]["model"]
     file.write_text(json.dumps(data))
     with pytest.raises(FileError, match="lacks 'model'"):

@@ -1,7 +1,5 @@
 """`dynamic=` by argument and dimension."""
 
-import json
-
 import pytest
 import torch
 from torch import nn
@@ -121,18 +119,15 @@ def test_malformed_dimensions_are_refused(dynamic):
 
 
 @pytest.mark.parametrize(
-    ("plan", "version"),
+    "plan",
     [
-        (ce.Plan.regional(dynamic=True), 1),
-        (ce.Plan().compile(["a.@repeated"], dynamic={}), 1),
-        (ce.Plan().compile("a.@repeated"), 2),
-        (ce.Plan.regional(dynamic={"x": (1, 0)}), 2),
-        (ce.Plan().compile_functions(dynamic={"x": 0}), 2),
+        ce.Plan().compile(["a.@repeated"], dynamic={}),
+        ce.Plan.regional(dynamic={"x": (1, 0)}),
+        ce.Plan().compile_functions(dynamic={"x": 0}),
     ],
 )
-def test_a_plan_saves_in_the_oldest_version_that_holds_it(plan, version, tmp_path):
+def test_a_plan_with_dimensions_comes_back_equal(plan, tmp_path):
     plan.save(path := tmp_path / "plan.json")
-    assert json.loads(path.read_text())["version"] == version
     assert ce.Plan.load(path) == plan == eval(repr(plan))
 
 

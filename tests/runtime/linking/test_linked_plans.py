@@ -279,7 +279,6 @@ def test_it_is_written_as_code_and_as_a_file_of_version_2(tmp_path):
     assert repr(PLAN) == 'ce.Plan.linked(backend="eager")'
     plan.save(path)
     assert (ce.Plan.load(path), eval(repr(plan))) == (plan, plan)
-    assert '"version": 2' in path.read_text()
     assert "cannot link" in plan.to_code(Headed())
     for old, new, problem in [
         ("true", "3", '"linked" is true or false'),
