@@ -7,8 +7,8 @@ from typing import Any
 
 from compile_explorer.cli.answers import Answer, Exit
 from compile_explorer.plans.file_format import plan_to_data
-from compile_explorer.results.diagnoses.blame import Blame
-from compile_explorer.results.diagnoses.check import Check
+from compile_explorer.results.diagnoses.blame_report import Blame
+from compile_explorer.results.diagnoses.check_report import Check
 from compile_explorer.results.difference import Difference
 from compile_explorer.results.result_file import result_to_data
 

@@ -11,7 +11,6 @@ import compile_explorer as ce
 from compile_explorer.cli import options as o
 from compile_explorer.cli import running, tree_listing
 from compile_explorer.cli.answers import Answer, Exit, answering, replaces, require_outputs
-from compile_explorer.cli.compiled_code import CompiledCode
 from compile_explorer.cli.diagnoses import blame_answer, check_answer, diff_answer
 from compile_explorer.cli.doctor import run_checks
 from compile_explorer.cli.models import (
@@ -23,6 +22,7 @@ from compile_explorer.cli.models import (
     own_plan,
     plan_settings,
 )
+from compile_explorer.cli.save_compiled import CompiledCode
 from compile_explorer.errors import FileError, SelectorError, TrialError
 from compile_explorer.file_kinds import Kind
 from compile_explorer.plans.file_format import plan_to_data
@@ -30,9 +30,9 @@ from compile_explorer.results.comparison_file import comparison_to_data
 from compile_explorer.results.ranking import MOST_STEPS
 from compile_explorer.results.result_file import result_to_data
 from compile_explorer.results.text import one_line, text_table
-from compile_explorer.sessions.lanes import Executor
+from compile_explorer.sessions.executors import Executor
 from compile_explorer.sessions.progress import shown_progress
-from compile_explorer.sessions.ray_lanes import import_ray
+from compile_explorer.sessions.ray_sessions import import_ray
 from compile_explorer.sessions.session import TIME_LIMIT_S, Session
 from compile_explorer.sessions.spare_worker import start_spare
 from compile_explorer.structure.tree import ModuleTree

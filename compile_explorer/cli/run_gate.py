@@ -7,7 +7,7 @@ from compile_explorer.errors import FileError
 from compile_explorer.monitoring.run_baseline import FinishedRun
 from compile_explorer.results import wording
 from compile_explorer.results.diagnoses.baseline import load_baseline, save_baseline
-from compile_explorer.results.diagnoses.check import grouped
+from compile_explorer.results.diagnoses.check_report import grouped
 
 _NO_STEP = (
     "No step of a model was seen, so there is nothing to save or to compare. Run at least one, in this "

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from compile_explorer.monitoring.recorder import Recorder
-from compile_explorer.monitoring.steps import Compile, Kind, Step
+from compile_explorer.monitoring.timeline import Compile, Kind, Step
 from compile_explorer.runtime.status import RegionStatus
 
 MOST_POINTS = 400

@@ -107,7 +107,7 @@ class Discovery:
             return
         own = (c.frame for c in callers if as_module(c.holder) in {recorder.model, *recorder.modules})
         if frame := next(own, None):
-            recorder.entrances.come_in_late(module, frame)
+            recorder.methods.come_in_late(module, frame)
 
     def _record(self, module: nn.Module, callers: list[_Caller]) -> Recorder | None:
         if len(self.found) >= MOST_MODELS:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import WorkloadError
-from compile_explorer.monitoring.steps import Shapes, Step
+from compile_explorer.monitoring.timeline import Shapes, Step
 from compile_explorer.torch_private.modules import CALL_IMPLS
 from compile_explorer.workloads.inputs import Call, fresh_copy, innermost, tensors_in
 from compile_explorer.workloads.workload import Workload
@@ -22,17 +22,17 @@ _MOST_TENSORS = 16
 
 
 class _Kept(NamedTuple):
-    entrance: tuple[Any, str]
+    callee: tuple[Any, str]
     """What was called, and by which method."""
     call: Call
     autocast: torch.dtype | None
     size: int
 
 
-def shapes_of(entrance: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shapes:
+def shapes_of(callee: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shapes:
     shapes: dict[str, tuple[int, ...]] = {}
     for position, value in enumerate(args):
-        names = _argument_names(_class_of(entrance), method)
+        names = _argument_names(_class_of(callee), method)
         _add_shapes(shapes, names[position] if position < len(names) else f"args[{position}]", value)
     for name, value in kwargs.items():
         _add_shapes(shapes, name, value)
@@ -50,11 +50,11 @@ def _add_shapes(shapes: dict[str, tuple[int, ...]], name: str, value: Any) -> No
                 _add_shapes(shapes, f"{name}[{key}]" if isinstance(key, int) else f"{name}.{key}", held)
 
 
-def _class_of(entrance: Any) -> type:
+def _class_of(callee: Any) -> type:
     """A wrapper's `forward` only takes `*args`."""
-    cls: type = type(entrance)
-    takes_any = isinstance(entrance, nn.Module) and not _argument_names(cls, "forward")
-    return type(innermost(entrance)) if takes_any else cls
+    cls: type = type(callee)
+    takes_any = isinstance(callee, nn.Module) and not _argument_names(cls, "forward")
+    return type(innermost(callee)) if takes_any else cls
 
 
 @cache
@@ -73,12 +73,12 @@ class RecentCalls:
         self._next_copy = 0.0
         self._why_none = "The model has not been called yet. Run some steps first."
 
-    def add(self, step: Step, entrance: tuple[Any, str], call: tuple[Any, Any], now: float) -> None:
+    def add(self, step: Step, callee: tuple[Any, str], call: tuple[Any, Any], now: float) -> None:
         mode = (step.kind, torch.is_grad_enabled())
-        key = (mode, id(entrance[0]), entrance[1], *step.shapes.items())
+        key = (mode, id(callee[0]), callee[1], *step.shapes.items())
         if key not in self._kept and (len(self._kept) < KEPT_SHAPES or now >= self._next_copy):
             self._next_copy = now + _REST_S
-            self._keep(key, entrance, Call(*call))
+            self._keep(key, callee, Call(*call))
         if mode not in self._order:
             self._order[mode] = deque(maxlen=KEPT_CALLS)
         if key in self._kept:
@@ -93,7 +93,7 @@ class RecentCalls:
         else:
             raise WorkloadError(self._why_none)
         (model, method), _, autocast, _ = kept[-1]
-        batches = [each.call for each in kept if each.entrance[0] is model and each.entrance[1] == method]
+        batches = [each.call for each in kept if each.callee[0] is model and each.callee[1] == method]
         if all(batch is batches[0] for batch in batches):
             batches = batches[:1]
         if method not in (*CALL_IMPLS, "generate"):
@@ -102,7 +102,7 @@ class RecentCalls:
         step_kind: Any = "generate" if kind == "generate" else "train" if is_training else "forward"
         return Workload(model, batches=batches, kind=step_kind, autocast=autocast)
 
-    def _keep(self, key: tuple[Any, ...], entrance: tuple[Any, str], call: Call) -> None:
+    def _keep(self, key: tuple[Any, ...], callee: tuple[Any, str], call: Call) -> None:
         tensors = [tensor for _, tensor in tensors_in(call)]
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         if size > KEPT_BYTES:
@@ -119,7 +119,7 @@ class RecentCalls:
             del self._kept[next((old for old in self._kept if old[0] == key[0]), next(iter(self._kept)))]
         # A streamer would send the trial's tokens to the user's reader.
         call = Call(call.args, {name: value for name, value in call.kwargs.items() if name != "streamer"})
-        self._kept[key] = _Kept(entrance, fresh_copy(call), _autocast(tensors), size)
+        self._kept[key] = _Kept(callee, fresh_copy(call), _autocast(tensors), size)
 
 
 def _autocast(tensors: list[Tensor]) -> torch.dtype | None:

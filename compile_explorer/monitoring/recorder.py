@@ -16,11 +16,11 @@ from compile_explorer.errors import ExplorerError
 from compile_explorer.monitoring import own_compiles
 from compile_explorer.monitoring.backwards import Backwards
 from compile_explorer.monitoring.card_clock import CardClock
-from compile_explorer.monitoring.entrances import Entrances
 from compile_explorer.monitoring.guard import log
 from compile_explorer.monitoring.plan_keeper import PlanKeeper
 from compile_explorer.monitoring.recent_calls import RecentCalls, shapes_of
-from compile_explorer.monitoring.steps import Kind, Step, Timeline
+from compile_explorer.monitoring.timeline import Kind, Step, Timeline
+from compile_explorer.monitoring.watched_methods import WatchedMethods
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime import in_force
 from compile_explorer.runtime.status import RegionStatus
@@ -82,11 +82,11 @@ class Recorder:
         self._final_statuses: dict[str, RegionStatus] = {}
         self._thread, self._lock = _Thread(), threading.RLock()
         self._keeper = PlanKeeper(self.model, self.tree, self.timeline.add_compile, self._set_compiling)
-        self.entrances = Entrances(self.model, self.tree, self, self.timeline.add_compile)
+        self.methods = WatchedMethods(self.model, self.tree, self, self.timeline.add_compile)
         with ExitStack() as cleanup:
             cleanup.enter_context(own_compiles.watching(self.timeline.add_compile))
             cleanup.callback(self._keeper.close)
-            cleanup.callback(self.entrances.close)
+            cleanup.callback(self.methods.close)
             self._read_plan()
             self._cleanup = cleanup.pop_all()
         _open.add(self)
@@ -113,13 +113,13 @@ class Recorder:
     def statuses(self) -> dict[str, RegionStatus]:
         if self.is_closed:
             return self._final_statuses
-        found = self.entrances.statuses() | self._keeper.statuses()
+        found = self.methods.statuses() | self._keeper.statuses()
         return {path: found[path] for path in self.tree.nodes if path in found}
 
     def refresh(self) -> None:
         """Catch up with what the user has applied, undone or compiled since the last step."""
         with self._lock:
-            may_differ = not self.is_stepping or self._keeper.is_outdated or self.entrances.is_outdated
+            may_differ = not self.is_stepping or self._keeper.is_outdated or self.methods.is_outdated
             if may_differ and not (self.is_closed or self._thread.is_in_call):
                 self._read_plan()
 
@@ -159,11 +159,9 @@ class Recorder:
             with self._lock:
                 is_training = torch.is_grad_enabled() and getattr(module, "training", False)
                 kind: Kind = "generate" if method == "generate" else "train" if is_training else "eval"
-                step = (
-                    thread.drawn_step or (self.entrances.is_in_counted_call() and self.timeline.open) or None
-                )
+                step = thread.drawn_step or (self.methods.is_in_counted_call() and self.timeline.open) or None
                 if step is None:
-                    step = self._start("generate" if self.entrances.unheard_method() == "generate" else kind)
+                    step = self._start("generate" if self.methods.unheard_method() == "generate" else kind)
                 if step.kind == "eval":
                     step.kind = kind
                 if not step.shapes:
@@ -219,7 +217,7 @@ class Recorder:
     def _start(self, kind: Kind) -> Step:
         self.is_stepping = True
         self.timeline.end(perf_counter())
-        if self._keeper.is_outdated or self.entrances.is_outdated:
+        if self._keeper.is_outdated or self.methods.is_outdated:
             self._read_plan()
         self._tell(self.between_steps)
         if self.wanted is not None:
@@ -233,14 +231,14 @@ class Recorder:
         self.wanted, self.waited_steps = None, 0
         if plan != self.plan:
             try:
-                with self.entrances.renewed():
+                with self.methods.renewed():
                     self._keeper.switch(plan)
             except Exception as error:  # noqa: BLE001 - it is reported
                 self._report(error, "The monitor could not change the plan, so the one before stays.")
             self._note_plan()
 
     def _read_plan(self) -> None:
-        with self.entrances.renewed():
+        with self.methods.renewed():
             self._keeper.read()
         self._note_plan()
 
@@ -271,7 +269,7 @@ class Recorder:
     def _give_up(self, error: Exception) -> None:
         """The plan stays until `close`, since a backward may be due."""
         self._report(error, "The monitor has failed, and records no more.")
-        self.entrances.close()
+        self.methods.close()
 
     def _report(self, error: Exception, consequence: str) -> None:
         details = None if isinstance(error, ExplorerError) else error

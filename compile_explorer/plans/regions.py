@@ -6,7 +6,7 @@ from compile_explorer.errors import PlanError, SelectorError
 from compile_explorer.plans.dimensions import check_names
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
-from compile_explorer.structure.entrances import entered_parts
+from compile_explorer.structure.entry_methods import entered_parts
 from compile_explorer.structure.pipelines import Model
 from compile_explorer.structure.selectors import select_nodes, what_there_is
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree

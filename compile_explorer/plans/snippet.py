@@ -14,7 +14,7 @@ from compile_explorer.plans.path_loops import path_loops
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.plans.settings import Settings
-from compile_explorer.structure.entrances import entered_parts
+from compile_explorer.structure.entry_methods import entered_parts
 from compile_explorer.structure.pipelines import Model, Pipeline, as_given
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree
 

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import ExplorerError, WorkloadError
-from compile_explorer.protocol import closures, variables
+from compile_explorer.protocol import closures, thread_variables
 from compile_explorer.protocol.cached_functions import is_cached_function, reduce_cached_function
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.protocol.imported_code import home_of
@@ -44,7 +44,7 @@ from compile_explorer.protocol.surroundings import gradient_hooks
 from compile_explorer.protocol.transfer import special_recipe, with_tracing_marks
 from compile_explorer.protocol.uncopied import Refusals, placeholder
 from compile_explorer.protocol.user_code import cells_of, enclosed_by, globals_used_by, is_users
-from compile_explorer.runtime.attaching.gate import without_class_gate
+from compile_explorer.runtime.attaching.method_wrappers import without_class_wrapper
 from compile_explorer.structure.pipelines import as_given
 from compile_explorer.torch_private.measuring import hook_tables
 from compile_explorer.torch_private.measuring.trials import memory_of, storage_like
@@ -170,7 +170,7 @@ class _Writer(pickle.Pickler):
         modules = [] if isinstance(workload.model, str) else list(workload.skeleton.named_modules())
         self._names = {id(as_given(module)): f"model.{path}".rstrip(".") for path, module in modules}
         self._classes = {base for module in workload.skeleton.modules() for base in type(module).__mro__}
-        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._duplicates: dict[int, tuple[Tensor, Tensor]] = {}
         self._codes: dict[int, CodeType] = {}
         self._imported: dict[int, str] = {}
         self._whole: dict[int, _WholeModule] = {}
@@ -202,8 +202,8 @@ class _Writer(pickle.Pickler):
         is_source = kind is _ModuleFor or memory_of(value) is not None
         if kind is _Same:
             value = value.value
-        elif id(value) in self._twins:
-            value = self._twins[id(value)][1]
+        elif id(value) in self._duplicates:
+            value = self._duplicates[id(value)][1]
         elif not is_source and (method_compiled_in(value) or not self._reach.is_shared(value)):
             if kind in (dict, list, tuple) and (name := self._names.get(id(value))):
                 entries = value.items() if kind is dict else enumerate(value)
@@ -231,9 +231,11 @@ class _Writer(pickle.Pickler):
         if kind is weakref.ReferenceType:
             return _same(value) if value() is None else self._weak(weakref.ref, value())
         if issubclass(kind, getattr(torch.jit, "ScriptModule", ())):  # Torch is dropping TorchScript.
-            twin = copy.deepcopy(value)
-            self._twins |= {id(a): (a, b) for a, b in zip(value.parameters(), twin.parameters(), strict=True)}
-            return _same(twin)
+            duplicate = copy.deepcopy(value)
+            self._duplicates |= {
+                id(a): (a, b) for a, b in zip(value.parameters(), duplicate.parameters(), strict=True)
+            }
+            return _same(duplicate)
         if kind.__dictoffset__:
             owner = self._names.get(id(value), kind.__name__)
             self._name({f"{owner}.{name}": held for name, held in list(vars(value).items())})
@@ -261,11 +263,11 @@ class _Writer(pickle.Pickler):
 
     def _local(self, local: threading.local) -> Any:
         """The job runs on the thread that makes the copy, which is not the user's."""
-        threads = variables.values_by_thread(local)
+        threads = thread_variables.values_by_thread(local)
         if len(threads) > 1:
             name = self._names.get(id(local), "threading.local()")
-            return _same(variables.ambiguous_local(local, name, self._refusals))
-        return threading.local, (), dict(*threads), None, None, variables.fill_local
+            return _same(thread_variables.ambiguous_local(local, name, self._refusals))
+        return threading.local, (), dict(*threads), None, None, thread_variables.fill_local
 
     def _uncopied(self, value: Any) -> Any:
         return _same(placeholder(value, self._names.get(id(value), "an object"), self._refusals))
@@ -318,7 +320,10 @@ class _Writer(pickle.Pickler):
         self._name({f"{cls.__name__}.{name}": value for name, value in own.items()})
         return closures.reduce_class(
             cls,
-            {name: _Same(v) if is_bookkeeping(name, v) else without_class_gate(v) for name, v in own.items()},
+            {
+                name: _Same(v) if is_bookkeeping(name, v) else without_class_wrapper(v)
+                for name, v in own.items()
+            },
         )
 
     def _module(self, source: dict[str, Any]) -> Any:
@@ -363,7 +368,7 @@ def _recipe_of_pythons_own(value: Any) -> Any:
     if kind in _NEW:
         return _NEW[kind], ()
     if kind is ContextVar:
-        return variables.reduce_context_variable(value)
+        return thread_variables.reduce_context_variable(value)
     if kind is CellType:
         return closures.reduce_cell(value)
     if kind is MethodType:

@@ -51,7 +51,7 @@ from compile_explorer.protocol.user_code import (
     names_in,
     strings_in,
 )
-from compile_explorer.runtime.attaching.gate import without_class_gate
+from compile_explorer.runtime.attaching.method_wrappers import without_class_wrapper
 from compile_explorer.torch_private.measuring import operators
 
 SCALARS = (bool, int, float, complex, str, bytes, NoneType)
@@ -192,7 +192,7 @@ class Reach:
             own = attributes_of_class(value).items()
             return [
                 *value.__bases__,
-                *(without_class_gate(v) for name, v in own if not is_bookkeeping(name, v)),
+                *(without_class_wrapper(v) for name, v in own if not is_bookkeeping(name, v)),
             ]
         if issubclass(kind, ModuleType):
             named = self.attribute_names & vars(value).keys() if is_users_module(value) else set()

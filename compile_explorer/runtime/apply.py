@@ -27,8 +27,8 @@ from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime import freezing, in_force
 from compile_explorer.runtime.attaching.attachment import Attachment, inner_forward
 from compile_explorer.runtime.attaching.changes import Changes
-from compile_explorer.runtime.attaching.side_entrances import (
-    side_entrances,
+from compile_explorer.runtime.attaching.directly_called import (
+    directly_called,
     with_other_methods,
     with_side_calls,
 )
@@ -39,7 +39,7 @@ from compile_explorer.runtime.ledger import Noted
 from compile_explorer.runtime.linking.linking import Linking
 from compile_explorer.runtime.plan_context import PlanContext, Watcher
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.structure.entrances import entered_parts
+from compile_explorer.structure.entry_methods import entered_parts
 from compile_explorer.structure.pipelines import Model, as_given, as_module
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.torch_private import support
@@ -74,7 +74,7 @@ class Applied:
         self._entered = list(dict.fromkeys(owners.get(r.node, self._root) for r in regions.values()))
         """The models that have a region: a call of one is a step."""
         for path, region in regions.items():
-            nodes = (region.node, *(side_entrances(region.node) or entered_parts(tree, region.node)))
+            nodes = (region.node, *(directly_called(region.node) or entered_parts(tree, region.node)))
             owner = owners.get(region.node, self._root)
             self._runners[path], *self._sides[path] = (
                 self._new_runner(node, region, owner, devices[path], variants[node.variant] > 1)
@@ -198,12 +198,12 @@ class Applied:
         return runner
 
     def _use_file(self, path: FilePath) -> None:
-        from compile_explorer.runtime.shipping.loading import load
+        from compile_explorer.runtime.shipping.opening_files import load
 
         devices = self._present_devices()
         backends = {self._context.choose_backend(self._regions[p][1], d)[0] for p, d in devices.items()}
         try:
-            self._context.shipment = load(path, self.plan, set(devices.values()), backends)
+            self._context.loaded_file = load(path, self.plan, set(devices.values()), backends)
         except FileError as error:
             message = f"{path} is not used, so the plan compiles as usual. {error}"
             for runner in self._runners.values():

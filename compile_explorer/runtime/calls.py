@@ -69,7 +69,7 @@ class RegionCall:
     """While it runs under `dynamic={...}`: the `forward`, and what it was called with."""
     lookups = 1
     skipped_marks = False
-    """Whether a graph stood in for code that marks static addresses."""
+    """Whether a graph replaced code that marks static addresses."""
     watcher_error: Exception | None = None
 
     def __init__(self, region: AppliedRegion) -> None:

@@ -32,14 +32,14 @@ def compiled_copy(model: nn.Module, plan: Plan) -> nn.Module:
         owners = (hook.__self__ if isinstance(hook, MethodType) else hook for hook in private.hooks(module))
         shared |= {id(owner): owner for owner in owners if not isinstance(owner, nn.Module | partial)}
     try:
-        twin = copy.deepcopy(model, shared)
+        duplicate = copy.deepcopy(model, shared)
     except (TypeError, RuntimeError, copy.Error) as error:
         raise ModelError(
             f"The model cannot be copied ({error}). Use ce.apply, which works in place."
         ) from error
-    originals[twin] = model
-    apply(twin, plan)
-    return twin
+    originals[duplicate] = model
+    apply(duplicate, plan)
+    return duplicate
 
 
 def _refuse_closure_over(module: nn.Module, path: str) -> None:

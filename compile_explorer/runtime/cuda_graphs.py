@@ -19,7 +19,7 @@ from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.trees import storage_addresses
 
 if TYPE_CHECKING:
-    from compile_explorer.torch_private.cuda_graphs import Watch
+    from compile_explorer.torch_private.cudagraph_trees import Watch
 
 _NEW_SHAPE = "torch runs a graph once for each new shape before it records it"
 _RECORDING = "it was being recorded"
@@ -112,15 +112,15 @@ class CudaGraphed:
     """
 
     def __init__(self, compile_graph: Callable[[], Callable[..., Any]]) -> None:
-        if problem := support.why_unusable("cuda_graphs"):
+        if problem := support.why_unusable("cudagraph_trees"):
             raise BackendError(
                 f"compile_explorer cannot follow CUDA graphs on torch {torch.__version__} ({problem}). "
                 f"Use a mode without them, or torch {support.TESTED_TORCH}"
             )
-        from compile_explorer.torch_private import cuda_graphs
+        from compile_explorer.torch_private import cudagraph_trees
 
-        self._begin_step, self._copied = cuda_graphs.begin_step, cuda_graphs.copied_together
-        self._watch = cuda_graphs.Watch()
+        self._begin_step, self._copied = cudagraph_trees.begin_step, cudagraph_trees.copied_together
+        self._watch = cudagraph_trees.Watch()
         with self._watch.compiling():
             self._graph = compile_graph()
         self._device = torch.device("cpu")
@@ -169,13 +169,13 @@ def _pooled_positions(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[lis
 
 def _protect_saved_tensors(*_: Any) -> None:
     """Torch takes any backward for the end of a step, though others may still be due, as in a GAN."""
-    from compile_explorer.torch_private import cuda_graphs
+    from compile_explorer.torch_private import cudagraph_trees
 
     for device, awaiting in list(_awaiting_backward.items()):
-        if awaiting and cuda_graphs.will_reuse_pool(device):
+        if awaiting and cudagraph_trees.will_reuse_pool(device):
             for node, weights in list(awaiting.items()):
                 del awaiting[node]
-                cuda_graphs.copy_saved_tensors(node, kept=storage_addresses(weights))
+                cudagraph_trees.copy_saved_tensors(node, kept=storage_addresses(weights))
 
 
 def _after_backward(

@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from compile_explorer.runtime.backends import choose_backend
-from compile_explorer.runtime.shipping.shipment import Shipment
+from compile_explorer.runtime.shipping.loaded_file import LoadedFile
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private import support
 
@@ -19,7 +19,7 @@ class PlanContext:
     def __init__(self) -> None:
         self.watchers: list[Watcher] = []
         self.compilations = 0
-        self.shipment: Shipment | None = None
+        self.loaded_file: LoadedFile | None = None
         self.freezes: list[None] = []
         """One for each open `frozen()`, in any thread."""
         self.choose_backend = cache(choose_backend)

@@ -32,39 +32,39 @@ class Advance(Event):
     """Set if the trial measured the whole model."""
 
 
-class Lane(Protocol):
+class DeviceSession(Protocol):
     """One device with the workload on it: a `Session`, here or behind Ray."""
 
     def start(self, job: Job[T], on_event: Listener | None = None) -> Run[T]: ...
 
 
 class Pool:
-    def __init__(self, lanes: Sequence[Lane], run: Run[Any]) -> None:
-        self.lanes, self.emit, self.cancelled = lanes, run.emit, run.mailbox.cancelled
+    def __init__(self, sessions: Sequence[DeviceSession], run: Run[Any]) -> None:
+        self.sessions, self.emit, self.cancelled = sessions, run.emit, run.mailbox.cancelled
 
     def run(
         self, jobs: Iterable[tuple[str, Job[T]] | None], should_stop: Callable[[], bool] = lambda: False
     ) -> Iterator[tuple[str, T | ExplorerError]]:
         """Each job's result or error, as it ends. An error that every job would meet is raised.
 
-        A job is taken from `jobs` only once a lane is free, so earlier results can decide what comes next.
+        A job is taken from `jobs` only once a session is free, so earlier results can decide what comes next.
         None means that there is none until another job has ended.
         """
         waiting = iter(jobs)
-        running: dict[Lane, tuple[str, Run[T]]] = {}
+        running: dict[DeviceSession, tuple[str, Run[T]]] = {}
         try:
             while True:
                 is_stopping = self.cancelled.is_set() or should_stop()
-                for lane in self.lanes:
-                    if lane not in running and not is_stopping and (entry := next(waiting, None)):
+                for session in self.sessions:
+                    if session not in running and not is_stopping and (entry := next(waiting, None)):
                         name, job = entry
-                        running[lane] = name, lane.start(job, partial(self._pass_on, name))
+                        running[session] = name, session.start(job, partial(self._pass_on, name))
                 if not running:
                     return
                 time.sleep(_POLL_S)
-                for lane, (name, run) in list(running.items()):
+                for session, (name, run) in list(running.items()):
                     if run.done:
-                        del running[lane]
+                        del running[session]
                         outcome = _outcome(run)
                         if isinstance(outcome, Cancelled) and not is_stopping:
                             self.cancelled.set()  # Its session was closed.
@@ -82,7 +82,9 @@ class Pool:
             self.emit(event)
 
 
-def start_on(lanes: Sequence[Lane], work: Callable[[Pool], T], on_event: Listener | None) -> Run[T]:
+def start_on(
+    sessions: Sequence[DeviceSession], work: Callable[[Pool], T], on_event: Listener | None
+) -> Run[T]:
     """Runs `work` on a thread. Cancelling stops its jobs, and `wait()` then gives what `work` returns."""
     run: Run[T] = Run(work, on_event, lambda plan: None)
     run.claim()
@@ -91,7 +93,7 @@ def start_on(lanes: Sequence[Lane], work: Callable[[Pool], T], on_event: Listene
     def serve() -> None:
         try:
             with compiler_configs(configs):
-                outcome = Outcome(work(Pool(lanes, run)))
+                outcome = Outcome(work(Pool(sessions, run)))
         except Exception as error:  # noqa: BLE001  wait() raises it.
             outcome = Outcome(error=error if isinstance(error, ExplorerError) else explained(error))
         run.finish(outcome)

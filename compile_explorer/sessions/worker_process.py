@@ -22,7 +22,7 @@ from compile_explorer.protocol.device_lock import FOLDER_VARIABLE, lock_folder
 from compile_explorer.protocol.imported_code import Catalogue, Place
 from compile_explorer.protocol.patches import identity_at
 from compile_explorer.protocol.user_code import is_installed
-from compile_explorer.sessions import janitor
+from compile_explorer.sessions import worker_watchdog
 
 # The pipes are moved aside before any import, so that nothing printed or read can disturb them.
 _BOOTSTRAP = """\
@@ -68,8 +68,9 @@ class WorkerProcess:
             raise
         self.pid = self._process.pid
         self._handle = psutil.Process(self.pid)
-        self._janitor = _python(
-            [janitor.__file__, str(self.pid), str(self.folder), str(os.getpid())], stdout=subprocess.DEVNULL
+        self._watchdog = _python(
+            [worker_watchdog.__file__, str(self.pid), str(self.folder), str(os.getpid())],
+            stdout=subprocess.DEVNULL,
         )
         threading.Thread(target=self._read, name="compile-explorer-pipe", daemon=True).start()
 
@@ -124,9 +125,9 @@ class WorkerProcess:
         return error
 
     def stop(self) -> None:
-        janitor.clean_up(self._handle, str(self.folder))
-        self._janitor.kill()
-        for process in (self._janitor, self._process):
+        worker_watchdog.clean_up(self._handle, str(self.folder))
+        self._watchdog.kill()
+        for process in (self._watchdog, self._process):
             process.wait()
             with suppress(OSError):
                 cast(IO[bytes], process.stdin).close()

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from compile_explorer.torch_private.modules import is_compile_wrapper, method_compiled_in, without_gates
+from compile_explorer.torch_private.modules import (
+    is_compile_wrapper,
+    method_compiled_in,
+    without_monitor_wrappers,
+)
 
 
 def compiled_functions(module: nn.Module) -> Iterator[Any]:
@@ -17,7 +21,7 @@ def compiled_functions(module: nn.Module) -> Iterator[Any]:
         found = [attributes.get("_forward", attributes.get("forward"))]  # A lazy module's has moved.
     else:
         found = [
-            without_gates(attributes.get("_compiled_call_impl")),
+            without_monitor_wrappers(attributes.get("_compiled_call_impl")),
             *filter(method_compiled_in, attributes.values()),
         ]
     for function in found:

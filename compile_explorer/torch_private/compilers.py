@@ -171,7 +171,7 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 def make_tracing_safe_for_threads() -> None:
     """With a CUDA build and no card, torch 2.11 crashes once the first thread that traced has ended.
 
-    That thread owns a stand-in for the device which all others use, so the main thread has to make it.
+    That thread owns a placeholder for the device which all others use, so the main thread has to make it.
     """
     ensure = getattr(torch._C, "_ensureCUDADeviceGuardSet", None)
     if ensure and threading.current_thread() is threading.main_thread() and not torch.cuda.is_available():

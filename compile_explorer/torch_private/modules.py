@@ -84,7 +84,7 @@ def is_suspended(module: nn.Module) -> bool:
     return is_compile_wrapper(module) and vars(module).get("forward") == cast(Any, module)._orig_mod.__call__
 
 
-def without_gates(compiled: Any) -> Any:
+def without_monitor_wrappers(compiled: Any) -> Any:
     """What `Module.compile()` has set is a function. A monitor puts methods around it."""
     while type(compiled) is MethodType and hasattr(compiled, "__wrapped__"):
         compiled = compiled.__wrapped__
@@ -123,7 +123,7 @@ def compile_suspended(module: nn.Module) -> Iterator[None]:
     else:
         name, eager = "_compiled_call_impl", None
     compiled, attributes[name] = attributes[name], eager
-    compiled = without_gates(compiled) if eager is None else compiled
+    compiled = without_monitor_wrappers(compiled) if eager is None else compiled
     try:
         yield
     finally:
@@ -132,7 +132,7 @@ def compile_suspended(module: nn.Module) -> Iterator[None]:
 
 
 def compiled_methods(module: nn.Module) -> list[str]:
-    """As after `vae.decode = torch.compile(vae.decode)`. A plan stands in for `forward`, so that is left out."""
+    """As after `vae.decode = torch.compile(vae.decode)`. A plan wraps `forward`, so that is left out."""
     names = (name for name, value in vars(module).items() if method_compiled_in(value))
     return [name for name in names if name not in ("forward", "_forward", *CALL_IMPLS)]
 

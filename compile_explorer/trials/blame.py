@@ -1,8 +1,8 @@
 """`ce.blame`: which layer gives the wrong numbers?"""
 
 from compile_explorer.plans.plan import Plan
-from compile_explorer.results.diagnoses.blame import Blame
-from compile_explorer.sessions.lanes import session_for_a_call
+from compile_explorer.results.diagnoses.blame_report import Blame
+from compile_explorer.sessions.executors import session_for_a_call
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.session import TIME_LIMIT_S
 from compile_explorer.worker.jobs.blame_job import BlameJob

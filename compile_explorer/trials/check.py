@@ -4,9 +4,9 @@ from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import require_plan
 from compile_explorer.results.diagnoses.baseline import load_baseline
-from compile_explorer.results.diagnoses.check import Check
+from compile_explorer.results.diagnoses.check_report import Check
 from compile_explorer.runtime.backends import check_settings
-from compile_explorer.sessions.lanes import session_for_a_call
+from compile_explorer.sessions.executors import session_for_a_call
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.session import TIME_LIMIT_S, require_workload
 from compile_explorer.sessions.spare_worker import start_spare

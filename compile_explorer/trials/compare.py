@@ -10,7 +10,7 @@ from compile_explorer.results import comparison_table
 from compile_explorer.results.comparison import Comparison
 from compile_explorer.results.result import Result
 from compile_explorer.results.text import headline, one_line
-from compile_explorer.sessions.lanes import Executor, open_lanes
+from compile_explorer.sessions.executors import Executor, open_sessions
 from compile_explorer.sessions.pool import Advance, Pool, start_on, wait_or_interrupt
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.session import TIME_LIMIT_S, plan_checker, require_workload
@@ -38,8 +38,11 @@ def compare(
         progress: Print a line for each trial.
     """
     jobs = jobs_for(require_workload(workload), plans, sampling_s, warm_compile)
-    with shown_progress(progress) as show, open_lanes(workload, executor, in_process, time_limit_s) as lanes:
-        results, failures = wait_or_interrupt(start_on(lanes, partial(measure_each, jobs), show))
+    with (
+        shown_progress(progress) as show,
+        open_sessions(workload, executor, in_process, time_limit_s) as sessions,
+    ):
+        results, failures = wait_or_interrupt(start_on(sessions, partial(measure_each, jobs), show))
     for remark in comparison_table.remarks({}, failures):
         warnings.warn(remark, ExplorerWarning, stacklevel=2)
     return Comparison(results, failures)

@@ -2,7 +2,7 @@
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.result import Result
-from compile_explorer.sessions.lanes import session_for_a_call
+from compile_explorer.sessions.executors import session_for_a_call
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.session import TIME_LIMIT_S
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob

@@ -4,7 +4,7 @@ from compile_explorer.file_kinds import Kind, require_writable
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.module_times import Profile
-from compile_explorer.sessions.lanes import session_for_a_call
+from compile_explorer.sessions.executors import session_for_a_call
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.session import TIME_LIMIT_S
 from compile_explorer.worker.jobs.profile_job import REPEATS, ProfileJob

@@ -13,7 +13,7 @@ from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.ranking import require_steps
 from compile_explorer.results.result import Result
 from compile_explorer.results.tuning import Tuning
-from compile_explorer.sessions.lanes import Executor, open_lanes
+from compile_explorer.sessions.executors import Executor, open_sessions
 from compile_explorer.sessions.pool import Listener, start_on, wait_or_interrupt
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.run import Run
@@ -55,8 +55,11 @@ def tune(
     model = require_workload(workload).model
     own_plan = Plan() if isinstance(model, str) else Plan.from_model(model)
     goal = _goal(workload, steps, budget_s, max_memory, candidates, own_plan, {})
-    with shown_progress(progress) as show, open_lanes(workload, executor, in_process, time_limit_s) as lanes:
-        tuning = wait_or_interrupt(start_on(lanes, lambda pool: Search(goal, pool).run(), show))
+    with (
+        shown_progress(progress) as show,
+        open_sessions(workload, executor, in_process, time_limit_s) as sessions,
+    ):
+        tuning = wait_or_interrupt(start_on(sessions, lambda pool: Search(goal, pool).run(), show))
     if not (tuning.within_memory and tuning.confirmed):
         warnings.warn(tuning.reason, ExplorerWarning, stacklevel=2)
     return tuning

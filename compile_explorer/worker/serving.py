@@ -27,7 +27,7 @@ from compile_explorer.worker.execution import ImportJob, execute
 
 # A process never unloads a compiled kernel, so a worker that has grown by this much is replaced.
 MAX_GROWTH_BYTES = 2 * 2**30
-_JANITOR_PATIENCE_S = 10
+_WATCHDOG_PATIENCE_S = 10
 
 _Order = tuple[bytes, Courier, Mailbox]
 
@@ -73,8 +73,8 @@ def _listen(pipe: IO[bytes], orders: "queue.SimpleQueue[_Order]", send: Callable
                         send(courier.dumps(Notice(f"{error} The earlier plan stays.")))
                 case ("cancel",):
                     mailbox.cancelled.set()
-    # The caller is gone. Its janitor ends us and removes our files, unless that has been killed too.
-    time.sleep(_JANITOR_PATIENCE_S)
+    # The caller is gone. Its watchdog process ends us and removes our files, unless that has been killed too.
+    time.sleep(_WATCHDOG_PATIENCE_S)
     os._exit(1)
 
 

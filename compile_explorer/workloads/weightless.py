@@ -42,6 +42,6 @@ def is_too_large(workload: Workload) -> bool:
 
 
 def _recast(workload: Workload, kind: type[Workload]) -> Workload:
-    twin = kind.__new__(kind)
-    vars(twin).update(vars(workload))
-    return twin
+    duplicate = kind.__new__(kind)
+    vars(duplicate).update(vars(workload))
+    return duplicate

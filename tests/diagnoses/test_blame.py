@@ -6,7 +6,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import TrialError
-from compile_explorer.worker.diagnosing import recording, replaying
+from compile_explorer.worker.diagnosing import eager_calls, replaying
 from compile_explorer.worker.jobs.blame_job import BlameJob
 from compile_explorer.worker.stepping import scratch
 from tests.diagnoses import faults
@@ -119,7 +119,7 @@ def test_a_backward_that_raises_is_a_fault():
 
 
 def test_a_step_whose_copies_do_not_fit_at_once_gives_the_same_answer(monkeypatch):
-    monkeypatch.setattr(recording, "MOST_BYTES", 1)
+    monkeypatch.setattr(eager_calls, "MOST_BYTES", 1)
     model = stack(Plain, Plain, Plain)
     plan = planted(model, ["2"], scaled(2), when=lambda tensors: any(t.shape == (3, 8) for t in tensors))
     found = blame(model, plan, batches=[rows(2), rows(3)])

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import compile_explorer as ce
 from compile_explorer.errors import ModelError, WorkloadError
-from compile_explorer.monitoring import recent_calls, recorder, steps
+from compile_explorer.monitoring import recent_calls, recorder, timeline
 from tests.models import build, tokens
 from tests.monitoring.loops import EAGER_BACKEND, traces, train
 from tests.toys import TRACED, rows, stack
@@ -171,7 +171,7 @@ def test_threads_each_make_steps():
 
 
 def test_only_the_latest_steps_and_a_few_calls_are_kept(monkeypatch):
-    monkeypatch.setattr(steps, "KEPT_STEPS", 20)
+    monkeypatch.setattr(timeline, "KEPT_STEPS", 20)
     model = stack()
     with ce.monitor(model) as monitor:
         train(model, range(1, 41))

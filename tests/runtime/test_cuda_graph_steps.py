@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import compile_explorer as ce
 from compile_explorer.runtime.status import CudaGraphs
-from compile_explorer.torch_private import cuda_graphs
+from compile_explorer.torch_private import cudagraph_trees
 from tests.models import build, tokens
 from tests.runtime.blocks import Block, Gated, gradients, rows, stack, states
 from tests.runtime.recorder import Manager
@@ -181,7 +181,7 @@ def test_a_graph_that_inductor_gives_up_on_in_silence_has_a_reason(reasons, part
         current_callable=print,
         device_types={"cuda"},
     )
-    watch = cuda_graphs.Watch()
+    watch = cudagraph_trees.Watch()
     with watch.compiling():
         output_code.cudagraph_partition_post_compile([], compiled, BoxedBool(True), {}, None)
     assert list(watch.refusals) == [refusal]
@@ -192,11 +192,11 @@ def test_kernels_outside_the_recorded_pieces_are_found_in_inductors_code():
     model = stack()
     applied = ce.apply(model, ce.Plan.regional(backend="inductor"))
     model(rows())
-    assert cuda_graphs.runs_kernels_outside_partitions(applied.artifacts("layers.0")["Inductor code"])
+    assert cudagraph_trees.runs_kernels_outside_partitions(applied.artifacts("layers.0")["Inductor code"])
     recorded = (
         "def partition_0(args):\n  triton_poi.run(args)\ndef call(self, args):\n  self.partitions[0](args)"
     )
-    assert not cuda_graphs.runs_kernels_outside_partitions(recorded)
+    assert not cudagraph_trees.runs_kernels_outside_partitions(recorded)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from transformers import StaticCache
 
 import compile_explorer as ce
 from compile_explorer.runtime.compiling import compiled_graph
-from compile_explorer.torch_private import cuda_graphs
+from compile_explorer.torch_private import cudagraph_trees
 from tests.models import DEVICE, build, tokens
 from tests.runtime.blocks import Block, Gated, Stack, gradients, rows, stack
 
@@ -202,13 +202,13 @@ def test_a_sliding_window_cache_is_not_recorded_for_each_token(recording, preset
     expected, applied = decode(model, 12), ce.apply(model, preset(**recording))
     assert_close([decode(model, 12) for _ in range(2)], [expected] * 2, **CLOSE)
     graphs = first(applied).cuda_graphs
-    assert graphs.recorded <= 2 + cuda_graphs.MOST_COUNTS
+    assert graphs.recorded <= 2 + cudagraph_trees.MOST_COUNTS
     assert "sliding-window cache" in graphs.why_not
 
 
 @torch.no_grad()
 def test_recordings_for_changing_sizes_are_bounded(recording, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "MOST_SIZES", 2)
+    monkeypatch.setattr(cudagraph_trees, "MOST_SIZES", 2)
     model, given = stack().to(DEVICE), [rows(count).detach().to(DEVICE) for count in (3, 5, 6, 7)] * 3
     given[-1] = torch.ones(7 * 8 + 1, device=DEVICE)[1:].view(7, 8)  # Not aligned.
     expected, applied = list(map(model, given)), ce.apply(model, ce.Plan.linked(dynamic=True, **recording))

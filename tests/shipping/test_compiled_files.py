@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import compile_explorer as ce
 from compile_explorer.cli.main import app
 from compile_explorer.errors import CompileError, ExplorerWarning, FileError, TrialError
-from compile_explorer.runtime.shipping import compiled_file, origin, shipment
+from compile_explorer.runtime.shipping import compiled_file, loaded_file, origin
 from compile_explorer.torch_private import cache_artifacts
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from tests.diagnoses.blocks import Plain, rows, stack
@@ -182,7 +182,9 @@ def test_a_file_fits_every_card_of_its_kind_and_a_miss_names_the_index(monkeypat
     assert origin.difference(saved, alike, has_cpp_kernels=False) is None
     assert "another device" in origin.difference(saved, other, has_cpp_kernels=False)
     graph = SimpleNamespace(device=torch.device("cuda", 1), build=cache_artifacts.Build())
-    assert "CUDA_VISIBLE_DEVICES" in shipment._why_not(graph, shipment.Shipment("", None, 1, ("cuda:0",)))
+    assert "CUDA_VISIBLE_DEVICES" in loaded_file._why_not(
+        graph, loaded_file.LoadedFile("", None, 1, ("cuda:0",))
+    )
 
 
 ON_A_CARD = """

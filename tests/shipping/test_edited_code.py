@@ -9,7 +9,7 @@ import torch
 from torch._inductor import decomposition, lowering, virtualized
 
 import compile_explorer as ce
-from compile_explorer.runtime.shipping import loading
+from compile_explorer.runtime.shipping import opening_files
 from compile_explorer.torch_private import cache_keys
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from tests.release import programs
@@ -133,7 +133,7 @@ def test_without_a_file_torchs_disk_cache_runs_no_old_operator_either(kind):
 def test_an_earlier_releases_file_runs_no_old_code_and_leaves_none_in_the_cache(monkeypatch):
     if not torch.__version__.startswith("2.13.0"):
         pytest.skip("only the torch that saved it reads it")
-    monkeypatch.setattr(loading, "difference", lambda *_: None)  # It holds no machine code.
+    monkeypatch.setattr(opening_files, "difference", lambda *_: None)  # It holds no machine code.
     file, x = Path(programs.__file__).parent / "e963c1d" / "model.compiled", torch.rand(4, 4)
     with empty_compile_caches(), programs.defining_product(lambda x: x.T @ x):
         with ce.apply(model := programs.Product(), programs.COMPILED, compiled=file) as applied:

@@ -14,7 +14,7 @@ import pydantic
 from compile_explorer.errors import FileError
 from compile_explorer.file_kinds import Kind, save
 from compile_explorer.files import FilePath, header_problem, read_json
-from compile_explorer.results.diagnoses.check import Check, Layout
+from compile_explorer.results.diagnoses.check_report import Check, Layout
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 FORMAT = "compile_explorer.check"

@@ -17,7 +17,7 @@ from compile_explorer.results.diagnoses.baseline import (
     saved_break,
     with_parents,
 )
-from compile_explorer.results.diagnoses.check import (
+from compile_explorer.results.diagnoses.check_report import (
     UNLINKED,
     Check,
     Problem,

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from compile_explorer.runtime.attaching.stand_in import StandIn, is_rebound
+from compile_explorer.runtime.attaching.forward_wrapper import ForwardWrapper, is_rebound
 from compile_explorer.torch_private.modules import REPLICATE, around_scripting
 
 UNDER_HOOK = "_old_forward"
 """Where accelerate keeps the `forward` that its hook wraps, and whence it puts that back."""
 _UNDER_AUTOCAST = "_original_forward"
-GATE_MARK = "compile_explorer_gate"
-"""On a gate's function: that function, since `wraps` copies marks, the attribute that it hides, and its listener."""
+WRAPPER_MARK = "compile_explorer_wrapper"
+"""Marks a monitor's wrapper. It holds the wrapper, since `wraps` copies marks, what that hides, and its listener."""
 _NO_MARK: tuple[Any, Any, Any] = (None, None, None)
 _COPYING_METHODS = ("__getstate__", REPLICATE)
 
@@ -38,7 +38,7 @@ def keep_out_of_copies(module: nn.Module) -> Callable[[], None]:
 
 
 class _Copier:
-    """Stands in for a method that copies the module's attributes."""
+    """Replaces a method that copies the module's attributes."""
 
     __slots__ = ("_module", "_name", "askers")
 
@@ -58,14 +58,14 @@ class _Copier:
         return getattr, (self._module, self._name)
 
 
-def take_out(stand_in: StandIn, attributes: dict[str, Any]) -> None:
-    if is_rebound(attributes.get("forward"), stand_in):
-        attributes["forward"] = stand_in
-    if attributes.get("forward") is stand_in and stand_in.on_class_change:
+def take_out(wrapper: ForwardWrapper, attributes: dict[str, Any]) -> None:
+    if is_rebound(attributes.get("forward"), wrapper):
+        attributes["forward"] = wrapper
+    if attributes.get("forward") is wrapper and wrapper.on_class_change:
         del attributes["forward"]
     for name in ("forward", UNDER_HOOK, _UNDER_AUTOCAST):
-        if attributes.get(name) is stand_in:
-            attributes[name] = stand_in.__wrapped__
+        if attributes.get(name) is wrapper:
+            attributes[name] = wrapper.__wrapped__
 
 
 @contextmanager
@@ -94,9 +94,9 @@ def _without_ours(attributes: dict[str, Any]) -> dict[str, Any]:
         while True:
             method = kept.get(name)
             function, shadowed, _ = (
-                getattr(method, GATE_MARK, _NO_MARK) if type(method) is MethodType else _NO_MARK
+                getattr(method, WRAPPER_MARK, _NO_MARK) if type(method) is MethodType else _NO_MARK
             )
-            if type(method) is StandIn and name in ("forward", UNDER_HOOK):
+            if type(method) is ForwardWrapper and name in ("forward", UNDER_HOOK):
                 take_out(method, kept)
             elif function is None or function is not getattr(method, "__func__", None):
                 break

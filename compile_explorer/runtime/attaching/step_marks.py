@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from compile_explorer.runtime import cuda_graphs, nvtx_ranges
-from compile_explorer.runtime.attaching.stand_in import Handler
+from compile_explorer.runtime.attaching.forward_wrapper import Handler
 
 
 class StepMarks:

@@ -15,7 +15,7 @@ from compile_explorer.runtime.compiling import explain, static_caches
 from compile_explorer.runtime.cuda_graphs import CudaGraphed
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
 from compile_explorer.runtime.ledger import Compiled
-from compile_explorer.runtime.shipping.shipment import building
+from compile_explorer.runtime.shipping.loaded_file import building
 from compile_explorer.runtime.thunder import ThunderGraph
 from compile_explorer.torch_private import checkpoints, compilers, modes
 from compile_explorer.torch_private.autograd import compiled_backward
@@ -51,7 +51,7 @@ class CompiledGraph:
         build = partial(self._build, traced, inputs, region)
         with (
             compilers.recording_generated_code(graph.generated_code),
-            building(graph, region.context.shipment),
+            building(graph, region.context.loaded_file),
         ):
             self._compiled = CudaGraphed(build) if self._is_recorded else build()
         if not callable(self._compiled):

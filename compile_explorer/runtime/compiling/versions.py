@@ -128,7 +128,7 @@ class Versions:
 
 
 def _circumstances(frame_locals: Locals) -> tuple[Any, ...]:
-    """One item for each kind of change that people make, however many arguments it touches."""
+    """A call's gradient mode, autocast, shapes, dtypes, constants and training mode. Each counts as one difference."""
     values = list(arguments(frame_locals))
     tensors = [value for value in values if isinstance(value, Tensor) and not value.is_nested]
     return (

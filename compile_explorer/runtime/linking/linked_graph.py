@@ -26,9 +26,9 @@ from compile_explorer.runtime.ledger import Noted
 from compile_explorer.torch_private import compilers, support
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.linking.pieces import CutGraph, Variant
+from compile_explorer.torch_private.linking.reusable_guards import getter
 from compile_explorer.torch_private.linking.signals import Unlinkable
 from compile_explorer.torch_private.linking.tracing import BlockCall
-from compile_explorer.torch_private.linking.twin_guards import getter
 
 
 @dataclass

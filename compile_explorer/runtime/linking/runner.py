@@ -12,7 +12,7 @@ from compile_explorer.runtime.calls import AppliedRegion, Failure, RegionCall
 from compile_explorer.runtime.compiling.compiled_forward import Args, CompiledForward, Kwargs
 from compile_explorer.runtime.compiling.entry import entry_for
 from compile_explorer.runtime.ledger import Compiled, Noted, Ran
-from compile_explorer.runtime.linking.entry import LinkedCall, LinkedEntry
+from compile_explorer.runtime.linking.linked_entry import LinkedCall, LinkedEntry
 from compile_explorer.runtime.linking.linked_graph import Link
 from compile_explorer.runtime.plan_context import PlanContext
 from compile_explorer.runtime.region import RegionRunner

@@ -10,13 +10,13 @@ from torch import Tensor, fx, nn
 
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.autograd import edges, inner_outputs
+from compile_explorer.torch_private.autograd.gradient_paths import Reach, count_results, inputs_reached
 from compile_explorer.torch_private.autograd.missing_gradients import (
     Gradients,
     Hooks,
     MissingGradients,
     tensor_hooks,
 )
-from compile_explorer.torch_private.autograd.reach import Reach, count_results, inputs_reached
 from compile_explorer.torch_private.autograd.saved_tensors import SavedTensors
 
 Compiled = Callable[..., Any]

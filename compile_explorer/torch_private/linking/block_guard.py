@@ -2,26 +2,26 @@
 
 from collections.abc import Mapping
 
+from compile_explorer.torch_private.linking.reusable_guards import Locals
 from compile_explorer.torch_private.linking.tracing import ModelTrace
-from compile_explorer.torch_private.linking.twin_guards import Locals
 
 
 class BlockGuard:
     """Dynamo guards that the model still holds these very blocks."""
 
     def __init__(self, trace: ModelTrace, paths: Mapping[int, str]) -> None:
-        self._twins = list(trace.twins.values())
+        self._shared = list(trace.shared.values())
         self._indices = trace.indices
         self._paths = paths
 
     def __call__(self, frame_locals: Locals) -> str | None:
         """The first check that fails."""
-        for twins in self._twins:
-            blocks = [block() for block in twins.blocks]
-            if (position := twins.guards.first_misfit(frame_locals, blocks)) is not None:
+        for shared in self._shared:
+            blocks = [block() for block in shared.blocks]
+            if (position := shared.guards.first_misfit(frame_locals, blocks)) is not None:
                 if (block := blocks[position]) is None:
                     return "a block that it called is still there"
-                return twins.guards.failed_guard(frame_locals, block, self._paths[id(block)])
+                return shared.guards.failed_guard(frame_locals, block, self._paths[id(block)])
         for reference, read, expected in self._indices:
             try:
                 found = read(reference())

@@ -17,9 +17,9 @@ from torch._subclasses import FakeTensor
 
 from compile_explorer.torch_private.dynamo.variables import peek
 from compile_explorer.torch_private.linking import examples, known
-from compile_explorer.torch_private.linking.footprints import Footprint
+from compile_explorer.torch_private.linking.accesses import Accesses
+from compile_explorer.torch_private.linking.reusable_guards import BlockSources, GuardsOnBlock, getter
 from compile_explorer.torch_private.linking.signals import Misfit, Unrepeatable
-from compile_explorer.torch_private.linking.twin_guards import GuardsOnBlock, Rerooting, getter
 from compile_explorer.torch_private.linking.values import Flat, Variable, flatten
 
 OWN_TENSOR = "linked_own_tensor"
@@ -41,9 +41,9 @@ class CacheCall:
 @dataclass
 class Template:
     module: nn.Module
-    root: Rerooting
+    root: BlockSources
     arguments: Flat
-    footprint: Footprint
+    accesses: Accesses
     steps: list[fx.Node | CacheCall] = field(default_factory=list)
     indices: dict[str, int] = field(default_factory=dict)
     """The block's own numbers that it only hands to its cache, by expression."""
@@ -85,7 +85,7 @@ class Template:
         """
         if self.problem:
             raise Unrepeatable(self.problem)
-        self.footprint.close(self.arguments, output.side_effects, self.root.holds)
+        self.accesses.close(self.arguments, output.side_effects, self.root.holds)
         self._require_known_nodes(output.graph)
         self._aliases = aliases
         before = self.arguments.versions
@@ -111,7 +111,7 @@ class Template:
             raise Unrepeatable("it returns two views of one tensor")
 
     def takes(self, arguments: Flat) -> bool:
-        if not self.arguments.is_like(arguments) or self.footprint.is_outdated():
+        if not self.arguments.is_like(arguments) or self.accesses.is_outdated():
             return False
         # Where it may have reached an argument in another way too, its trace does not tell which it used.
         pairs = zip(self.arguments.nodes, arguments.nodes, strict=True)
@@ -157,7 +157,7 @@ class Template:
         """A block cannot reach the model's own arguments, unless one of them is also kept elsewhere."""
         if not isinstance(fake := examples.example(node), Tensor):
             return False
-        if id(fake) in self.footprint.other_ways_to:
+        if id(fake) in self.accesses.other_ways_to:
             return True
         if node.op != "placeholder":
             return False
@@ -191,10 +191,10 @@ class Template:
     def _require_fresh(self, flat: Flat, verb: str) -> None:
         """A copy builds lists and dicts anew, and cannot build other objects."""
         is_shared = (
-            each.python_type() in (list, dict) and not self.footprint.has_made(each)
+            each.python_type() in (list, dict) and not self.accesses.has_made(each)
             for each in flat.containers
         )
-        is_own = (self.footprint.has_made(each) or self.root.holds(each.source) for each in flat.objects)
+        is_own = (self.accesses.has_made(each) or self.root.holds(each.source) for each in flat.objects)
         if any(is_shared) or any(is_own):
             raise Unrepeatable(f"it {verb} an object that cannot be copied")
 

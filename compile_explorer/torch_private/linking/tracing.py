@@ -27,10 +27,10 @@ from torch._dynamo.variables.ctx_manager import ContextWrappingVariable, WithExi
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.dynamo import identities, module_keys
 from compile_explorer.torch_private.linking import known
-from compile_explorer.torch_private.linking.footprints import NEW, Footprint, Write, constant_in
+from compile_explorer.torch_private.linking.accesses import NEW, Accesses, Write, constant_in
+from compile_explorer.torch_private.linking.reusable_guards import BlockSources, GuardsOnBlock, ReusableGuards
 from compile_explorer.torch_private.linking.signals import Misfit, Unlinkable, Unrepeatable
 from compile_explorer.torch_private.linking.templates import Template
-from compile_explorer.torch_private.linking.twin_guards import GuardsOnBlock, Rerooting, TwinGuards
 from compile_explorer.torch_private.linking.values import Flat, Variable, flatten
 
 BLOCK_CALL = "linked_block_call"
@@ -57,10 +57,10 @@ class BlockCall:
 
 
 @dataclass
-class Twins:
+class SharedTrace:
     """What a graph takes for granted of the blocks that share one trace, beyond Dynamo's own guards."""
 
-    guards: TwinGuards
+    guards: ReusableGuards
     blocks: "list[weakref.ref[nn.Module]]" = field(default_factory=list)
 
 
@@ -93,7 +93,7 @@ class ModelTrace:
     def __init__(self, output: Any, misfits: set[int], is_inference: bool) -> None:
         self.output = output
         self.calls: list[BlockCall] = []
-        self.twins: dict[int, Twins] = {}
+        self.shared: dict[int, SharedTrace] = {}
         self.indices: list[tuple[weakref.ref[nn.Module], Callable[[Any], Any], tuple[Any, ...]]] = []
         self.open: Template | None = None
         self.is_in_block = False
@@ -138,9 +138,9 @@ class ModelTrace:
         return nodes[::-1]
 
     def saw_write(self, target: Variable, attribute: str | None) -> None:
-        footprint = self.open and self.open.footprint
-        is_by_cache = self.is_copying or bool(footprint and footprint.is_in_cache)
-        if not (footprint and footprint.has_made(target)):
+        accesses = self.open and self.open.accesses
+        is_by_cache = self.is_copying or bool(accesses and accesses.is_in_cache)
+        if not (accesses and accesses.has_made(target)):
             before = attribute and constant_in(target, attribute, self.output.side_effects)
             self._writes.append(Write(target, is_by_cache, attribute, before))
             if target.source:
@@ -191,7 +191,7 @@ class ModelTrace:
         if has_cache and (len(self.calls) in self._misfits or len(self._misfits) > _MOST_MISFITS):
             return "its cache answers otherwise than an earlier block's"
         if not template.takes(arguments):
-            is_outdated = template.footprint.is_outdated()
+            is_outdated = template.accesses.is_outdated()
             return (
                 "the model writes to Python objects between blocks" if is_outdated else "its arguments differ"
             )
@@ -220,10 +220,10 @@ class ModelTrace:
         except Misfit:
             self._misfits.add(len(self.calls))
             raise
-        if id(template) not in self.twins:
+        if id(template) not in self.shared:
             self._unused[type(module)] -= 1
-            self.twins[id(template)] = Twins(template.guards.built)
-        self.twins[id(template)].blocks.append(weakref.ref(module))
+            self.shared[id(template)] = SharedTrace(template.guards.built)
+        self.shared[id(template)].blocks.append(weakref.ref(module))
         self._note_indices(template, module)
         return result
 
@@ -233,9 +233,9 @@ class ModelTrace:
 
     def _trace(self, block: Variable, arguments: Flat, trace: Callable[[], Variable]) -> Variable:
         module, output = block.value, self.output
-        self.open = template = Template(module, Rerooting(block.source), arguments, Footprint(self._writes))
+        self.open = template = Template(module, BlockSources(block.source), arguments, Accesses(self._writes))
         records, earlier_guards = known.other_records(output), set(output.guards)
-        with _watching(template.footprint):
+        with _watching(template.accesses):
             result = trace()
         self.open = None
         template.steps += self.new_nodes()
@@ -286,7 +286,7 @@ class Tracer:
             for owner, name, wrap in (
                 (kinds.UnspecializedNNModuleVariable, "call_function", self._calling_modules),
                 (kinds.UserMethodVariable, "call_function", self._calling_methods),
-                (nn_module, "guard_to_detect_forward_monkeypatching", self._sparing_stand_ins),
+                (nn_module, "guard_to_detect_forward_monkeypatching", self._sparing_our_wrappers),
                 (VariableBuilder, "__call__", self._reading),
                 *((kinds.TensorVariable, name, self._asking_tensors) for name in getting),
                 (kinds.TensorVariable, "call_obj_hasattr", self._asking_tensors),
@@ -315,7 +315,7 @@ class Tracer:
 
         return call
 
-    def _sparing_stand_ins(self, usual: Callable[..., None]) -> Callable[..., None]:
+    def _sparing_our_wrappers(self, usual: Callable[..., None]) -> Callable[..., None]:
         """No two blocks would pass a guard on the address of `forward`. What is traced of it is guarded anyway."""
 
         def guard(source: Any, module: nn.Module) -> None:
@@ -333,21 +333,21 @@ class Tracer:
             template = trace.open if trace and trace.output is output else None
             if (
                 not (trace and template)
-                or template.footprint.is_in_cache
+                or template.accesses.is_in_cache
                 or not self._is_cache(template, method)
             ):
                 return usual(method, translator, args, kwargs)
             if output.current_tracer is not output.root_tracer:
                 template.problem = "it uses its cache inside a higher-order operator"
                 return usual(method, translator, args, kwargs)
-            template.footprint.is_in_cache = True
+            template.accesses.is_in_cache = True
             try:
                 return template.call_cache(translator, method, args, kwargs, trace.new_nodes)
             except Exception:
                 template.problem = "its cache raises an error"
                 raise
             finally:
-                template.footprint.is_in_cache = False
+                template.accesses.is_in_cache = False
 
         return call
 
@@ -369,7 +369,7 @@ class Tracer:
     def _asking_tensors(self, usual: Callable[..., Variable]) -> Callable[..., Variable]:
         def ask(tensor: Variable, translator: Any, name: str) -> Variable:
             if (trace := self._trace_of(translator.output)) and trace.open:
-                trace.open.footprint.saw_tensor_attribute(tensor, name)
+                trace.open.accesses.saw_tensor_attribute(tensor, name)
             return usual(tensor, translator, name)
 
         return ask
@@ -392,23 +392,23 @@ class Tracer:
 
 
 @contextmanager
-def _watching(footprint: Footprint) -> Iterator[None]:
+def _watching(accesses: Accesses) -> Iterator[None]:
     """Whatever traced code touches goes over Dynamo's stack."""
     usual_push, usual_init = InstructionTranslatorBase.push, MutationType.__init__
     usual_variable_init = VariableTracker.__init__
 
     def push(translator: Any, variable: Variable) -> None:
-        footprint.saw(variable)
+        accesses.saw(variable)
         usual_push(translator, variable)
 
     def init(mutation_type: Any, *args: Any, **kwargs: Any) -> None:
         if isinstance(mutation_type, NEW):
-            footprint.saw_made(mutation_type)
+            accesses.saw_made(mutation_type)
         usual_init(mutation_type, *args, **kwargs)
 
     def variable_init(variable: Variable, *args: Any, **kwargs: Any) -> None:
         if known.is_iterator(variable) and not kwargs.get("source"):
-            footprint.saw_made(variable)
+            accesses.saw_made(variable)
         usual_variable_init(variable, *args, **kwargs)
 
     with (

@@ -174,7 +174,7 @@ class Search:
 
     def _is_worth_confirming(self, forecast: Forecast) -> bool:
         rivals = [f for f in self._started if f.scope == forecast.scope and not self._is_ruled_out(f.name)]
-        places = max(_LEADERS[forecast.scope], len(self._pool.lanes) // len(_LEADERS))
+        places = max(_LEADERS[forecast.scope], len(self._pool.sessions) // len(_LEADERS))
         return len(rivals) < places and forecast.hoped.total_s(self._goal.steps) < self._best_total_s()
 
     def _is_ruled_out(self, name: str) -> bool:

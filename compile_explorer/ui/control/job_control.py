@@ -11,8 +11,8 @@ from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.diagnoses.baseline import load_baseline
-from compile_explorer.results.diagnoses.blame import Blame
-from compile_explorer.results.diagnoses.check import Check
+from compile_explorer.results.diagnoses.blame_report import Blame
+from compile_explorer.results.diagnoses.check_report import Check
 from compile_explorer.results.events import Event, Finished
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result

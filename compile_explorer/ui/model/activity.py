@@ -10,8 +10,8 @@ from typing import Literal
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
-from compile_explorer.results.diagnoses.blame import Blame
-from compile_explorer.results.diagnoses.check import Check
+from compile_explorer.results.diagnoses.blame_report import Blame
+from compile_explorer.results.diagnoses.check_report import Check
 from compile_explorer.results.events import (
     CardMemory,
     Compiled,

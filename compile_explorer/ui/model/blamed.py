@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from compile_explorer.results.diagnoses.blame import error_in_words, fault_rows
+from compile_explorer.results.diagnoses.blame_report import error_in_words, fault_rows
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import State

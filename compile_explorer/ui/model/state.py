@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region
-from compile_explorer.results.diagnoses.blame import Blame
-from compile_explorer.results.diagnoses.check import Check
+from compile_explorer.results.diagnoses.blame_report import Blame
+from compile_explorer.results.diagnoses.check_report import Check
 from compile_explorer.results.events import Compiled
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result

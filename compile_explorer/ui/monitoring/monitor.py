@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 from compile_explorer.errors import ModelError
 from compile_explorer.files import FilePath
 from compile_explorer.monitoring.digest import digest
-from compile_explorer.monitoring.steps import Step
+from compile_explorer.monitoring.timeline import Step
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.pipelines import Model
@@ -14,7 +14,7 @@ from compile_explorer.ui.monitoring.following import Following
 from compile_explorer.workloads.workload import Workload
 
 if TYPE_CHECKING:
-    from compile_explorer.ui.monitoring.view import MonitorView
+    from compile_explorer.ui.monitoring.monitor_view import MonitorView
 
 
 class Monitor:
@@ -93,7 +93,7 @@ class Monitor:
             self._shown().display()
 
     def _shown(self) -> "MonitorView":
-        from compile_explorer.ui.monitoring.view import MonitorView
+        from compile_explorer.ui.monitoring.monitor_view import MonitorView
 
         self._view = self._view or MonitorView(self._following)
         return self._view

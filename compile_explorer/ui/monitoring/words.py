@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from compile_explorer.monitoring.digest import Digest
 from compile_explorer.monitoring.ranks import slowest
-from compile_explorer.monitoring.steps import Compile
+from compile_explorer.monitoring.timeline import Compile
 from compile_explorer.results import wording
 from compile_explorer.results.findings import findings, regions_in_words
 from compile_explorer.runtime.status import RegionStatus

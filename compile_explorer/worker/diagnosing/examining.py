@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.plans.settings import Settings
-from compile_explorer.results.diagnoses.blame import Cause, Fault
-from compile_explorer.runtime.attaching.side_entrances import side_entrances
-from compile_explorer.structure.entrances import entered_parts
+from compile_explorer.results.diagnoses.blame_report import Cause, Fault
+from compile_explorer.runtime.attaching.directly_called import directly_called
+from compile_explorer.structure.entry_methods import entered_parts
 from compile_explorer.structure.tree import Node
+from compile_explorer.worker.diagnosing.eager_calls import eager_calls
 from compile_explorer.worker.diagnosing.judging import judge
-from compile_explorer.worker.diagnosing.recording import eager_calls
 from compile_explorer.worker.stepping.comparing import Incomparable
 from compile_explorer.worker.stepping.pairing import Pairing
 
@@ -28,15 +28,15 @@ class Findings:
 def examine(pairing: Pairing, plan: Plan, rtol: float | None) -> Findings:
     steps, found = pairing.steps, Findings()
     regions = resolve(steps.tree, plan)
-    entrances = {
+    called = {
         node.path: (path, node.module)
         for path, region in regions.items()
-        for node in (region.node, *(side_entrances(region.node) or entered_parts(steps.tree, region.node)))
+        for node in (region.node, *(directly_called(region.node) or entered_parts(steps.tree, region.node)))
     }
     pairing.use(plan)
-    for recorded in eager_calls(pairing, {name: module for name, (_, module) in entrances.items()}):
+    for recorded in eager_calls(pairing, {name: module for name, (_, module) in called.items()}):
         steps.context.check_cancelled()
-        path, module = entrances[recorded.path]
+        path, module = called[recorded.path]
         if path in found.faults or path in found.not_compared:
             continue
         try:

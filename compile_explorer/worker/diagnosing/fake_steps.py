@@ -66,13 +66,13 @@ def line_of(error: BaseException) -> GraphBreak:
 
 def _swap_in_fakes(model: nn.Module, fakes: Fakes, device: torch.device) -> None:
     """Tied weights stay tied."""
-    twins: dict[Tensor, Tensor] = {}
+    faked: dict[Tensor, Tensor] = {}
     for module in model.modules():
         loose = [(name, value) for name, value in vars(module).items() if isinstance(value, Tensor)]
         for name, tensor in (*own_tensors(module), *loose):
-            if tensor not in twins:
-                twins[tensor] = fakes.like(tensor, device)
-            setattr(module, name, twins[tensor])
+            if tensor not in faked:
+                faked[tensor] = fakes.like(tensor, device)
+            setattr(module, name, faked[tensor])
 
 
 class _NothingToKeep(Scratch):

@@ -7,9 +7,9 @@ from torch import nn
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
-from compile_explorer.results.diagnoses.blame import Fault
+from compile_explorer.results.diagnoses.blame_report import Fault
 from compile_explorer.torch_private.measuring.precision import Precision
-from compile_explorer.worker.diagnosing.recording import Recorded
+from compile_explorer.worker.diagnosing.eager_calls import Recorded
 from compile_explorer.worker.diagnosing.replaying import replay
 from compile_explorer.worker.stepping.comparing import GRADIENT, Incomparable, Seen
 from compile_explorer.worker.stepping.pairing import Pairing

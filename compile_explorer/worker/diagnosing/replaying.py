@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.torch_private.measuring.precision import InWiderType, Precision
-from compile_explorer.worker.diagnosing.recording import Recorded, alike_copy
+from compile_explorer.worker.diagnosing.eager_calls import Recorded, alike_copy
 from compile_explorer.worker.stepping.comparing import GRADIENT, Seen
 from compile_explorer.worker.stepping.observing import named_arguments, named_outputs, without_nesting
 from compile_explorer.worker.stepping.scratch import scratch

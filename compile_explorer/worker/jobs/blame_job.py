@@ -8,7 +8,7 @@ from compile_explorer.plans.regions import resolve
 from compile_explorer.protocol.context import Context
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.protocol.limits import require_tolerance
-from compile_explorer.results.diagnoses.blame import Blame
+from compile_explorer.results.diagnoses.blame_report import Blame
 from compile_explorer.structure.selector_syntax import is_plain
 from compile_explorer.torch_private.measuring.trials import eager_random_numbers, empty_compile_caches
 from compile_explorer.worker.diagnosing.examining import examine, narrowed, with_causes

@@ -87,8 +87,8 @@ def _shapes(steps: Steps, batch: Any) -> Shapes:
         named = batch if hasattr(batch, "keys") else {"inputs": batch}
     else:
         call, model = as_call(batch), innermost(steps.model)
-        entrance = model.forward if isinstance(model, nn.Module) else model
-        named = by_name(signature_of(entrance), call.args, call.kwargs)
+        callee = model.forward if isinstance(model, nn.Module) else model
+        named = by_name(signature_of(callee), call.args, call.kwargs)
     return _shapes_of(named)
 
 

@@ -10,7 +10,7 @@ from compile_explorer.plans.regions import Region, regions_of, resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.arguments import argument_names, by_name, signature_of, tensors_in
-from compile_explorer.structure.entrances import entered_parts
+from compile_explorer.structure.entry_methods import entered_parts
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.pairing import Pairing

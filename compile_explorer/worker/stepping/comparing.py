@@ -9,7 +9,7 @@ from torch import Tensor
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
-from compile_explorer.results.diagnoses.blame import error_in_words
+from compile_explorer.results.diagnoses.blame_report import error_in_words
 from compile_explorer.torch_private.measuring.precision import (
     HALF,
     Draws,

@@ -201,10 +201,10 @@ def rejections_explained(steps: Steps, index: int) -> Iterator[None]:
         if not steps.workload.batches:
             which = "the inputs made up for it"
         remedy = "Pass inputs of the right shape, dtype and device."
-        entrance = "forward" if isinstance(model, nn.Module) else "__call__"
+        method = "forward" if isinstance(model, nn.Module) else "__call__"
         if isinstance(model, nn.Module) or callable(model):
-            takes = ", ".join(list(inspect.signature(getattr(type(model), entrance)).parameters)[1:])
-            remedy += f" Its {entrance} takes: {takes}."
+            takes = ", ".join(list(inspect.signature(getattr(type(model), method)).parameters)[1:])
+            remedy += f" Its {method} takes: {takes}."
         if steps.workload.step or steps.workload.loss is not None:
             remedy += (
                 f" Check your {'step' if steps.workload.step else 'loss'} too: this error's notes show where."

@@ -1,7 +1,7 @@
 """In the Results tab: what a check or a blame found, and the click that follows from wrong outputs."""
 
 from compile_explorer.reports.markup import note, tag
-from compile_explorer.results.diagnoses import blame, check
+from compile_explorer.results.diagnoses import blame_report, check_report
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit, set_visible
 from compile_explorer.ui.widgets.texts import by_cell
@@ -30,7 +30,9 @@ class DiagnosisPanel:
         # A step that cannot be compared as a whole often can be in its regions.
         self.find.description = "Compare layer by layer" if result and result.matches_eager is None else _FIND
         has_proposal = bool(
-            activity and isinstance(activity.diagnosis, blame.Blame) and activity.diagnosis.plan != state.plan
+            activity
+            and isinstance(activity.diagnosis, blame_report.Blame)
+            and activity.diagnosis.plan != state.plan
         )
         set_visible(self.find, is_wrong)
         set_visible(self.accept, has_proposal)
@@ -41,12 +43,12 @@ class DiagnosisPanel:
             self.kit.controls.editor.set_plan(found.plan)
 
 
-def diagnosis_text(found: check.Check | blame.Blame) -> str:
-    if isinstance(found, check.Check):
-        title, (_, verdict), *rows = "Check", *check.rows_of(found)
+def diagnosis_text(found: check_report.Check | blame_report.Blame) -> str:
+    if isinstance(found, check_report.Check):
+        title, (_, verdict), *rows = "Check", *check_report.rows_of(found)
         is_fine = found.ok
     else:
-        title, (_, verdict), *rows = "Blame", *blame.rows_of(found)
+        title, (_, verdict), *rows = "Blame", *blame_report.rows_of(found)
         is_fine = found.ok
     headline = note(f"{'✓' if is_fine else '✕'} {title}: {verdict}", "plain" if is_fine else "error")
     return headline + diagnosis_rows(rows) + tag("p", found.workload, "ce-soft ce-facts")

@@ -8,12 +8,12 @@ from compile_explorer.errors import FileError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime.shipping import compiled_file
+from compile_explorer.runtime.shipping.loaded_file import LoadedFile
 from compile_explorer.runtime.shipping.origin import difference, origin_of
-from compile_explorer.runtime.shipping.shipment import Shipment
 from compile_explorer.torch_private import support
 
 
-def load(path: FilePath, plan: Plan, devices: Iterable[torch.device], backends: set[str]) -> Shipment:
+def load(path: FilePath, plan: Plan, devices: Iterable[torch.device], backends: set[str]) -> LoadedFile:
     """Raises `FileError`, with why the file is of no use."""
     contents = compiled_file.read(path)
     manifest = contents.manifest
@@ -33,4 +33,4 @@ def load(path: FilePath, plan: Plan, devices: Iterable[torch.device], backends: 
         loaded = cache_artifacts.load(contents.artifacts, contents.libraries, manifest.kernels)
     except Exception as error:
         raise FileError(f"Loading it failed with {support.one_line(error)}") from error
-    return Shipment(str(path), loaded, manifest.threads, manifest.cards)
+    return LoadedFile(str(path), loaded, manifest.threads, manifest.cards)

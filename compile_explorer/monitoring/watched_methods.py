@@ -1,4 +1,4 @@
-"""The gates through which a recorder hears of a model's calls."""
+"""Which methods of a model the monitor wraps, to see each call."""
 
 import inspect
 import sys
@@ -10,19 +10,19 @@ from torch import nn
 
 from compile_explorer.monitoring import own_compiles
 from compile_explorer.monitoring.own_compiles import OnCompile, Target
-from compile_explorer.runtime.attaching.gate import Listener, open_class_gate, open_gate
+from compile_explorer.runtime.attaching.method_wrappers import Listener, wrap_method, wrap_on_class
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.structure.entrances import USUAL_METHODS
+from compile_explorer.structure.entry_methods import USUAL_METHODS
 from compile_explorer.structure.pipelines import as_given
 from compile_explorer.structure.tree import ModuleTree, Node
 from compile_explorer.torch_private import compile_calls
 from compile_explorer.torch_private import modules as private
 
 
-class Entrances:
+class WatchedMethods:
     def __init__(self, model: nn.Module, tree: ModuleTree, recorder: Listener, on_compile: OnCompile) -> None:
         self._model, self._tree, self._recorder, self._on_compile = model, tree, recorder, on_compile
-        self._gates = ExitStack()
+        self._wrappers = ExitStack()
         self._parts: dict[nn.Module, None] = {}
         self._last_late_call: object = None
         self._targets: dict[nn.Module, Target] = {}
@@ -34,13 +34,13 @@ class Entrances:
 
     @property
     def is_outdated(self) -> bool:
-        """Whether a module has been handed to `torch.compile` since the gates were opened."""
+        """Whether a module has been handed to `torch.compile` since the methods were wrapped."""
         return self._compiles_seen != own_compiles.wrapped.modules
 
     @contextmanager
     def renewed(self) -> Iterator[None]:
-        """In its body the model has no gate, so that a plan sees and sets aside the user's own compiles."""
-        self._gates.close()
+        """In its body no method is wrapped, so that a plan sees and sets aside the user's own compiles."""
+        self._wrappers.close()
         try:
             yield
         finally:
@@ -48,13 +48,13 @@ class Entrances:
                 self._open()
 
     def come_in_late(self, part: nn.Module, frame: FrameType) -> None:
-        """`frame` is a method of the model that no gate has heard of, and is about to call `part`."""
+        """`frame` is a method of the model that was not wrapped when it was called, and is about to call `part`."""
         if (call := (id(frame), frame.f_code)) == self._last_late_call:
             return
         self._last_late_call = call
         if frame.f_code.co_name in ("generate", "__call__", *USUAL_METHODS):
             self._unheard_call, self._unheard_is_counted = frame, False
-        # Under a method that has no gate, the first part that it calls starts each step.
+        # Under a method that is not wrapped, the first part that it calls starts each step.
         with self.renewed():
             self._parts[part] = None
 
@@ -77,7 +77,7 @@ class Entrances:
 
     def close(self) -> None:
         self._is_closed, self._unheard_call = True, None
-        self._gates.close()
+        self._wrappers.close()
 
     def _open(self) -> None:
         self._compiles_seen = own_compiles.wrapped.modules
@@ -90,7 +90,7 @@ class Entrances:
             self._open_calls(module, self._targets[module])
         holder = as_given(self._model)
         if holder is not self._model and callable(holder):
-            self._gates.callback(open_class_gate(holder, "__call__", self._recorder))
+            self._wrappers.callback(wrap_on_class(holder, "__call__", self._recorder))
         tops = self._tree.root.children.values() if self._tree.is_pipeline else [self._tree.root]
         held = (
             [module for _, module in private.children(self._model)]
@@ -103,12 +103,12 @@ class Entrances:
             self._open_calls(module, self._recorder)
             for method in ("generate", *USUAL_METHODS):
                 if inspect.isfunction(inspect.getattr_static(type(module), method, None)):
-                    self._gates.callback(open_gate(module, method, self._recorder))
+                    self._wrappers.callback(wrap_method(module, method, self._recorder))
 
     def _open_calls(self, module: nn.Module, listener: Listener) -> None:
         for name in private.CALL_IMPLS:
             if getattr(module, name) is not None:
-                self._gates.callback(open_gate(module, name, listener))
+                self._wrappers.callback(wrap_method(module, name, listener))
 
 
 def _levels(node: Node) -> Iterator[nn.Module]:

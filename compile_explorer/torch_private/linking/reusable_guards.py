@@ -24,11 +24,11 @@ Locals = dict[str, Any]
 
 _NAME = "linked_block"
 BLOCK = f"L[{_NAME!r}]"
-"""What stands for the block in an expression."""
+"""The variable that holds the block, in a guard's expression."""
 
 
-class Rerooting:
-    """From Dynamo's way to something in one block, to the way to it in `BLOCK`."""
+class BlockSources:
+    """Rewrites a Dynamo source such as `model.layers[3].weight` as `BLOCK.weight`, which fits any block."""
 
     def __init__(self, block: Source) -> None:
         self._name = block.name
@@ -57,7 +57,7 @@ def getter(expressions: Iterable[str], scope: dict[str, Any] | None = None) -> C
     return eval(f"lambda block: ({items})", dict(scope or {}))  # type: ignore[no-any-return]
 
 
-class TwinGuards:
+class ReusableGuards:
     """It refers to no module, and to nothing of the trace."""
 
     def __init__(self, manager: Any) -> None:
@@ -83,7 +83,7 @@ class GuardsOnBlock:
         self,
         output: Any,
         block: nn.Module,
-        root: Rerooting,
+        root: BlockSources,
         guards: Iterable[Guard],
         aliases: Iterable[tuple[Source, Source]],
     ) -> None:
@@ -102,7 +102,7 @@ class GuardsOnBlock:
         self._aliases = [pair for pair in aliases if any(map(root.holds, pair))]
 
     @cached_property
-    def built(self) -> TwinGuards:
+    def built(self) -> ReusableGuards:
         output, moved = self._output, self._root.moved
         own = (guard for guard in self._guards if any(map(self._may_differ, _sources(guard))))
         guards = [Guard(moved(guard.originating_source), self._moved(guard)) for guard in own]
@@ -126,7 +126,7 @@ class GuardsOnBlock:
         with torch._dynamo.config.patch(use_lamba_guard_for_object_aliasing=False):
             manager = CheckFunctionManager(code, OutputGraphCommon(state)).guard_manager
         self._scope = {**(manager.closure_vars or {}), "G": output.global_scope, "L": output.local_scope}
-        return TwinGuards(manager)
+        return ReusableGuards(manager)
 
     @cached_property
     def guarded_objects(self) -> Callable[[nn.Module], tuple[Any, ...]]:

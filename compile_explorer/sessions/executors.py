@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from typing import Literal
 
 from compile_explorer.errors import TrialError
-from compile_explorer.sessions.pool import Lane
-from compile_explorer.sessions.ray_lanes import ray_lanes
+from compile_explorer.sessions.pool import DeviceSession
+from compile_explorer.sessions.ray_sessions import ray_sessions
 from compile_explorer.sessions.session import Session
 from compile_explorer.workloads.workload import Workload
 
@@ -22,9 +22,9 @@ def session_for_a_call(workload: Workload, in_process: bool, time_limit_s: float
 
 
 @contextmanager
-def open_lanes(
+def open_sessions(
     workload: Workload, executor: Executor, in_process: bool, time_limit_s: float
-) -> Iterator[Sequence[Lane]]:
+) -> Iterator[Sequence[DeviceSession]]:
     if executor == "local":
         with session_for_a_call(workload, in_process, time_limit_s) as session:
             yield [session]
@@ -33,5 +33,5 @@ def open_lanes(
     elif in_process:
         raise TrialError('executor="ray" measures in other processes, so leave out in_process=True.')
     else:
-        with ray_lanes(workload, time_limit_s) as lanes:
-            yield lanes
+        with ray_sessions(workload, time_limit_s) as sessions:
+            yield sessions

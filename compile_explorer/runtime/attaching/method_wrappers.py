@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from compile_explorer.runtime.attaching.copying import GATE_MARK, keep_out_of_copies
+from compile_explorer.runtime.attaching.copying import WRAPPER_MARK, keep_out_of_copies
 from compile_explorer.torch_private.enclosing import never_compile
 from compile_explorer.torch_private.modules import BASE_CALL, CALL_IMPLS
 
@@ -23,8 +23,8 @@ class Listener(Protocol):
         """`entered` is what `enter` gave. `output` is None where the call raised."""
 
 
-def open_gate(module: nn.Module, name: str, listener: Listener) -> Callable[[], None]:
-    """Gives the function that closes it. A gate that has been wrapped since then stays, and passes calls on."""
+def wrap_method(module: nn.Module, name: str, listener: Listener) -> Callable[[], None]:
+    """Gives the function that takes the wrapper off. If that has been wrapped since, it stays and passes calls on."""
     attributes = vars(module)
     shadowed = attributes.get(name)
     inner = getattr(module, name)
@@ -32,7 +32,7 @@ def open_gate(module: nn.Module, name: str, listener: Listener) -> Callable[[], 
 
     # A method, so that a copy which we never hear of binds it to itself.
     @wraps(shadowed or getattr(type(module), name))
-    def gate(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if called is not module:
             return getattr(type(called), name)(called, *args, **kwargs)
         if torch.compiler.is_dynamo_compiling() or not listening:
@@ -46,16 +46,16 @@ def open_gate(module: nn.Module, name: str, listener: Listener) -> Callable[[], 
         finally:
             listener.leave(entered, output)
 
-    never_compile(gate, callees_too=False)
-    setattr(gate, GATE_MARK, (gate, shadowed, listening))
-    attributes[name] = method = MethodType(gate, module)
+    never_compile(wrapper, callees_too=False)
+    setattr(wrapper, WRAPPER_MARK, (wrapper, shadowed, listening))
+    attributes[name] = method = MethodType(wrapper, module)
     release = keep_out_of_copies(module)
 
     def close() -> None:
         listening.clear()
         release()
         if attributes.get(name) is method:
-            if (earlier := _without_closed_gates(shadowed)) is None:
+            if (earlier := _without_unused_wrappers(shadowed)) is None:
                 del attributes[name]
             else:
                 attributes[name] = earlier
@@ -63,8 +63,8 @@ def open_gate(module: nn.Module, name: str, listener: Listener) -> Callable[[], 
     return close
 
 
-def _without_closed_gates(method: Any) -> Any:
-    while type(method) is MethodType and (mark := getattr(method, GATE_MARK, None)):
+def _without_unused_wrappers(method: Any) -> Any:
+    while type(method) is MethodType and (mark := getattr(method, WRAPPER_MARK, None)):
         function, shadowed, listening = mark
         if listening or function is not method.__func__:
             break
@@ -72,14 +72,14 @@ def _without_closed_gates(method: Any) -> Any:
     return method
 
 
-def open_class_gate(owner: object, name: str, listener: Listener) -> Callable[[], None]:
+def wrap_on_class(owner: object, name: str, listener: Listener) -> Callable[[], None]:
     """The same for a pipeline's `__call__`, which Python looks up on the class."""
     cls = type(owner)
     shadowed, inner = vars(cls).get(name), getattr(cls, name)
     watched, heard_by = [id(owner)], weakref.ref(listener)  # The class must keep no model alive.
 
     @wraps(inner)
-    def gate(called: object, /, *args: Any, **kwargs: Any) -> Any:
+    def wrapper(called: object, /, *args: Any, **kwargs: Any) -> Any:
         if id(called) not in watched or (listener := heard_by()) is None:
             return inner(called, *args, **kwargs)
         output, entered = None, listener.enter(called, name, args, kwargs)
@@ -89,11 +89,11 @@ def open_class_gate(owner: object, name: str, listener: Listener) -> Callable[[]
         finally:
             listener.leave(entered, output)
 
-    setattr(cls, name, gate)
+    setattr(cls, name, wrapper)
 
     def close() -> None:
         watched.clear()
-        if vars(cls).get(name) is gate:
+        if vars(cls).get(name) is wrapper:
             if shadowed is None:
                 delattr(cls, name)
             else:
@@ -102,7 +102,7 @@ def open_class_gate(owner: object, name: str, listener: Listener) -> Callable[[]
     return close
 
 
-def without_class_gate(attribute: Any) -> Any:
+def without_class_wrapper(attribute: Any) -> Any:
     """A copy of the class has no use for the monitor's wrapper."""
     while type(attribute) is FunctionType and attribute.__globals__ is globals():
         attribute = vars(attribute)["__wrapped__"]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Shipment:
+class LoadedFile:
     path: str
     loaded: "Loaded"
     threads: int
@@ -24,33 +24,33 @@ class Shipment:
 
 
 @contextmanager
-def building(graph: Graph, shipment: Shipment | None) -> Iterator[None]:
+def building(graph: Graph, file: LoadedFile | None) -> Iterator[None]:
     """Around Inductor's call: keeps what `save_compiled` needs, and tells whether the graph came from the file."""
     if graph.backend != "inductor" or support.why_unusable("cache_artifacts"):
         yield
         return
     from compile_explorer.torch_private import cache_artifacts
 
-    with cache_artifacts.recording(shipment.loaded if shipment else None) as graph.build:
+    with cache_artifacts.recording(file.loaded if file else None) as graph.build:
         yield
-    if shipment and graph.build.came_from(shipment.loaded):
+    if file and graph.build.came_from(file.loaded):
         graph.is_from_file = True
-    elif shipment:
+    elif file:
         graph.file_note = (
-            f"A graph was not in {shipment.path}, and was compiled as usual: {_why_not(graph, shipment)}."
+            f"A graph was not in {file.path}, and was compiled as usual: {_why_not(graph, file)}."
         )
 
 
-def _why_not(graph: Graph, shipment: Shipment) -> str:
+def _why_not(graph: Graph, file: LoadedFile) -> str:
     if graph.build.why_uncached:
         return str(graph.build.why_uncached[0])
-    if graph.device.index is not None and shipment.cards and str(graph.device) not in shipment.cards:
+    if graph.device.index is not None and file.cards and str(graph.device) not in file.cards:
         return (
-            f"Inductor writes a card's index into its code, and the file's is for {', '.join(shipment.cards)}, "
+            f"Inductor writes a card's index into its code, and the file's is for {', '.join(file.cards)}, "
             f"not {graph.device}. Show each process only its own card, with CUDA_VISIBLE_DEVICES"
         )
-    if graph.device.type == "cpu" and (threads := torch.get_num_threads()) != shipment.threads:
-        return f"the file is for torch.set_num_threads({shipment.threads}), and here it is {threads}"
+    if graph.device.type == "cpu" and (threads := torch.get_num_threads()) != file.threads:
+        return f"the file is for torch.set_num_threads({file.threads}), and here it is {threads}"
     return (
         "the code of the model or of an operator, a shape, a dtype, a mode or one of torch's settings differs "
         "from when it was saved"

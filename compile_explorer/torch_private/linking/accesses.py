@@ -39,7 +39,7 @@ def constant_in(target: Variable, attribute: str, side_effects: Any) -> str | No
     return repr(value) if type(value) in (bool, int, str, type(None)) else None
 
 
-class Footprint:
+class Accesses:
     """Of the block's own code. What its cache's methods do is traced for every block, and so kept apart."""
 
     def __init__(self, writes: list[Write]) -> None:
@@ -115,7 +115,10 @@ class Footprint:
     def _require_no_other_way_to_block(
         self, holders: list[Variable], pending: dict[Variable, Any], is_own: Callable[[Any], bool]
     ) -> None:
-        """Where the model has stored a part of the block in an object, a copy would take its own part for that."""
+        """Refuses a block that finds one of its own parts in an outside object, as after `state.first = layers[0]`.
+
+        The copied trace would read each later block's own part there, where eager reads the first block's.
+        """
         written = {id(write.target) for write in self._writes}
         for holder in holders:
             if not is_own(holder.source) and (holder.source is None or id(holder) in written):

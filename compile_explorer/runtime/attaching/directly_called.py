@@ -9,13 +9,13 @@ from torch import nn
 
 from compile_explorer.runtime.ledger import INLINED, INLINED_NOTE
 from compile_explorer.runtime.status import RegionStatus, State
-from compile_explorer.structure.entrances import other_methods
+from compile_explorer.structure.entry_methods import other_methods
 from compile_explorer.structure.tree import Node
 
 _MODALITIES = ("image", "audio")
 
 
-def side_entrances(region: Node) -> list[Node]:
+def directly_called(region: Node) -> list[Node]:
     """A Hugging Face model's encoders, and what stands beside them but for the decoder: a projector, say."""
     model: Any = region.module
     if not (hasattr(type(model), "generate") and hasattr(type(model), "get_encoder")):
@@ -36,7 +36,7 @@ def side_entrances(region: Node) -> list[Node]:
 
 
 def with_side_calls(status: RegionStatus, sides: Sequence[RegionStatus]) -> RegionStatus:
-    """A region's status, with what ran through its side entrances."""
+    """A region's status, with what ran in its directly called parts."""
     if not status.calls and not status.reason and (called := [side for side in sides if side.calls]):
         return _from_sides_alone(status, called)
     if not status.calls and not status.reason and any(side.cause == "enclosing_compile" for side in sides):
@@ -74,12 +74,14 @@ def with_other_methods(status: RegionStatus, module: nn.Module, has_sides: bool)
     """Says why a region may read as never called although the program uses it."""
     if status.state != "pending" or status.reason or not (methods := other_methods(type(module))):
         return status
-    name, entrances = type(module).__name__, " or ".join(methods[:3])
+    name, named = type(module).__name__, " or ".join(methods[:3])
     if has_sides:
-        note = f"Neither {name} nor a child of it has been called. What {entrances} computes by itself stays eager."
+        note = (
+            f"Neither {name} nor a child of it has been called. What {named} computes by itself stays eager."
+        )
     else:
         note = (
-            f"The forward of {name} has not been called. If the program enters by {entrances}, that code stays "
+            f"The forward of {name} has not been called. If the program enters by {named}, that code stays "
             "eager: select the submodules that it calls, or wrap it with ce.compile_function."
         )
     return replace(status, notes=(*status.notes, note))

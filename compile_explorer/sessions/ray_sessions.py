@@ -1,4 +1,4 @@
-"""`executor="ray"`: one lane for each GPU of a Ray cluster, or for each machine if the workload is on the CPU."""
+"""`executor="ray"`: one session for each GPU of a Ray cluster, or for each machine if the workload is on the CPU."""
 
 import tempfile
 import threading
@@ -38,7 +38,7 @@ def import_ray() -> Any:
 
 
 @contextmanager
-def ray_lanes(workload: Workload, time_limit_s: float) -> Iterator[list["RayLane"]]:
+def ray_sessions(workload: Workload, time_limit_s: float) -> Iterator[list["RaySession"]]:
     ray = import_ray()
     if not ray.is_initialized():
         raise TrialError(
@@ -52,13 +52,13 @@ def ray_lanes(workload: Workload, time_limit_s: float) -> Iterator[list["RayLane
         write_with_patches(workload, file)
         arguments = ray.put(file.read_bytes()), search_path(), time_limit_s
     with ExitStack() as stack:
-        lanes = [RayLane(ray, placement, arguments) for placement in placements]
-        for lane in lanes:
-            stack.callback(lane.close)
-        yield lanes
+        sessions = [RaySession(ray, placement, arguments) for placement in placements]
+        for session in sessions:
+            stack.callback(session.close)
+        yield sessions
 
 
-class RayLane:
+class RaySession:
     """Its actor starts with its first job, and again if it is lost."""
 
     def __init__(self, ray: Any, placement: dict[str, Any], arguments: tuple[Any, ...]) -> None:

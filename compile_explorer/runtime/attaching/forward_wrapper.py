@@ -1,4 +1,4 @@
-"""What stands in for a module's `forward`, and behaves as the bound method that it replaces would."""
+"""The wrapper around a module's `forward`. It behaves as the bound method that it replaces would."""
 
 import inspect
 import operator
@@ -29,7 +29,7 @@ class Handler(Protocol):
         """An enclosing `torch.compile` has taken the module into its own graph."""
 
 
-class StandIn:
+class ForwardWrapper:
     """Like a bound method, it stays with one function. Where the class gets another, it has itself replaced."""
 
     # No `__dict__`, which `functools.wraps` would copy onto whatever wraps us later.
@@ -84,27 +84,27 @@ class StandIn:
 
 
 class _Unbound:
-    """A stand-in's `__func__`. Accelerate wraps that and binds it anew, so that a copy of the module runs itself.
+    """A `ForwardWrapper`'s `__func__`. Accelerate wraps and rebinds that, so a copy of the module runs itself.
 
     While the plan is on it has no `__wrapped__`, so that taking such wrappers off again stops here.
     """
 
-    __slots__ = ("__name__", "_function", "_stand_in")
+    __slots__ = ("__name__", "_function", "_wrapper")
 
-    def __init__(self, stand_in: StandIn) -> None:
+    def __init__(self, wrapper: ForwardWrapper) -> None:
         self.__name__ = "forward"
-        self._function = stand_in.__wrapped__.__func__  # type: ignore[attr-defined]
-        self._stand_in = weakref.ref(stand_in)  # Copies hold us too, and must not keep the original alive.
+        self._function = wrapper.__wrapped__.__func__  # type: ignore[attr-defined]
+        self._wrapper = weakref.ref(wrapper)  # Copies hold us too, and must not keep the original alive.
 
     def __call__(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        stand_in = self._stand_in()
-        if stand_in is not None and stand_in.module is module:
-            return stand_in(*args, **kwargs)
+        wrapper = self._wrapper()
+        if wrapper is not None and wrapper.module is module:
+            return wrapper(*args, **kwargs)
         return self._function(module, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        stand_in = self._stand_in()
-        if name == "__wrapped__" and (stand_in is None or stand_in.handler is None):
+        wrapper = self._wrapper()
+        if name == "__wrapped__" and (wrapper is None or wrapper.handler is None):
             return self._function
         raise AttributeError(f"A module's forward has no attribute {name!r}")
 
@@ -116,18 +116,18 @@ class _Unbound:
         return operator.getitem, ((self._function,), 0)
 
 
-def is_rebound(forward: Any, stand_in: StandIn) -> bool:
-    """Whether `forward` is what accelerate leaves of the stand-in when it takes its wrappers off."""
+def is_rebound(forward: Any, wrapper: ForwardWrapper) -> bool:
+    """Whether `forward` is what accelerate leaves of `wrapper` when it takes its own off."""
     inner = getattr(forward, "__func__", None) if isinstance(forward, MethodType) else None
-    return isinstance(inner, _Unbound) and inner._stand_in() is stand_in
+    return isinstance(inner, _Unbound) and inner._wrapper() is wrapper
 
 
-def leads_to(forward: Any, stand_in: StandIn) -> bool:
-    """Whether `forward` claims to wrap the stand-in."""
+def leads_to(forward: Any, wrapper: ForwardWrapper) -> bool:
+    """Whether `forward` claims to wrap `wrapper`."""
     inner = forward.__func__ if isinstance(forward, MethodType) else forward
-    inner = inspect.unwrap(inner, stop=lambda link: link is stand_in)
-    return inner is stand_in or (isinstance(inner, _Unbound) and inner._stand_in() is stand_in)
+    inner = inspect.unwrap(inner, stop=lambda link: link is wrapper)
+    return inner is wrapper or (isinstance(inner, _Unbound) and inner._wrapper() is wrapper)
 
 
-never_compile(StandIn.__call__)
+never_compile(ForwardWrapper.__call__)
 never_compile(_Unbound.__call__)
