@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from compile_explorer.trials.nsys import nsys_command
     from compile_explorer.trials.profile import profile
     from compile_explorer.trials.tune import tune
-    from compile_explorer.ui.monitoring.monitor import monitor
-    from compile_explorer.ui.opening import explore
+    from compile_explorer.ui.explorer.opening import explore
+    from compile_explorer.ui.monitor.monitor import monitor
     from compile_explorer.workloads.workload import Workload
 
 __version__ = "0.2.0"
@@ -46,9 +46,9 @@ _HOMES = {
     "compile_function": "runtime.functions",
     "compiled_copy": "runtime.copies",
     "diff": "results.difference",
-    "explore": "ui.opening",
+    "explore": "ui.explorer.opening",
     "measure": "trials.measure",
-    "monitor": "ui.monitoring.monitor",
+    "monitor": "ui.monitor.monitor",
     "nsys_command": "trials.nsys",
     "profile": "trials.profile",
     "tune": "trials.tune",

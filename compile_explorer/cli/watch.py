@@ -36,7 +36,7 @@ class Watch:
         """Prints the summary, and writes the report and the baseline."""
         if os.getpid() != self._process:  # A fork of the script's.
             return Exit.OK
-        from compile_explorer.ui.monitoring import report, words
+        from compile_explorer.ui.monitor import report, words
 
         own = {found.ranks: found.ranks.publish(is_final=True) for found in self.discovery.found}
         functions = list(function_statuses().values())

@@ -9,7 +9,7 @@ from compile_explorer.plans.plan import Rule
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import ModuleTree
-from compile_explorer.ui.model import editing, exclusions, switching
+from compile_explorer.ui.model import exclusions, plan_edits, switching
 from compile_explorer.ui.model.outline import Outline
 from tests.models import build
 from tests.ui.widgets import answer, click, effect, form, messages, on_row, send, set_field, switch
@@ -102,7 +102,7 @@ SETTINGS = st.sampled_from([None, Settings(), Settings(backend="eager"), Setting
 @given(st.lists(st.builds(Rule, SELECTORS, SETTINGS), max_size=4), SELECTORS)
 def test_switching_on_changes_one_setting_of_the_matches_and_nothing_else(rules, selector):
     def of_leaves(rules):
-        regions = editing.effect_of(LLAMA, tuple(rules)).items()
+        regions = plan_edits.effect_of(LLAMA, tuple(rules)).items()
         return {leaf: s.changed() for node, s in regions for leaf in node.walk() if not leaf.children}
 
     before = of_leaves(rules)

@@ -105,7 +105,7 @@ def test_typed_settings_are_read_and_never_run_or_rounded(explore, capsys, name,
 def test_a_click_handler_that_raises_is_shown_and_raised_from_wait(explore, monkeypatch):
     ex = explore()
     with monkeypatch.context() as patch:
-        patch.setattr("compile_explorer.ui.model.editing.preset_plan", lambda *_: 1 / 0)
+        patch.setattr("compile_explorer.ui.model.plan_edits.preset_plan", lambda *_: 1 / 0)
         click(ex, "Regional")
     assert "ZeroDivisionError: division by zero" in text(ex)
     click(ex, "Whole model")

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from compile_explorer.structure.selectors import idle_exclusions, select_nodes
-from compile_explorer.ui.model import editing
+from compile_explorer.ui.model import plan_edits
 from compile_explorer.ui.model.outline import Outline
 
 
@@ -22,7 +22,7 @@ def hint(outline: Outline, selector: str) -> Hint:
     matches = select_nodes(outline.tree, selector)
     start = f"'!{term}' excludes nothing"
     if held := matches.intersection(below for node in named for below in node.walk()):
-        wider = editing.describe(outline, held) if ":" in term.rpartition("]")[2] else f"{term}.**"
+        wider = plan_edits.describe(outline, held) if ":" in term.rpartition("]")[2] else f"{term}.**"
         text = f"{start}: it names a module around the matches, and '!' takes out only what it names."
         if not isinstance(wider, str):
             return Hint(text)

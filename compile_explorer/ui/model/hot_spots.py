@@ -7,7 +7,7 @@ from compile_explorer.results import wording
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.trace import Cost
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui.model import editing
+from compile_explorer.ui.model import plan_edits
 from compile_explorer.ui.model.outline import Outline
 
 _MOST_LINES = 10
@@ -28,7 +28,7 @@ def table(outline: Outline, profile: Profile) -> tuple[list[str], list[list[str]
     lines = []
     for place in sorted(places, key=lambda place: -eager_ms[place])[:_MOST_LINES]:
         nodes = places[place]
-        selector = editing.describe(outline, set(nodes))
+        selector = plan_edits.describe(outline, set(nodes))
         line = [
             selector if isinstance(selector, str) else ", ".join(selector),
             nodes[0].class_name + (f" × {len(nodes)}" if len(nodes) > 1 else ""),

@@ -11,7 +11,7 @@ from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui.model import editing
+from compile_explorer.ui.model import plan_edits
 from compile_explorer.ui.model.outline import Outline
 
 _SAME_BACKEND = ("auto", "inductor")
@@ -36,10 +36,10 @@ def _with_rules(
     levels = _wanted(outline, plan, select_nodes(outline.tree, selector), named)
     commonest = max(levels[0], key=lambda settings: len(levels[0][settings]))
     del levels[0][commonest]
-    plan = editing.with_rule(outline, plan, Rule(selector, commonest))
+    plan = plan_edits.with_rule(outline, plan, Rule(selector, commonest))
     for level in levels.values():
         for settings, nodes in level.items():
-            plan = editing.with_rule(outline, plan, Rule(editing.describe(outline, nodes), settings))
+            plan = plan_edits.with_rule(outline, plan, Rule(plan_edits.describe(outline, nodes), settings))
     return plan
 
 
@@ -84,4 +84,4 @@ def _wanted(
 def _changed(settings: Settings, named: Mapping[str, Any]) -> Settings:
     backend = Settings.of(backend=named.get("backend", settings.backend)).backend
     stays = backend == settings.backend or (backend in _SAME_BACKEND and settings.backend in _SAME_BACKEND)
-    return Settings.of(**settings.changed() | ({} if stays else editing.BACKENDS_OWN) | dict(named))
+    return Settings.of(**settings.changed() | ({} if stays else plan_edits.BACKENDS_OWN) | dict(named))

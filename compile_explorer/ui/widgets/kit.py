@@ -7,7 +7,7 @@ import ipywidgets
 
 from compile_explorer.reports.theme import LIGHT
 from compile_explorer.runtime.backends import backends
-from compile_explorer.ui.control.controls import Controls
+from compile_explorer.ui.editing.controls import Controls
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.link import Host, Link, front_end
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from IPython.display import display
 
-from compile_explorer.ui.control.store import Store
+from compile_explorer.ui.editing.store import Store
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import still
 from compile_explorer.ui.plots.text_tree import text_tree

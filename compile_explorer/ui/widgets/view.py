@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from compile_explorer.ui.control.controls import Controls
-from compile_explorer.ui.control.store import Urgency
+from compile_explorer.ui.editing.controls import Controls
+from compile_explorer.ui.editing.store import Urgency
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.frame import Frame
 from compile_explorer.ui.widgets.kit import Kit, Panel, set_class, set_visible

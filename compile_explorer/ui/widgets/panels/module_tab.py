@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from compile_explorer.reports.markup import note, tag
 from compile_explorer.results import wording
-from compile_explorer.ui.model import advice, blamed, editing, marks
+from compile_explorer.ui.model import advice, blamed, marks, plan_edits
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import State
@@ -39,7 +39,7 @@ class DetailPanel:
 
 def _title(outline: Outline, index: int) -> str:
     row = outline.rows[index]
-    selector = editing.describe(outline, set(row.nodes))
+    selector = plan_edits.describe(outline, set(row.nodes))
     facts = [row.label, f"{row.parameters:,} parameters", *(text for _, text in outline.tags(index))]
     name = selector if isinstance(selector, str) else _some(list(selector))
     return tag("span", name, "ce-title") + tag("span", " · ".join(facts), "ce-soft")
@@ -55,7 +55,7 @@ def _detail(outline: Outline, state: State, index: int) -> str:
             tag("p", f"Profile: {wording.milliseconds(sum(cost.ms for cost in costs))} of an eager step.")
         )
     parts += [diagnosis_rows(rows) for rows in blamed.findings_at(state, row.nodes)]
-    regions = editing.regions_at(state.regions, row.nodes, outline)
+    regions = plan_edits.regions_at(state.regions, row.nodes, outline)
     if not regions:
         return "".join([*parts, tag("p", "It is not compiled. Flip its switch, or change a setting.")])
     if regions[0].node not in row.nodes and row.nodes[0] in regions[0].node.walk():

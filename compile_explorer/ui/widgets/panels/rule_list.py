@@ -4,7 +4,7 @@ from typing import Any
 
 import traitlets
 
-from compile_explorer.ui.model import editing
+from compile_explorer.ui.model import plan_edits
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit
@@ -25,7 +25,7 @@ class RuleList:
     def draw(self, state: State) -> None:
         if not self.kit.changed("rules", state.plan):
             return
-        idle = editing.idle_rules(self.kit.outline, state.plan)
+        idle = plan_edits.idle_rules(self.kit.outline, state.plan)
         self.link.rules = [
             {
                 "selector": selector,

@@ -10,7 +10,7 @@ from compile_explorer.errors import PlanError
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import BackendInfo
-from compile_explorer.ui.model import editing, marks, switching
+from compile_explorer.ui.model import marks, plan_edits, switching
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
 from compile_explorer.ui.widgets.link import Link
@@ -49,12 +49,12 @@ class SettingsForm:
             return
         outline = self.kit.outline
         nodes = outline.rows[state.inspected].nodes
-        if regions := editing.regions_at(state.regions, nodes, outline):
+        if regions := plan_edits.regions_at(state.regions, nodes, outline):
             held = [region.settings for region in regions]
         else:
             by_rule = switching.settings_by_rule(outline, state.plan)
             held = [by_rule.get(node, Settings()) for node in nodes]
-        shared = editing.shared_settings(held)
+        shared = plan_edits.shared_settings(held)
         info = self.kit.backends.get(held[0].backend_name) if "backend" in shared else None
         notes = [
             "A change applies at once." if regions else "A change switches it on.",

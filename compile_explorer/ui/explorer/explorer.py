@@ -11,8 +11,8 @@ from compile_explorer.results.result import Result
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
-from compile_explorer.ui.control.controls import Controls
-from compile_explorer.ui.control.store import Urgency
+from compile_explorer.ui.editing.controls import Controls
+from compile_explorer.ui.editing.store import Urgency
 from compile_explorer.ui.plots.text_tree import text_tree
 from compile_explorer.ui.widgets.picture import display_still
 from compile_explorer.ui.widgets.view import View

@@ -1,13 +1,13 @@
 """All that a widget, or a method of `Explorer`, can read and do."""
 
 from compile_explorer.plans.plan import Plan
-from compile_explorer.ui.control.editor import Editor
-from compile_explorer.ui.control.exporter import Exporter
-from compile_explorer.ui.control.history import History
-from compile_explorer.ui.control.importer import Importer
-from compile_explorer.ui.control.job_control import JobControl
-from compile_explorer.ui.control.navigator import Navigator
-from compile_explorer.ui.control.store import Store
+from compile_explorer.ui.editing.editor import Editor
+from compile_explorer.ui.editing.exporter import Exporter
+from compile_explorer.ui.editing.history import History
+from compile_explorer.ui.editing.importer import Importer
+from compile_explorer.ui.editing.job_control import JobControl
+from compile_explorer.ui.editing.navigator import Navigator
+from compile_explorer.ui.editing.store import Store
 from compile_explorer.workloads.workload import Workload
 
 

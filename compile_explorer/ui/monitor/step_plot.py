@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from compile_explorer.monitoring.digest import Digest
 from compile_explorer.reports.theme import Theme
-from compile_explorer.ui.monitoring.words import marks
+from compile_explorer.ui.monitor.words import marks
 from compile_explorer.ui.plots import figures
 
 _LOOKS = {"train": (figures.BLUE, "."), "generate": ("#9061e8", "+"), "eval": ("#14a38b", "x")}

@@ -12,8 +12,8 @@ from compile_explorer.recipes import loading
 from compile_explorer.recipes.detection import is_own_file, system_of
 from compile_explorer.recipes.yaml_text import MAX_BYTES
 from compile_explorer.results import wording
-from compile_explorer.ui.control.editor import Editor
-from compile_explorer.ui.control.store import Store, action
+from compile_explorer.ui.editing.editor import Editor
+from compile_explorer.ui.editing.store import Store, action
 
 _STARTS_AS_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(//|/\*|\{\s*["/])')
 

@@ -9,10 +9,10 @@ from compile_explorer.monitoring.recorder import Recorder
 from compile_explorer.reports.markup import note, table, tag
 from compile_explorer.results import wording
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.monitoring import words
-from compile_explorer.ui.monitoring.following import Following
-from compile_explorer.ui.monitoring.step_plot import draw_steps
-from compile_explorer.ui.monitoring.trial import Trial
+from compile_explorer.ui.monitor import words
+from compile_explorer.ui.monitor.following import Following
+from compile_explorer.ui.monitor.step_plot import draw_steps
+from compile_explorer.ui.monitor.trial import Trial
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.plots.live_plot import LivePlot
 from compile_explorer.ui.widgets.kit import Kit, set_visible

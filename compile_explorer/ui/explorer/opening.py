@@ -10,7 +10,7 @@ from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.workload import Workload
 
 if TYPE_CHECKING:
-    from compile_explorer.ui.explorer import Explorer
+    from compile_explorer.ui.explorer.explorer import Explorer
 
 
 def explore(
@@ -36,6 +36,6 @@ def explore(
         model = Workload(demo_workload().model if model is None else model, inputs, **workload)
     elif inputs is not None or workload:
         raise WorkloadError("A Workload has its inputs and settings already. Give them to ce.Workload.")
-    from compile_explorer.ui.explorer import Explorer
+    from compile_explorer.ui.explorer.explorer import Explorer
 
     return Explorer(model, plan, in_process)

@@ -9,12 +9,12 @@ from compile_explorer.monitoring.timeline import Step
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.pipelines import Model
-from compile_explorer.ui.monitoring import words
-from compile_explorer.ui.monitoring.following import Following
+from compile_explorer.ui.monitor import words
+from compile_explorer.ui.monitor.following import Following
 from compile_explorer.workloads.workload import Workload
 
 if TYPE_CHECKING:
-    from compile_explorer.ui.monitoring.monitor_view import MonitorView
+    from compile_explorer.ui.monitor.monitor_view import MonitorView
 
 
 class Monitor:
@@ -93,7 +93,7 @@ class Monitor:
             self._shown().display()
 
     def _shown(self) -> "MonitorView":
-        from compile_explorer.ui.monitoring.monitor_view import MonitorView
+        from compile_explorer.ui.monitor.monitor_view import MonitorView
 
         self._view = self._view or MonitorView(self._following)
         return self._view

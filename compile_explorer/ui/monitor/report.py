@@ -15,8 +15,8 @@ from compile_explorer.reports.markup import tag
 from compile_explorer.reports.theme import LIGHT, png
 from compile_explorer.results import wording
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.ui.monitoring import words
-from compile_explorer.ui.monitoring.step_plot import draw_steps
+from compile_explorer.ui.monitor import words
+from compile_explorer.ui.monitor.step_plot import draw_steps
 
 _MOST_REWRITES = 5
 

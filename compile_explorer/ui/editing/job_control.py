@@ -22,8 +22,8 @@ from compile_explorer.sessions.session import Session
 from compile_explorer.sessions.spare_worker import end_spare
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials.tune import start_tune
-from compile_explorer.ui.control.editor import Editor
-from compile_explorer.ui.control.store import Store, action
+from compile_explorer.ui.editing.editor import Editor
+from compile_explorer.ui.editing.store import Store, action
 from compile_explorer.ui.model.activity import Activity, Kind
 from compile_explorer.worker.jobs.blame_job import BlameJob
 from compile_explorer.worker.jobs.check_job import CheckJob

@@ -6,7 +6,7 @@ from compile_explorer.errors import ExplorerError, SelectorError, did_you_mean
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui.control.store import Store, action
+from compile_explorer.ui.editing.store import Store, action
 from compile_explorer.ui.model.state import TABS, Selection
 
 

@@ -1,7 +1,7 @@
 """A real trial of the recent calls, in an explorer below the monitor."""
 
-from compile_explorer.ui.explorer import Explorer
-from compile_explorer.ui.monitoring.following import Following
+from compile_explorer.ui.explorer.explorer import Explorer
+from compile_explorer.ui.monitor.following import Following
 from compile_explorer.ui.widgets.view import View
 
 

@@ -9,13 +9,13 @@ from IPython.core.getipython import get_ipython
 from compile_explorer.monitoring.digest import digest
 from compile_explorer.monitoring.guard import log
 from compile_explorer.reports.theme import LIGHT
-from compile_explorer.ui.control.store import Urgency
+from compile_explorer.ui.editing.store import Urgency
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.monitoring.following import Following
-from compile_explorer.ui.monitoring.inbox import Inbox
-from compile_explorer.ui.monitoring.panels import MonitorExport, MonitorToolbar, StepsPanel
-from compile_explorer.ui.monitoring.step_plot import draw_steps
-from compile_explorer.ui.monitoring.trial import Trial
+from compile_explorer.ui.monitor.following import Following
+from compile_explorer.ui.monitor.inbox import Inbox
+from compile_explorer.ui.monitor.panels import MonitorExport, MonitorToolbar, StepsPanel
+from compile_explorer.ui.monitor.step_plot import draw_steps
+from compile_explorer.ui.monitor.trial import Trial
 from compile_explorer.ui.widgets.view import TABS, View
 
 _INBOX_S = 0.05

@@ -11,9 +11,9 @@ from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime.backends import check_settings
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui.control.navigator import target
-from compile_explorer.ui.control.store import Store, action
-from compile_explorer.ui.model import editing, exclusions, marks, switching
+from compile_explorer.ui.editing.navigator import target
+from compile_explorer.ui.editing.store import Store, action
+from compile_explorer.ui.model import exclusions, marks, plan_edits, switching
 from compile_explorer.ui.model.state import Offer
 
 
@@ -47,13 +47,13 @@ class Editor:
         outline, plan = self.store.outline, self.store.state.plan
         nodes = target(self.store, selector)[1]
         around = {region.node for region in self._regions_around(nodes)} - nodes
-        off = Rule(editing.describe(outline, around), None)
+        off = Rule(plan_edits.describe(outline, around), None)
         self.edit(switching.switched_on(outline, with_rules(plan, (*plan.rules, off)), selector, {}))
 
     @action
     def eager(self, selector: Selector | None = None) -> None:
         selector = target(self.store, selector)[0]
-        plan = editing.with_rule(self.store.outline, self.store.state.plan, Rule(selector, None))
+        plan = plan_edits.with_rule(self.store.outline, self.store.state.plan, Rule(selector, None))
         if self._changes_something(plan):
             self.edit(plan)
         else:
@@ -63,7 +63,7 @@ class Editor:
     @action
     def toggle(self, row: int) -> None:
         outline, state = self.store.outline, self.store.state
-        selector = editing.describe(outline, set(outline.rows[row].nodes))
+        selector = plan_edits.describe(outline, set(outline.rows[row].nodes))
         if state.switches[row].position in ("off", "mixed"):
             plan = switching.switched_on(outline, state.plan, selector, {})
             # A module whose parts have different settings never gets past "mixed", and then goes off.
@@ -78,12 +78,12 @@ class Editor:
         outline, state = self.store.outline, self.store.state
         nodes = set(outline.rows[row].nodes)
         if state.switches[row].position == "mixed":
-            nodes = {region.node for region in editing.regions_at(state.regions, nodes, outline)}
-        self.edit(switching.switched_on(outline, state.plan, editing.describe(outline, nodes), settings))
+            nodes = {region.node for region in plan_edits.regions_at(state.regions, nodes, outline)}
+        self.edit(switching.switched_on(outline, state.plan, plan_edits.describe(outline, nodes), settings))
 
     @action
     def preset(self, name: str) -> None:
-        self.edit(editing.preset_plan(self.store.outline, name, self.store.state.regions.values()))
+        self.edit(plan_edits.preset_plan(self.store.outline, name, self.store.state.regions.values()))
 
     @action
     def remove_rule(self, index: int) -> None:

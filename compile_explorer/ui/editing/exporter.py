@@ -11,7 +11,7 @@ from compile_explorer.files import FilePath
 from compile_explorer.results import wording
 from compile_explorer.results.comparison import Comparison
 from compile_explorer.trials.nsys import nsys_command
-from compile_explorer.ui.control.store import Store, action
+from compile_explorer.ui.editing.store import Store, action
 from compile_explorer.ui.model.state import Offer
 from compile_explorer.ui.plots import summary
 

@@ -13,8 +13,8 @@ from compile_explorer.monitoring.recorder import Recorder
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
 from compile_explorer.structure.pipelines import Model
-from compile_explorer.ui.control.controls import Controls
-from compile_explorer.ui.control.editor import Editor
+from compile_explorer.ui.editing.controls import Controls
+from compile_explorer.ui.editing.editor import Editor
 from compile_explorer.ui.model import marks
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.state import State
@@ -81,7 +81,7 @@ class Following:
         return self.recorder.recent.workload(self.recorder.backwards.has_seen_one)
 
     def save_report(self, path: FilePath, *, overwrite: bool) -> None:
-        from compile_explorer.ui.monitoring.report import save_report
+        from compile_explorer.ui.monitor.report import save_report
 
         title, own = f"A monitor of {self.recorder.name}", {self._ranks: self._ranks.publish()}
         save_report(path, title, own, self.functions(), overwrite=overwrite)

@@ -2,8 +2,8 @@
 
 from compile_explorer.errors import TrialError
 from compile_explorer.results import wording
-from compile_explorer.ui.control.editor import Editor
-from compile_explorer.ui.control.store import Store, action
+from compile_explorer.ui.editing.editor import Editor
+from compile_explorer.ui.editing.store import Store, action
 from compile_explorer.ui.model.activity import Activity
 
 

@@ -1,0 +1,1 @@
+"""`ce.explore`: a plan of its own, and trials of it in a worker."""
