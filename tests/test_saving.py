@@ -15,7 +15,7 @@ import compile_explorer as ce
 from compile_explorer.cli.main import app
 from compile_explorer.errors import FileError
 from tests.diagnoses.blocks import Plain, check, stack, workload
-from tests.ui.widgets import send
+from tests.ui.widgets import answer, click, send
 
 RECORDED = Path(__file__).parent / "release" / "e963c1d"
 KINDS = ("plan.json", "result.json", "comparison.json", "check.json", "comparison.csv", "comparison.html")
@@ -116,10 +116,10 @@ def test_a_profile_refuses_its_traces_path_before_it_runs(tmp_path):
 def test_the_monitors_button_overwrites_once_the_user_agrees(tmp_path):
     (file := tmp_path / "index.html").write_text("mine")
     with ce.monitor(stack(Plain)) as monitor:
-        (view := monitor._shown().view).kit.controls.navigator.show("export")
-        send(view.panels["export"].link, label="Report", path=str(file))
+        click(monitor, "Export")
+        send(monitor._shown().panels["export"].link, label="Report", path=str(file))
         assert file.read_text() == "mine"
-        monitor._following.controls.store.answer(True)
+        answer(monitor, "Overwrite")
     assert "What the program did" in file.read_text()
 
 

@@ -64,7 +64,7 @@ def digest(recorder: Recorder, latest: int | None = None) -> Digest:
     steps = recorder.ended_steps(latest)
     ordinary = [step for step in steps if step.is_ordinary]
     timeline, shown = recorder.timeline, _sample(ordinary)
-    changes = tuple(recorder.changes)
+    changes = tuple(recorder.keeper.changes)
     is_linked = any(each.plan.is_linked for each in changes[-1:])
     return Digest(
         name=recorder.name,

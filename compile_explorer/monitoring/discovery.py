@@ -121,7 +121,7 @@ class Discovery:
         ):
             model = pipeline
         misfit, recorder = self._why_unfit(model), Recorder(model, is_for_run=True)
-        recorder.wanted = None if misfit else self.plan
+        recorder.keeper.requested = None if misfit else self.plan
         self.found.append(Found(Ranks(recorder), recorder.problems, misfit, frozenset(recorder.tree.nodes)))
         return recorder
 

@@ -1,14 +1,16 @@
-"""The plan on a watched model: reading it, changing it, and putting back what was there."""
+"""The one owner of a watched model's plan: it reads it, changes it, and puts back what was there."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import nn
 
 from compile_explorer.monitoring.guard import never_raising
-from compile_explorer.monitoring.own_compiles import FIRST_CALL, OnCompile
+from compile_explorer.monitoring.own_compiles import FIRST_CALL
+from compile_explorer.monitoring.timeline import Timeline
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime import in_force
 from compile_explorer.runtime.apply import Applied, apply, keep_fallbacks, plans_set_aside
@@ -16,24 +18,49 @@ from compile_explorer.runtime.attaching.user_compiles import without_compiled_me
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.tree import ModuleTree
 
+_KEPT_CHANGES = 200
+
+
+@dataclass(frozen=True)
+class Change:
+    step: int
+    """The first under this plan."""
+    number: int
+    plan: Plan
+
 
 class PlanKeeper:
     def __init__(
         self,
         model: nn.Module,
         tree: ModuleTree,
-        on_compile: OnCompile,
+        timeline: Timeline,
         on_compiling: Callable[[str | None], None],
     ) -> None:
         self._model, self._tree = model, tree
-        self._on_compile, self._on_compiling = on_compile, on_compiling
-        self.plan = self._users_plan = Plan()
+        self._timeline, self._on_compiling = timeline, on_compiling
+        self.changes = deque([Change(0, 1, Plan())], _KEPT_CHANGES)
+        self.requested: Plan | None = None
+        """A plan that waits for the start of a step."""
+        self.waited_steps = 0
+        self._users_plan = Plan()
         self._followed: list[Applied] = []
         self._watchers = ExitStack()
         self._users_set_aside: ExitStack | None = None
         self._users: list[Applied] = []
         self._own: Applied | None = None
         self._revision = -1
+
+    @property
+    def plan(self) -> Plan:
+        """The one that runs."""
+        return self.changes[-1].plan
+
+    @property
+    def chosen(self) -> Plan:
+        """The one that the user sees and edits: the requested plan, or else the one that runs."""
+        requested = self.requested
+        return self.plan if requested is None else requested
 
     @property
     def is_outdated(self) -> bool:
@@ -49,8 +76,12 @@ class PlanKeeper:
                     earlier.undo()
             self._give_back()
         if self._users_set_aside is None:
-            self.plan = self._users_plan = Plan.from_model(self._model)
+            self._users_plan = Plan.from_model(self._model)
+            self._record(self._users_plan)
         self._follow()
+
+    def request(self, plan: Plan) -> None:
+        self.requested, self.waited_steps = plan, 0
 
     def switch(self, plan: Plan) -> None:
         """If that fails, the plan before stays on."""
@@ -69,7 +100,7 @@ class PlanKeeper:
             if earlier and earlier is not self._own:
                 earlier.undo()
                 keep_fallbacks(earlier, self._own)
-        self.plan = plan
+        self._record(plan)
         self._follow()
 
     def statuses(self) -> dict[str, RegionStatus]:
@@ -83,6 +114,18 @@ class PlanKeeper:
     def close(self) -> None:
         self._watchers.close()
         self._give_back()
+
+    def _record(self, plan: Plan) -> None:
+        """Number the plan that is now on the model. One under which no step ran gives up its number."""
+        changes, last, step = self.changes, self.changes[-1], self._timeline.count
+        if plan == last.plan:
+            return
+        if last.step < step:
+            changes.append(Change(step, last.number + 1, plan))
+        elif len(changes) > 1 and changes[-2].plan == plan:
+            changes.pop()
+        else:
+            changes[-1] = replace(last, plan=plan)
 
     def _set_aside(self) -> None:
         self._users, self._users_set_aside = in_force.reaching(self._model), ExitStack()
@@ -114,7 +157,7 @@ class PlanKeeper:
             if (seconds := status.compile_s - before.compile_s) > 0:
                 causes = dict.fromkeys(each.cause for each in status.recompiles[len(before.recompiles) :])
                 outcome = ", and it fell back" if status.state == "fell_back" else ""
-                self._on_compile(path, f"{'; '.join(causes) or FIRST_CALL}{outcome}", seconds)
+                self._timeline.add_compile(path, f"{'; '.join(causes) or FIRST_CALL}{outcome}", seconds)
         self._on_compiling(path if compiling else None)
 
     def _path(self, applied: Applied, path: str) -> str | None:

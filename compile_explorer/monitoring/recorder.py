@@ -2,10 +2,8 @@
 
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -31,21 +29,12 @@ from compile_explorer.torch_private.enclosing import never_compile
 
 LONGEST_WAIT_STEPS = 64
 """How long a change of plan waits for a backward that may never come."""
-_KEPT_CHANGES = 200
 _WRAPPED = (
     "The model is called through a torch.compile wrapper that the monitor was not given, so the tree does not "
     "show that compile, and a plan cannot replace it. Monitor what torch.compile returned, or leave it out."
 )
 
 _open: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
-
-
-@dataclass(frozen=True)
-class Change:
-    step: int
-    """The first under this plan."""
-    number: int
-    plan: Plan
 
 
 class _Thread(threading.local):
@@ -68,9 +57,6 @@ class Recorder:
                 other.close()
         self.timeline, self.backwards = Timeline(CardClock(self.model)), Backwards()
         self.recent = None if is_for_run else RecentCalls()
-        self.changes: deque[Change] = deque(maxlen=_KEPT_CHANGES)
-        self.wanted: Plan | None = None
-        self.waited_steps = 0
         self.compiling: tuple[str, float] | None = None
         self.problems: list[str] = []
         self.between_steps: list[Callable[[], None]] = []
@@ -81,21 +67,16 @@ class Recorder:
         self.is_stepping = self.is_closed = False
         self._final_statuses: dict[str, RegionStatus] = {}
         self._thread, self._lock = _Thread(), threading.RLock()
-        self._keeper = PlanKeeper(self.model, self.tree, self.timeline.add_compile, self._set_compiling)
+        self.keeper = PlanKeeper(self.model, self.tree, self.timeline, self._set_compiling)
         self.methods = WatchedMethods(self.model, self.tree, self, self.timeline.add_compile)
         with ExitStack() as cleanup:
             cleanup.enter_context(own_compiles.watching(self.timeline.add_compile))
-            cleanup.callback(self._keeper.close)
+            cleanup.callback(self.keeper.close)
             cleanup.callback(self.methods.close)
             self._read_plan()
             self._cleanup = cleanup.pop_all()
         _open.add(self)
         in_force.step_followers.add(self)
-
-    @property
-    def plan(self) -> Plan:
-        """The one that runs."""
-        return self.changes[-1].plan
 
     @property
     def is_in_call(self) -> bool:
@@ -113,13 +94,13 @@ class Recorder:
     def statuses(self) -> dict[str, RegionStatus]:
         if self.is_closed:
             return self._final_statuses
-        found = self.methods.statuses() | self._keeper.statuses()
+        found = self.methods.statuses() | self.keeper.statuses()
         return {path: found[path] for path in self.tree.nodes if path in found}
 
     def refresh(self) -> None:
         """Catch up with what the user has applied, undone or compiled since the last step."""
         with self._lock:
-            may_differ = not self.is_stepping or self._keeper.is_outdated or self.methods.is_outdated
+            may_differ = not self.is_stepping or self.keeper.is_outdated or self.methods.is_outdated
             if may_differ and not (self.is_closed or self._thread.is_in_call):
                 self._read_plan()
 
@@ -138,7 +119,7 @@ class Recorder:
                 try:
                     self._final_statuses = self.statuses()
                 finally:
-                    self.is_closed, self.wanted = True, None
+                    self.is_closed = True
                     self._cleanup.close()
                     _open.discard(self)
                     in_force.step_followers.discard(self)
@@ -217,41 +198,31 @@ class Recorder:
     def _start(self, kind: Kind) -> Step:
         self.is_stepping = True
         self.timeline.end(perf_counter())
-        if self._keeper.is_outdated or self.methods.is_outdated:
+        if self.keeper.is_outdated or self.methods.is_outdated:
             self._read_plan()
         self._tell(self.between_steps)
-        if self.wanted is not None:
-            self._switch_if_free(self.wanted)
-        return self.timeline.start(kind, self.changes[-1].number, {}, perf_counter())
+        if self.keeper.requested is not None:
+            self._switch_if_free(self.keeper.requested)
+        return self.timeline.start(kind, self.keeper.changes[-1].number, {}, perf_counter())
 
     def _switch_if_free(self, plan: Plan) -> None:
-        if plan != self.plan and self.backwards.is_one_due() and self.waited_steps < LONGEST_WAIT_STEPS:
-            self.waited_steps += 1
+        keeper = self.keeper
+        if plan != keeper.plan and self.backwards.is_one_due() and keeper.waited_steps < LONGEST_WAIT_STEPS:
+            keeper.waited_steps += 1
             return
-        self.wanted, self.waited_steps = None, 0
-        if plan != self.plan:
-            try:
+        try:
+            if plan != keeper.plan:
                 with self.methods.renewed():
-                    self._keeper.switch(plan)
-            except Exception as error:  # noqa: BLE001 - it is reported
-                self._report(error, "The monitor could not change the plan, so the one before stays.")
-            self._note_plan()
+                    keeper.switch(plan)
+        except Exception as error:  # noqa: BLE001 - it is reported
+            self._report(error, "The monitor could not change the plan, so the one before stays.")
+        finally:
+            if keeper.requested is plan:  # Another thread may have asked for the next one meanwhile.
+                keeper.requested = None
 
     def _read_plan(self) -> None:
         with self.methods.renewed():
-            self._keeper.read()
-        self._note_plan()
-
-    def _note_plan(self) -> None:
-        plan, last = self._keeper.plan, self.changes[-1] if self.changes else None
-        if last and last.plan == plan:
-            return
-        if last and last.step == self.timeline.count:  # No step has run under it.
-            self.changes.pop()
-            if self.changes and self.changes[-1].plan == plan:
-                return
-        number = self.changes[-1].number + 1 if self.changes else 1
-        self.changes.append(Change(self.timeline.count, number, plan))
+            self.keeper.read()
 
     def _set_compiling(self, path: str | None) -> None:
         self.compiling = None if path is None else (path, perf_counter())

@@ -1,1 +1,1 @@
-"""The explorer: its state, widgets and figures."""
+"""The explorer and the monitor: their state, widgets and figures."""

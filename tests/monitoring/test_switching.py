@@ -8,6 +8,7 @@ import compile_explorer as ce
 from compile_explorer.errors import SelectorError
 from compile_explorer.monitoring import plan_keeper
 from compile_explorer.monitoring.recorder import LONGEST_WAIT_STEPS
+from compile_explorer.ui.editing import editor
 from tests.models import CountingBackend
 from tests.monitoring.loops import EAGER_BACKEND, states, traces, train
 from tests.toys import rows, stack
@@ -131,6 +132,30 @@ def test_a_fault_in_applying_leaves_the_plan_before_and_training_goes_on(monkeyp
         train(model)
         assert (monitor.plan, plans(monitor)) == (EAGER_BACKEND, [1] * 4)
         assert [status.calls for status in monitor.status().values()] == [4] * 3
+
+
+def test_a_plan_that_is_chosen_during_a_switch_is_not_lost(monkeypatch):
+    model, later = stack(), ce.Plan.full(backend="eager")
+
+    def apply_and_click(model, plan):
+        editor.set_plan(monitor._store, later)
+        return ce.apply(model, plan)
+
+    with ce.monitor(model) as monitor:
+        monkeypatch.setattr(plan_keeper, "apply", apply_and_click)
+        monitor.plan = EAGER_BACKEND
+        train(model, [4, 4])
+        assert (ce.applied_to(model).plan, plans(monitor)) == (later, [1, 2])
+        monitor.undo()
+        assert monitor.plan == EAGER_BACKEND
+
+
+def test_a_plan_that_no_step_has_run_can_be_read_after_closing():
+    with ce.monitor(stack()) as monitor:
+        monitor.plan = EAGER_BACKEND
+        assert "Waiting for a step" in repr(monitor)
+    assert monitor.plan == EAGER_BACKEND
+    assert "Waiting for a step" not in repr(monitor)
 
 
 class Policy(torch.nn.Module):

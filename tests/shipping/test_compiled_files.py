@@ -249,7 +249,7 @@ def test_the_export_tab_saves_the_last_trial_of_a_worker(session, tmp_path):
     ex = ce.explore(model, inputs, plan=PLAN)
     with pytest.raises(TrialError, match="Press Run"):
         ex.save_compiled(tmp_path / "model.compiled")
-    ex._controls.jobs.session = session
+    ex._store.session = session
     try:
         ex.run(**QUICK)
         ex.wait()
@@ -257,7 +257,7 @@ def test_the_export_tab_saves_the_last_trial_of_a_worker(session, tmp_path):
         send(ex._shown().panels["export"].link, label="Compiled", path=str(tmp_path / "model.compiled"))
         assert "It holds code that runs" in text(ex)
     finally:
-        ex._controls.jobs.session = None
+        ex._store.session = None
         ex.close()
     with without_caches_or_a_compiler(), torch.no_grad():
         with ce.apply(model, PLAN, compiled=tmp_path / "model.compiled") as applied:

@@ -34,8 +34,8 @@ def test_a_name_that_cannot_fit_is_not_loaded_by_merely_showing_it(explore, tmp_
         tmp_path
     )
     ex = explore(str(tmp_path), plan=ce.Plan.regional(backend="eager"))
-    ex._controls.jobs.warm_up()
-    assert ex._controls.jobs.session is None
+    ex._store.warm_up()
+    assert ex._store.session is None
     click(ex, "Check")
     assert ex.wait().ok
 

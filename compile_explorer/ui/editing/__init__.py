@@ -1,1 +1,1 @@
-"""The only code that changes an explorer's state. It holds no widget."""
+"""What the explorer and the monitor share behind their widgets: the store, and the actions on its plan and tree."""

@@ -1,166 +1,156 @@
-"""Changing the plan, with undo and redo."""
+"""Changing the plan, with undo and redo. Every change ends in `adopt`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from compile_explorer.errors import ExplorerError
 from compile_explorer.plans.plan import Plan, Rule, with_rules
-from compile_explorer.plans.regions import Region, resolve
+from compile_explorer.plans.regions import resolve
 from compile_explorer.runtime.backends import check_settings
 from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.editing.navigator import target
 from compile_explorer.ui.editing.store import Store, action
-from compile_explorer.ui.model import exclusions, marks, plan_edits, switching
+from compile_explorer.ui.model import exclusions, plan_edits
 from compile_explorer.ui.model.state import Offer
+from compile_explorer.ui.model.switching import switched_on
 
 
-class Editor:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.before_change: Callable[[Plan], None] = lambda plan: None
-        """Called with a checked plan, before it takes effect."""
+@action
+def toggle(store: Store, row: int) -> None:
+    outline, state = store.outline, store.state
+    selector = plan_edits.describe(outline, set(outline.rows[row].nodes))
+    is_on = state.switches[row].position not in ("off", "mixed")
+    # A module whose parts have different settings never gets past "mixed", and then goes off.
+    if is_on or not _edit_if_it_matters(store, switched_on(outline, state.plan, selector, {})):
+        _switch_off(store, selector)
 
-    @action
-    def set_plan(self, plan: Plan) -> None:
-        self.edit(plan)
 
-    @action
-    def compile(self, /, selector: Selector | None = None, **settings: Any) -> None:
-        selector, nodes = target(self.store, selector)
-        plan = switching.switched_on(self.store.outline, self.store.state.plan, selector, settings)
-        if self._changes_something(plan):
-            self.edit(plan)
-        elif not settings and any(region.node not in nodes for region in self._regions_around(nodes)):
+@action
+def configure(store: Store, row: int, /, **settings: Any) -> None:
+    """Change a row's settings. One that is off is switched on; one that is partly on gets no more on."""
+    outline, state = store.outline, store.state
+    nodes = set(outline.rows[row].nodes)
+    if state.switches[row].position == "mixed":
+        nodes = {region.node for region in plan_edits.regions_at(state.regions, nodes, outline)}
+    edit(store, switched_on(outline, state.plan, plan_edits.describe(outline, nodes), settings))
+
+
+@action
+def compile(store: Store, /, selector: Selector | None = None, **settings: Any) -> None:
+    """Switch modules on; by default the selector's matches. Settings that are left out stay as they are."""
+    selector, nodes = target(store, selector)
+    if not _edit_if_it_matters(store, switched_on(store.outline, store.state.plan, selector, settings)):
+        if not settings and _regions_around(store, nodes):
             text = "Nothing changed: the matches are compiled already, as parts of larger regions."
-            offer = Offer(text, "Compile only the matches", partial(self.compile_alone, selector))
-            self.store.update(offer=offer)
+            store.update(
+                offer=Offer(text, "Compile only the matches", partial(_compile_alone, store, selector))
+            )
         else:
-            self._say("Nothing changed: the matches are compiled already, with these settings.")
-        self._mention_idle_exclusion(selector)
+            store.say("Nothing changed: the matches are compiled already, with these settings.")
+    _mention_idle_exclusion(store, selector)
 
-    @action
-    def compile_alone(self, selector: str | tuple[str, ...]) -> None:
-        """Switch off the regions around these modules, which become regions with the same settings."""
-        outline, plan = self.store.outline, self.store.state.plan
-        nodes = target(self.store, selector)[1]
-        around = {region.node for region in self._regions_around(nodes)} - nodes
-        off = Rule(plan_edits.describe(outline, around), None)
-        self.edit(switching.switched_on(outline, with_rules(plan, (*plan.rules, off)), selector, {}))
 
-    @action
-    def eager(self, selector: Selector | None = None) -> None:
-        selector = target(self.store, selector)[0]
-        plan = plan_edits.with_rule(self.store.outline, self.store.state.plan, Rule(selector, None))
-        if self._changes_something(plan):
-            self.edit(plan)
-        else:
-            self._say("Nothing changed: none of the matches is compiled.")
-        self._mention_idle_exclusion(selector)
+@action
+def eager(store: Store, selector: Selector | None = None) -> None:
+    """Switch modules off; by default the selector's matches."""
+    selector = target(store, selector)[0]
+    _switch_off(store, selector)
+    _mention_idle_exclusion(store, selector)
 
-    @action
-    def toggle(self, row: int) -> None:
-        outline, state = self.store.outline, self.store.state
-        selector = plan_edits.describe(outline, set(outline.rows[row].nodes))
-        if state.switches[row].position in ("off", "mixed"):
-            plan = switching.switched_on(outline, state.plan, selector, {})
-            # A module whose parts have different settings never gets past "mixed", and then goes off.
-            if self._changes_something(plan):
-                self.edit(plan)
-                return
-        self.eager(selector)
 
-    @action
-    def configure(self, row: int, /, **settings: Any) -> None:
-        """Change a row's settings. One that is off is switched on; one that is partly on gets no more on."""
-        outline, state = self.store.outline, self.store.state
-        nodes = set(outline.rows[row].nodes)
-        if state.switches[row].position == "mixed":
-            nodes = {region.node for region in plan_edits.regions_at(state.regions, nodes, outline)}
-        self.edit(switching.switched_on(outline, state.plan, plan_edits.describe(outline, nodes), settings))
+@action
+def preset(store: Store, name: str) -> None:
+    """Start again from "eager", "regional", "regional+rest", "linked" or "full"."""
+    edit(store, plan_edits.preset_plan(store.outline, name, store.state.regions.values()))
 
-    @action
-    def preset(self, name: str) -> None:
-        self.edit(plan_edits.preset_plan(self.store.outline, name, self.store.state.regions.values()))
 
-    @action
-    def remove_rule(self, index: int) -> None:
-        """The settings for functions count as the rule after the last."""
-        plan = self.store.state.plan
-        if index == len(plan.rules):
-            self.edit(replace(plan, function_settings=None))
-        else:
-            self.edit(with_rules(plan, plan.rules[:index] + plan.rules[index + 1 :]))
+@action
+def set_plan(store: Store, plan: Plan) -> None:
+    edit(store, plan)
 
-    @action
-    def move_rule(self, index: int, to: int) -> None:
-        rules = list(self.store.state.plan.rules)
-        rules.insert(to, rules.pop(index))
-        self.edit(with_rules(self.store.state.plan, tuple(rules)))
 
-    @action
-    def undo(self) -> None:
-        state = self.store.state
-        if past := state.undoable:
-            self.adopt(past[-1], undoable=past[:-1], redoable=(*state.redoable, state.plan))
+@action
+def remove_rule(store: Store, index: int) -> None:
+    """The settings for functions count as the rule after the last."""
+    plan = store.state.plan
+    if index == len(plan.rules):
+        edit(store, replace(plan, function_settings=None))
+    else:
+        edit(store, with_rules(plan, plan.rules[:index] + plan.rules[index + 1 :]))
 
-    @action
-    def redo(self) -> None:
-        state = self.store.state
-        if future := state.redoable:
-            self.adopt(future[-1], undoable=(*state.undoable, state.plan), redoable=future[:-1])
 
-    def start_from_model(self) -> None:
-        """What is compiled in the model already. An explorer still opens where that cannot be a plan."""
-        try:
-            if (plan := Plan.from_model(self.store.workload.model)) != Plan():
-                self.adopt(plan)
-                self._say(
-                    "The plan starts as what is compiled in your model. Changing it here leaves the model as it is."
-                )
-        except ExplorerError as error:
-            self._say(f"The plan starts as eager, not as what is compiled in your model. {error}")
+@action
+def move_rule(store: Store, index: int, to: int) -> None:
+    rules = list(store.state.plan.rules)
+    rules.insert(to, rules.pop(index))
+    edit(store, with_rules(store.state.plan, tuple(rules)))
 
-    def edit(self, plan: Plan) -> None:
-        """Adopt `plan` as a change that Undo takes back. The same plan again is no change, and keeps Redo."""
-        state = self.store.state
-        if plan == state.plan:
-            self.store.forgive()
-        else:
-            self.adopt(plan, undoable=(*state.undoable, state.plan), redoable=())
-            if (
-                state.plan.is_linked
-                and not plan.is_linked
-                and len(plan.rules) > 1
-                and plan.rules[0] == state.plan.rules[0]
-            ):
-                self._say("The plan is no longer linked: one graph has one setting for the whole model.")
 
-    def adopt(self, plan: Plan, **history: tuple[Plan, ...]) -> None:
-        """A plan that does not fit the model is refused, and the old one stays."""
-        regions = resolve(self.store.outline.tree, plan)
-        for settings in {*(rule.settings for rule in plan.rules), plan.function_settings}:
-            if settings is not None:
-                check_settings(settings, self.store.device)
-        self.before_change(plan)
-        switches = marks.switches(self.store.outline, regions)
-        self.store.update(plan=plan, regions=regions, switches=switches, **history)
+@action
+def undo(store: Store) -> None:
+    state = store.state
+    if past := state.undoable:
+        adopt(store, past[-1], undoable=past[:-1], redoable=(*state.redoable, state.plan))
 
-    def _changes_something(self, plan: Plan) -> bool:
-        return resolve(self.store.outline.tree, plan) != self.store.state.regions
 
-    def _regions_around(self, nodes: set[Node]) -> list[Region]:
-        regions = self.store.state.regions.values()
-        return [region for region in regions if not nodes.isdisjoint(region.node.walk())]
+@action
+def redo(store: Store) -> None:
+    state = store.state
+    if future := state.redoable:
+        adopt(store, future[-1], undoable=(*state.undoable, state.plan), redoable=future[:-1])
 
-    def _mention_idle_exclusion(self, selector: str | tuple[str, ...]) -> None:
-        # The selector box explains its own text.
-        if isinstance(selector, str) and selector != self.store.state.selection.text.strip():
-            text, instead = exclusions.hint(self.store.outline, selector)
-            if text:
-                self._say(f"{text} Write {instead!r}." if instead else text)
 
-    def _say(self, text: str) -> None:
-        self.store.update(notices=(*self.store.state.notices, text))
+def edit(store: Store, plan: Plan) -> None:
+    """Adopt `plan` as a change that Undo takes back. The same plan again is no change, and keeps Redo."""
+    old = store.state.plan
+    if plan == old:
+        store.drop_user_error()
+        return
+    adopt(store, plan, undoable=(*store.state.undoable, old), redoable=())
+    if old.is_linked and not plan.is_linked and len(plan.rules) > 1 and plan.rules[0] == old.rules[0]:
+        store.say("The plan is no longer linked: one graph has one setting for the whole model.")
+
+
+def adopt(store: Store, plan: Plan, **history: tuple[Plan, ...]) -> None:
+    """Hand `plan` to its owner. One that does not fit the model is refused, and the old one stays."""
+    resolve(store.outline.tree, plan)
+    for settings in {*(rule.settings for rule in plan.rules), plan.function_settings}:
+        if settings is not None:
+            check_settings(settings, store.device)
+    store.put_plan(plan, **history)
+    store.drop_user_error()
+
+
+def _edit_if_it_matters(store: Store, plan: Plan) -> bool:
+    """Whether `plan` has other regions than the present one, and so was adopted."""
+    if matters := resolve(store.outline.tree, plan) != store.state.regions:
+        edit(store, plan)
+    return matters
+
+
+def _switch_off(store: Store, selector: str | tuple[str, ...]) -> None:
+    plan = plan_edits.with_rule(store.outline, store.state.plan, Rule(selector, None))
+    if not _edit_if_it_matters(store, plan):
+        store.say("Nothing changed: none of the matches is compiled.")
+
+
+@action
+def _compile_alone(store: Store, selector: str | tuple[str, ...]) -> None:
+    """Switch off the regions around these modules, which become regions with the same settings."""
+    outline, plan = store.outline, store.state.plan
+    off = Rule(plan_edits.describe(outline, _regions_around(store, target(store, selector)[1])), None)
+    edit(store, switched_on(outline, with_rules(plan, (*plan.rules, off)), selector, {}))
+
+
+def _regions_around(store: Store, nodes: set[Node]) -> set[Node]:
+    regions = store.state.regions.values()
+    return {region.node for region in regions if not nodes.isdisjoint(region.node.walk())} - nodes
+
+
+def _mention_idle_exclusion(store: Store, selector: str | tuple[str, ...]) -> None:
+    # The selector box explains its own text.
+    if isinstance(selector, str) and selector != store.state.selection.text.strip():
+        text, instead = exclusions.hint(store.outline, selector)
+        if text:
+            store.say(f"{text} Write {instead!r}." if instead else text)

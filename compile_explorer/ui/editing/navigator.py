@@ -1,6 +1,6 @@
 """Moving about the tree: the selector box, folding, searching and tabs. The plan stays as it is."""
 
-from typing import Literal
+from typing import Any
 
 from compile_explorer.errors import ExplorerError, SelectorError, did_you_mean
 from compile_explorer.structure.selector_syntax import Selector
@@ -10,72 +10,69 @@ from compile_explorer.ui.editing.store import Store, action
 from compile_explorer.ui.model.state import TABS, Selection
 
 
-class Navigator:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+@action
+def type_selector(store: Store, text: str, typed: bool = False) -> Selection:
+    """Half-typed text is no failure: its error stays in the box. An empty box selects nothing."""
+    outline = store.outline
+    try:
+        nodes = select_nodes(outline.tree, text) if text.strip() else set()
+        selection = Selection(text, frozenset(nodes), typed=typed)
+    except SelectorError as error:
+        selection = Selection(text, error=str(error), typed=typed)
+    # Several matches stay folded, and their row counts them.
+    above = outline.above(outline.row_of[node] for node in selection.nodes if len(selection.nodes) == 1)
+    store.update(selection=selection, expanded=store.state.expanded | above)
+    return selection
 
-    @action
-    def type_selector(self, text: str, typed: bool = False) -> Selection:
-        """Half-typed text is no failure: its error stays in the box. An empty box selects nothing."""
-        try:
-            nodes = select_nodes(self.store.outline.tree, text) if text.strip() else set()
-            selection = Selection(text, frozenset(nodes), typed=typed)
-        except SelectorError as error:
-            selection = Selection(text, error=str(error), typed=typed)
-        outline = self.store.outline
-        # Several matches stay folded, and their row counts them.
-        above = outline.above(outline.row_of[node] for node in selection.nodes if len(selection.nodes) == 1)
-        self.store.update(selection=selection, expanded=self.store.state.expanded | above)
-        return selection
 
-    def set_selector(self, text: str) -> None:
-        if not isinstance(text, str):
-            raise SelectorError(f"The selector box takes text, such as '**.mlp', not {text!r:.80}.")
-        if error := self.type_selector(text).error:
-            raise SelectorError(error)
+def set_selector(store: Store, text: str) -> None:
+    if not isinstance(text, str):
+        raise SelectorError(f"The selector box takes text, such as '**.mlp', not {text!r:.80}.")
+    if error := type_selector(store, text).error:
+        raise SelectorError(error)
 
-    @action
-    def inspect(self, selector: Selector) -> None:
-        row = self.store.outline.row_for(target(self.store, selector)[1])
-        if row is None:
-            raise SelectorError(f"{selector!r} matches several modules. Name one, or one whole repeat group.")
-        self.store.update(
-            inspected=row, tab="module", expanded=self.store.state.expanded | self.store.outline.above([row])
-        )
 
-    @action
-    def expand(self, selector: Selector) -> None:
-        rows = {self.store.outline.row_of[node] for node in target(self.store, selector)[1]}
-        self.store.update(
-            expanded=self.store.state.expanded
-            | self.store.outline.above(rows)
-            | (rows & self.store.outline.parents)
-        )
+@action
+def inspect(store: Store, selector: Selector) -> None:
+    """Open the detail pane and the settings of one module, or of one repeat group."""
+    row = store.outline.row_for(target(store, selector)[1])
+    if row is None:
+        raise SelectorError(f"{selector!r} matches several modules. Name one, or one whole repeat group.")
+    store.update(inspected=row, tab="module", expanded=store.state.expanded | store.outline.above([row]))
 
-    @action
-    def collapse(self, selector: Selector) -> None:
-        rows = {self.store.outline.row_of[node] for node in target(self.store, selector)[1]}
-        self.store.update(expanded=self.store.state.expanded - rows)
 
-    @action
-    def search(self, text: str) -> None:
-        self.store.update(search=str(text))
+@action
+def expand(store: Store, selector: Selector = "**") -> None:
+    """Unfold these modules' rows, and those above them."""
+    rows = {store.outline.row_of[node] for node in target(store, selector)[1]}
+    store.update(expanded=store.state.expanded | store.outline.above(rows) | (rows & store.outline.parents))
 
-    @action
-    def show(self, tab: str) -> None:
-        if tab not in TABS:
-            raise ExplorerError(f"There is no tab {tab!r}. {did_you_mean(str(tab), TABS)}")
-        self.store.update(tab=tab)
 
-    def inspect_row(self, row: int) -> None:
-        self.store.update(inspected=row, tab="module")
-        self.store.redraw()
+@action
+def collapse(store: Store, selector: Selector = "**") -> None:
+    rows = {store.outline.row_of[node] for node in target(store, selector)[1]}
+    store.update(expanded=store.state.expanded - rows)
 
-    def follow_page(self, name: Literal["search", "expanded"], value: str | frozenset[int]) -> None:
-        """The page folds and searches by itself, so that both work while the kernel is busy, and then tells us."""
-        if value != getattr(self.store.state, name):
-            self.store.update(**{name: value})
-            self.store.redraw()
+
+@action
+def search(store: Store, text: str) -> None:
+    """Show only the rows whose name, path or class holds `text`; "" shows all."""
+    store.update(search=str(text))
+
+
+@action
+def show(store: Store, tab: str) -> None:
+    """Open the tab "results", "module", "shapes", "history", "export" or "import"."""
+    if tab not in TABS:
+        raise ExplorerError(f"There is no tab {tab!r}. {did_you_mean(str(tab), TABS)}")
+    store.update(tab=tab)
+
+
+def follow_page(store: Store, **changes: Any) -> None:
+    """Note what the user looks at in the tree. Unlike an action, it leaves the messages on screen."""
+    if any(value != getattr(store.state, name) for name, value in changes.items()):
+        store.update(**changes)
+        store.redraw()
 
 
 def target(store: Store, selector: Selector | None) -> tuple[str | tuple[str, ...], set[Node]]:

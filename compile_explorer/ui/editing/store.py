@@ -1,35 +1,31 @@
-"""The one place that holds an explorer's state, and tells whoever draws it."""
+"""The state that is shown, and `action`, which marks the functions that change it."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
-from compile_explorer.errors import ExplorerError, ModelError
-from compile_explorer.runtime.backends import default_device
+import torch
+
+from compile_explorer.errors import ExplorerError
+from compile_explorer.plans.plan import Plan
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.ui.model import marks
 from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import State
-from compile_explorer.workloads.subject import device_of
-from compile_explorer.workloads.workload import Workload
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Urgency = Literal["if due", "now", "everything"]
 """`everything` includes what is otherwise put off to save time: the plots and the still picture."""
 
 
-class Store:
-    def __init__(self, workload: Workload) -> None:
-        self.workload = workload
-        self.outline = Outline(ModuleTree(workload.skeleton))
-        try:
-            self.device, self.why_not_runnable = device_of(workload), ""
-        except ModelError as error:  # A model without weights can still be planned for.
-            self.device, self.why_not_runnable = default_device(), str(error)
-        self.state = State(switches=marks.switches(self.outline, {}), expanded=self.outline.first_expanded())
+class Store(ABC):
+    """The explorer and the monitor have a subclass each, which says where their plan is kept."""
+
+    def __init__(self, name: str, tree: ModuleTree, device: torch.device) -> None:
+        self.name, self.outline, self.device = name, Outline(tree), device
+        self._state = State(switches=marks.switches(self.outline, {}), expanded=self.outline.first_expanded())
         # Clicks, cells and the session each arrive on a thread of their own.
         self.lock = threading.RLock()
         self.on_redraw: Callable[[Urgency], None] = lambda urgency: None
@@ -38,12 +34,23 @@ class Store:
         self.unraised: Exception | None = None
         """An error that had no caller to reach. The next `wait()` raises it."""
 
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @abstractmethod
+    def put_plan(self, plan: Plan, **history: tuple[Plan, ...]) -> None:
+        """Make a checked plan the `state.plan`, with `history` as its `undoable` and `redoable`."""
+
     def update(self, **changes: Any) -> None:
         with self.lock:
-            self.state = replace(self.state, **changes)
+            self._state = replace(self._state, **changes)
+
+    def say(self, *texts: str) -> None:
+        self.update(notices=(*self._state.notices, *texts))
 
     def redraw(self, urgency: Urgency = "now") -> None:
-        """Call it only from a cell or a message handler: Colab drops what other threads send."""
+        """Call it only from a cell or a message handler: Colab is reported to drop what other threads send."""
         self.on_redraw(urgency)
 
     def fail(self, error: Exception) -> None:
@@ -54,35 +61,32 @@ class Store:
 
     def answer(self, yes: bool) -> None:
         """Take or decline the offer on screen."""
-        offer = self.state.offer
+        offer = self._state.offer
         self.update(offer=None)
         if offer and yes:
             offer.act()
         self.redraw()
 
-    def forgive(self) -> None:
-        """The user has moved on from a mistake. A fault in our own code is still raised."""
+    def drop_user_error(self) -> None:
+        """The user has moved on from a mistake, so `wait()` need not raise it. It still raises a fault of ours."""
         if isinstance(self.unraised, ExplorerError):
             self.unraised = None
 
 
-class HasStore(Protocol):
-    store: Store
+S = TypeVar("S", bound=Store)
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-Owner = TypeVar("Owner", bound=HasStore)
+def action(function: Callable[Concatenate[S, P], T]) -> Callable[Concatenate[S, P], T]:
+    """One thing that a user does, by a click or a method. Its outcome is drawn; its error is shown and raised."""
 
-
-def action(method: Callable[Concatenate[Owner, P], T]) -> Callable[Concatenate[Owner, P], T]:
-    """One thing that a user does. Its outcome is drawn, and its error is both shown and raised."""
-
-    @wraps(method)
-    def act(part: Owner, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        store = part.store
+    @wraps(function)
+    def act(store: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             with store.lock:
                 store.update(error=None, notices=(), offer=None)
-                return method(part, *args, **kwargs)
+                return function(store, *args, **kwargs)
         except ExplorerError as error:
             store.update(error=error)
             raise

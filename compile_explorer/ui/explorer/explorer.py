@@ -1,33 +1,76 @@
 """A model's tree, a plan to edit, and trials of it. Widgets are made when it is first shown."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Concatenate, Self
 
 from IPython.core.getipython import get_ipython
 
-from compile_explorer.errors import TrialError
-from compile_explorer.files import FilePath
+from compile_explorer.errors import ExplorerError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.result import Result
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.structure.selector_syntax import Selector
-from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
-from compile_explorer.ui.editing.controls import Controls
-from compile_explorer.ui.editing.store import Urgency
+from compile_explorer.ui.editing import editor, exporter, importer, navigator
+from compile_explorer.ui.editing.store import P, T
+from compile_explorer.ui.explorer import history, jobs, trial_files
+from compile_explorer.ui.explorer.explorer_store import ExplorerStore
+from compile_explorer.ui.explorer.explorer_view import ExplorerView
 from compile_explorer.ui.plots.text_tree import text_tree
 from compile_explorer.ui.widgets.picture import display_still
-from compile_explorer.ui.widgets.view import View
-from compile_explorer.worker.jobs.measure_job import SAMPLING_S
 from compile_explorer.workloads.workload import Workload
+
+
+def _method(action: Callable[Concatenate[ExplorerStore, P], T]) -> Callable[Concatenate["Explorer", P], T]:
+    """The function that a click calls, as a method with the same parameters and docstring."""
+
+    @wraps(action)
+    def method(self: "Explorer", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return action(self._store, *args, **kwargs)
+
+    return method
 
 
 class Explorer:
     """Whatever a click does, a method does. Jobs run in the background; `wait()` blocks until they end."""
 
+    compile = _method(editor.compile)
+    eager = _method(editor.eager)
+    preset = _method(editor.preset)
+    undo = _method(editor.undo)
+    redo = _method(editor.redo)
+    load_plan = _method(importer.load_plan)
+    load_recipe = _method(importer.load_recipe)
+
+    inspect = _method(navigator.inspect)
+    expand = _method(navigator.expand)
+    collapse = _method(navigator.collapse)
+    search = _method(navigator.search)
+    show = _method(navigator.show)
+
+    run = _method(jobs.run)
+    check = _method(jobs.check)
+    blame = _method(jobs.blame)
+    live = _method(jobs.live)
+    profile = _method(jobs.profile)
+    tune = _method(jobs.tune)
+    cancel = _method(jobs.cancel)
+    wait = _method(jobs.wait)
+    restore = _method(history.restore)
+    compare = _method(history.compare)
+
+    save_plan = _method(exporter.save_plan)
+    save_report = _method(trial_files.save_report)
+    save_compiled = _method(trial_files.save_compiled)
+    save_trace = _method(trial_files.save_trace)
+    nsys_command = _method(trial_files.nsys_command)
+
     def __init__(self, workload: Workload, plan: Plan | None, in_process: bool) -> None:
-        self._controls = Controls(workload, plan, in_process)
-        self._store = self._controls.store
-        self._store.on_redraw = self._draw
-        self._view: View | None = None
+        self._store = ExplorerStore(workload, in_process)
+        self._view: ExplorerView | None = None
+        if plan is not None:
+            editor.adopt(self._store, plan)
+        elif not isinstance(workload.model, str):
+            _start_from_model(self._store)
 
     @property
     def workload(self) -> Workload:
@@ -44,7 +87,7 @@ class Explorer:
 
     @plan.setter
     def plan(self, plan: Plan) -> None:
-        self._controls.editor.set_plan(plan)
+        editor.set_plan(self._store, plan)
 
     @property
     def selector(self) -> str:
@@ -53,7 +96,7 @@ class Explorer:
 
     @selector.setter
     def selector(self, text: str) -> None:
-        self._controls.navigator.set_selector(text)
+        navigator.set_selector(self._store, text)
 
     @property
     def matches(self) -> list[str]:
@@ -73,8 +116,7 @@ class Explorer:
     @property
     def widget(self) -> Any:
         """The explorer as an ipywidgets widget, to place in a layout of your own."""
-        if self._controls.jobs.closed:
-            raise TrialError("This explorer is closed. Open another with ce.explore.")
+        self._store.require_open()
         return self._shown().widget
 
     def status(self) -> dict[str, RegionStatus]:
@@ -82,120 +124,9 @@ class Explorer:
         activity = self._store.state.activity
         return {path: activity.status(path) for path in activity.regions} if activity else {}
 
-    def compile(self, /, selector: Selector | None = None, **settings: Any) -> None:
-        """Switch modules on; by default the selector's matches. Settings that are left out stay as they are."""
-        self._controls.editor.compile(selector, **settings)
-
-    def eager(self, selector: Selector | None = None) -> None:
-        """Switch modules off; by default the selector's matches."""
-        self._controls.editor.eager(selector)
-
-    def preset(self, name: str) -> None:
-        """Start again from "eager", "regional", "regional+rest", "linked" or "full"."""
-        self._controls.editor.preset(name)
-
-    def undo(self) -> None:
-        self._controls.editor.undo()
-
-    def redo(self) -> None:
-        self._controls.editor.redo()
-
-    def load_plan(self, path: FilePath) -> None:
-        self._controls.importer.load_plan(path)
-
-    def load_recipe(self, config: Any, system: str | None = None) -> None:
-        """Start from another system's configuration, as `ce.recipes.load` reads it.
-
-        Left out, `system` is detected. A configuration without a compile section is refused.
-        """
-        self._controls.importer.load_recipe(config, system)
-
-    def inspect(self, selector: Selector) -> None:
-        """Open the detail pane and the settings of one module, or of one repeat group."""
-        self._controls.navigator.inspect(selector)
-
-    def expand(self, selector: Selector = "**") -> None:
-        """Unfold these modules' rows, and those above them."""
-        self._controls.navigator.expand(selector)
-
-    def collapse(self, selector: Selector = "**") -> None:
-        self._controls.navigator.collapse(selector)
-
-    def search(self, text: str) -> None:
-        """Show only the rows whose name, path or class holds `text`; "" shows all."""
-        self._controls.navigator.search(text)
-
-    def show(self, tab: str) -> None:
-        """Open the tab "results", "module", "shapes", "history", "export" or "import"."""
-        self._controls.navigator.show(tab)
-
-    def run(
-        self, *, sampling_s: float = SAMPLING_S, warm_compile: bool = True, rtol: float | None = None
-    ) -> None:
-        """Start measuring the plan against eager. The keywords are those of `ce.measure`."""
-        self._controls.jobs.run(sampling_s=sampling_s, warm_compile=warm_compile, rtol=rtol)
-
-    def check(self, baseline: FilePath | None = None) -> None:
-        """Start `ce.check` on the plan. It also works for a model that cannot run here."""
-        self._controls.jobs.check(baseline)
-
-    def blame(self, rtol: float | None = None) -> None:
-        """Start `ce.blame` on the plan. The tree then shows each region's own error."""
-        self._controls.jobs.blame(rtol)
-
-    def live(self) -> None:
-        """Step on until `cancel()`, and follow each change of the plan."""
-        self._controls.jobs.live()
-
-    def profile(self) -> None:
-        """Start timing each module, eager and under the plan. The tree then shows heat bars."""
-        self._controls.jobs.profile()
-
-    def tune(self, /, steps: int = TUNE_STEPS, budget_s: float = TUNE_BUDGET_S, **keywords: Any) -> None:
-        """Start `ce.tune`. Its trials join `results`, and its best plan, if confirmed, becomes `plan`."""
-        self._controls.jobs.tune(steps, budget_s, **keywords)
-
-    def cancel(self) -> None:
-        """Stop the job, even in the middle of a compile."""
-        self._controls.jobs.cancel()
-
-    def wait(self, timeout: float | None = None) -> Any:
-        """Block until the job ends, and give its result; None if it was cancelled.
-
-        In live mode it blocks until the present plan has been timed. It raises the error of a job or a click.
-        """
-        return self._controls.jobs.wait(timeout)
-
-    def restore(self, index: int) -> None:
-        """Go back to the plan of `results[index]`, and show what it measured."""
-        self._controls.history.restore(index)
-
-    def compare(self, *indices: int) -> None:
-        """Pick the `results` for the break-even plot and the report; with none, all of them."""
-        self._controls.history.compare(*indices)
-
-    def save_plan(self, path: FilePath, *, overwrite: bool = False) -> None:
-        self._controls.exporter.save_plan(path, overwrite=overwrite)
-
-    def save_report(self, path: FilePath, *, overwrite: bool = False) -> None:
-        """Write the compared trials as a page (.html), a table (.csv) or data (.json)."""
-        self._controls.exporter.save_report(path, overwrite=overwrite)
-
-    def save_compiled(self, path: FilePath, *, overwrite: bool = False) -> None:
-        """Write what the last `run` compiled, for `ce.apply(..., compiled=path)`."""
-        self._controls.exporter.save_compiled(path, overwrite=overwrite)
-
-    def save_trace(self, path: FilePath, *, overwrite: bool = False) -> None:
-        """Write the last profile's trace, which opens in Perfetto."""
-        self._controls.exporter.save_trace(path, overwrite=overwrite)
-
-    def nsys_command(self, folder: FilePath = "nsys-run", *, overwrite: bool = False) -> str:
-        """Write the workload and plan into `folder`, and give the line that runs them under Nsight Systems."""
-        return self._controls.exporter.nsys_command(folder, overwrite=overwrite)
-
     def close(self) -> None:
         """End the worker and its threads, and remove the widgets. The plan and results stay readable."""
-        self._controls.jobs.close()
+        self._store.close()
         view, self._view = self._view, None
         if view:
             view.close()
@@ -212,18 +143,25 @@ class Explorer:
     def _ipython_display_(self) -> None:
         if getattr(get_ipython(), "kernel", None) is None:
             print(self)
-        elif self._controls.jobs.closed:
+        elif self._store.is_closed:
             display_still(self._store)
         else:
             self._shown().display()
             # The worker warms up while the user looks around. Any sooner, it would slow the opening.
-            self._controls.jobs.warm_up()
+            self._store.warm_up()
 
-    def _shown(self) -> View:
-        self._view = self._view or View(self._controls)
+    def _shown(self) -> ExplorerView:
+        self._view = self._view or ExplorerView(self._store)
         return self._view
 
-    def _draw(self, urgency: Urgency) -> None:
-        if view := self._view:
-            self._controls.jobs.linger_for_sample()
-            view.draw(urgency)
+
+def _start_from_model(store: ExplorerStore) -> None:
+    """Adopt what is compiled in the model already. An explorer still opens where that cannot be a plan."""
+    try:
+        if (plan := Plan.from_model(store.workload.model)) != Plan():
+            editor.adopt(store, plan)
+            store.say(
+                "The plan starts as what is compiled in your model. Changing it here leaves the model as it is."
+            )
+    except ExplorerError as error:
+        store.say(f"The plan starts as eager, not as what is compiled in your model. {error}")

@@ -1,1 +1,1 @@
-"""What an explorer knows, as frozen data and pure functions."""
+"""What an explorer or a monitor shows, as frozen data and pure functions."""

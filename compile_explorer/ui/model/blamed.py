@@ -12,7 +12,7 @@ _MOST_EXPLAINED = 4
 
 def error_cells(outline: Outline, state: State) -> dict[int, tuple[int, str]]:
     """Whether the row is wrong, as 1 or 0, and its error. A row above regions has the worst of theirs."""
-    if state.blame is None or state.activity is None or state.activity.diagnosis is not state.blame:
+    if state.blame is None:
         return {}
     worst: dict[int, tuple[bool, float]] = {}
     for path, error in state.blame.errors.items():
@@ -24,7 +24,7 @@ def error_cells(outline: Outline, state: State) -> dict[int, tuple[int, str]]:
 
 def findings_at(state: State, nodes: Iterable[Node]) -> list[list[tuple[str, str]]]:
     """For each of these that is a culprit, or a culprit's smallest wrong part."""
-    if state.blame is None or state.activity is None or state.activity.diagnosis is not state.blame:
+    if state.blame is None:
         return []
     paths = {node.path for node in nodes}
     faults = [(path, fault) for path, fault in state.blame.faults.items() if paths & {path, fault.submodule}]

@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from compile_explorer.plans.regions import Region
+from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.model.outline import Outline
@@ -52,6 +53,12 @@ def other_settings(settings: Settings) -> list[str]:
 
 def _choice(settings: Settings) -> _Choice:
     return backend_name(settings), ", ".join(other_settings(settings))
+
+
+def plan_fields(outline: Outline, plan: Plan) -> dict[str, Any]:
+    """The fields of a `State` that follow from its plan."""
+    regions = resolve(outline.tree, plan)
+    return {"plan": plan, "regions": regions, "switches": switches(outline, regions)}
 
 
 def switches(outline: Outline, regions: Mapping[str, Region]) -> list[Switch]:

@@ -1,4 +1,7 @@
-"""Everything that an explorer shows, as frozen data. No widget is needed to hold or change it."""
+"""Everything that an explorer or a monitor shows.
+
+It holds no widget, so both also work in a terminal and in tests. It is frozen, so no drawing sees half a change.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -55,16 +58,19 @@ class State:
     results: tuple[Result, ...] = ()
     unticked: frozenset[int] = frozenset()
     """The results that are left out of the break-even plot and the report."""
+    rtol: float | None = None
+    """That of the last trial."""
     job_steps: int | None = None
     """The length of the job that was last tuned for."""
     profile: Profile | None = None
     check: Check | None = None
-    blame: Blame | None = None
-    """The last of each."""
+    """The last profile, and the last check."""
     compiled: tuple[Plan, Compiled] | None = None
     """The last trial's plan and code, if Inductor built some and its outputs were not wrong."""
     nsys: tuple[Plan | None, str] = (None, "")
     """The last nsys line, and the plan that it runs."""
+    why_not_runnable: str = ""
+    """Set for an explorer's model that can only be checked."""
 
     error: Exception | None = None
     notices: tuple[str, ...] = ()
@@ -74,6 +80,12 @@ class State:
     @property
     def busy(self) -> bool:
         return self.activity is not None and self.activity.running
+
+    @property
+    def blame(self) -> Blame | None:
+        """What the last job found, if it was a blame."""
+        found = self.activity and self.activity.diagnosis
+        return found if isinstance(found, Blame) else None
 
     @property
     def is_live(self) -> bool:

@@ -1,7 +1,8 @@
 """Handling a widget's clicks while a cell runs, when the kernel would only queue them.
 
 Between two steps, this takes the messages that wait for the kernel. Those for our widgets are handled at once, and
-all others go to the kernel's queue as usual, in their order.
+all others go to the kernel's queue as usual, in their order. JupyterLab's subshells would not do: they are off by
+default, and would draw beside the step that is being timed.
 """
 
 import threading

@@ -1,4 +1,4 @@
-"""`ce.monitor`: the explorer on the user's own loop. Widgets are made when it is first shown."""
+"""`ce.monitor`: the tree and a plan to edit, on the user's own loop. Widgets are made when it is first shown."""
 
 from typing import TYPE_CHECKING, Any, Self
 
@@ -9,8 +9,9 @@ from compile_explorer.monitoring.timeline import Step
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.pipelines import Model
+from compile_explorer.ui.editing import editor
 from compile_explorer.ui.monitor import words
-from compile_explorer.ui.monitor.following import Following
+from compile_explorer.ui.monitor.monitor_store import MonitorStore
 from compile_explorer.workloads.workload import Workload
 
 if TYPE_CHECKING:
@@ -21,8 +22,8 @@ class Monitor:
     """Records a model's steps until `close()`. As a context manager, it closes itself."""
 
     def __init__(self, model: Model) -> None:
-        self._following = Following(model)
-        self._recorder = self._following.recorder
+        self._store = MonitorStore(model)
+        self._recorder = self._store.recorder
         self._view: MonitorView | None = None
 
     @property
@@ -33,23 +34,27 @@ class Monitor:
     @property
     def plan(self) -> Plan:
         """Setting it takes effect at the start of the next step. One that does not fit is refused at once."""
-        return self._following.catch_up().plan
+        self._recorder.refresh()
+        return self._recorder.keeper.chosen
 
     @plan.setter
     def plan(self, plan: Plan) -> None:
-        self._following.editor().set_plan(plan)
+        self._recorder.refresh()
+        editor.set_plan(self._store, plan)
 
     @property
     def widget(self) -> Any:
         """The monitor as an ipywidgets widget, to place in a layout of your own."""
-        self._following.require_open()
+        self._store.require_open()
         return self._shown().widget
 
     def undo(self) -> None:
-        self._following.editor().undo()
+        self._recorder.refresh()
+        editor.undo(self._store)
 
     def redo(self) -> None:
-        self._following.editor().redo()
+        self._recorder.refresh()
+        editor.redo(self._store)
 
     def status(self) -> dict[str, RegionStatus]:
         """What each region of the running plan has done, and each module that you compiled yourself."""
@@ -58,12 +63,12 @@ class Monitor:
 
     def workload(self) -> Workload:
         """The recent calls, for `ce.measure` or `ce.explore`."""
-        return self._following.workload()
+        return self._store.workload()
 
     def save_report(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a page with the plot, the compiles and the regions. Of several ranks, it shows the slowest."""
         self._recorder.refresh()
-        self._following.save_report(path, overwrite=overwrite)
+        self._store.save_report(path, overwrite=overwrite)
 
     def close(self) -> None:
         """Leave the model as it was, with the plan that you had applied. The records stay readable."""
@@ -77,11 +82,11 @@ class Monitor:
 
     def __repr__(self) -> str:
         found = digest(self._recorder)
-        statuses = [*found.regions, *self._following.functions()]
+        statuses = [*found.regions, *self._store.functions()]
         lines = [*words.region_lines(statuses), *self._recorder.problems]
         lines += [words.NO_STEPS] * (not found.step_count)
-        if self._recorder.wanted not in (None, self._recorder.plan):
-            lines.append(f"Waiting for a step: {self._recorder.wanted!r}")
+        if (keeper := self._recorder.keeper).chosen != keeper.plan and not self._recorder.is_closed:
+            lines.append(f"Waiting for a step: {keeper.chosen!r}")
         return "\n".join([f"Monitor of {found.name}: {words.headline(found)}", *lines])
 
     def _ipython_display_(self) -> None:
@@ -95,7 +100,7 @@ class Monitor:
     def _shown(self) -> "MonitorView":
         from compile_explorer.ui.monitor.monitor_view import MonitorView
 
-        self._view = self._view or MonitorView(self._following)
+        self._view = self._view or MonitorView(self._store)
         return self._view
 
 

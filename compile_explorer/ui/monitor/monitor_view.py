@@ -11,12 +11,15 @@ from compile_explorer.monitoring.guard import log
 from compile_explorer.reports.theme import LIGHT
 from compile_explorer.ui.editing.store import Urgency
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.monitor.following import Following
 from compile_explorer.ui.monitor.inbox import Inbox
-from compile_explorer.ui.monitor.panels import MonitorExport, MonitorToolbar, StepsPanel
+from compile_explorer.ui.monitor.monitor_store import MonitorStore
 from compile_explorer.ui.monitor.step_plot import draw_steps
-from compile_explorer.ui.monitor.trial import Trial
-from compile_explorer.ui.widgets.view import TABS, View
+from compile_explorer.ui.monitor.steps_tab import StepsPanel
+from compile_explorer.ui.monitor.trial_toolbar import TrialToolbar
+from compile_explorer.ui.widgets.kit import Kit, Tab
+from compile_explorer.ui.widgets.panels.file_tabs import ExportPanel, File, ImportPanel
+from compile_explorer.ui.widgets.panels.module_tab import DetailPanel
+from compile_explorer.ui.widgets.view import View
 
 _INBOX_S = 0.05
 _LEAST_REST_S, _LONGEST_REST_S, _REST_PER_DRAWING = 0.5, 5.0, 100
@@ -24,85 +27,75 @@ _QUIET_S = 3.0
 _NO_INBOX = "This kernel holds clicks back until the running cell ends. ipykernel 6 and 7 do not."
 
 
-class MonitorView:
-    def __init__(self, following: Following) -> None:
-        self._following, recorder = following, following.recorder
-        self._next_inbox = self._next_drawing = self._last_step = 0.0
+class MonitorView(View):
+    def __init__(self, store: MonitorStore) -> None:
+        self._store, recorder, kit = store, store.recorder, Kit(store)
+        self._next_inbox = self._rest_until = self._last_step = 0.0
         self._inbox: Inbox | None = None
         self._is_in_background = False
-        following.read()
-        following.controls.store.own_plot = lambda axes: draw_steps(axes, digest(recorder), LIGHT)
-        self.trial = Trial(following)
-        self.view = view = View(
-            following.controls,
-            toolbar=partial(MonitorToolbar, following=following, trial=self.trial),
-            tabs={
-                "results": (
-                    "Steps",
-                    "Your loop's steps and compiles",
-                    partial(StepsPanel, following=following),
-                ),
-                "module": TABS["module"],
-                "export": ("Export", "The plan, and the report", partial(MonitorExport, following=following)),
-                "import": TABS["import"],
-            },
-            pause_s=self._pause_s,
-        )
-        self.widget = view.widget
-        self.trial.show_in(view)
-        following.controls.store.on_redraw = self._draw
-        following.on_cell_end = self._end_cell
+        self._trial = TrialToolbar(kit, store)
+        report = File("run.html", "steps, compiles and regions", MonitorStore.save_report)
+        tabs: dict[str, Tab] = {
+            "results": StepsPanel(kit, store),
+            "module": DetailPanel(kit),
+            "export": ExportPanel(kit, {"Report": report}),
+            "import": ImportPanel(kit),
+        }
+        super().__init__(kit, self._trial, tabs)
+        self.widget.children += (self._trial.explorer_box,)
+        store.own_plot = lambda axes: draw_steps(axes, digest(recorder), LIGHT)
+        store.on_cell_end = self._end_cell
         if kernel := getattr(get_ipython(), "kernel", None):
             try:
-                self._inbox = Inbox(kernel, view.kit.owns)
+                self._inbox = Inbox(kernel, kit.owns)
             except AttributeError:
-                following.controls.store.update(notices=(_NO_INBOX,))
+                store.say(_NO_INBOX)
         recorder.between_steps += [self._handle_clicks, self._draw_if_due]
         recorder.on_compiling.append(self._draw_compiling)
-        recorder.after_closing.append(partial(self._draw, "everything"))
+        recorder.after_closing.append(partial(self.draw, "everything"))
 
     def display(self) -> None:
-        self._draw("everything")
-        self.view.display()
+        self.draw("everything")
+        super().display()
+
+    def draw(self, urgency: Urgency) -> None:
+        self._store.read_recorder()
+        super().draw(urgency)
+
+    def pause_s(self, state: State) -> float:
+        """The page polls only for the end of a loop on another thread, which we would not notice."""
+        is_recent = time.monotonic() < self._last_step + 2 * _QUIET_S
+        return _QUIET_S if is_recent and self._is_in_background else 0
 
     def _handle_clicks(self) -> None:
         self._last_step = now = time.monotonic()
         self._is_in_background = threading.current_thread() is not threading.main_thread()
         if self._inbox and now >= self._next_inbox:
             self._next_inbox = now + _INBOX_S
-            self.trial.must_wait = True
+            self._trial.must_wait = True
             try:
                 self._inbox.handle_waiting()
             finally:
-                self.trial.must_wait = False
+                self._trial.must_wait = False
 
     def _draw_if_due(self) -> None:
-        if self._last_step >= self._next_drawing:
+        if self._last_step >= self._rest_until:
             started = time.thread_time()
-            self._draw("now")
+            self.draw("now")
             rest_s = _REST_PER_DRAWING * (time.thread_time() - started)
-            self._next_drawing = time.monotonic() + min(max(_LEAST_REST_S, rest_s), _LONGEST_REST_S)
+            self._rest_until = time.monotonic() + min(max(_LEAST_REST_S, rest_s), _LONGEST_REST_S)
 
     def _draw_compiling(self) -> None:
         """The next drawing is due as soon as the step ends, to take the mark off again."""
-        self._next_drawing = 0
-        state = self._following.read()
-        self.view.tree.draw(state)
-        self.view.toolbar.draw(state)
-
-    def _draw(self, urgency: Urgency) -> None:
-        self._following.read()
-        self.view.draw(urgency)
+        self._rest_until = 0
+        self._store.read_recorder()
+        self.tree.draw(self._store.state)
+        self.toolbar.draw(self._store.state)
 
     def _end_cell(self) -> None:
         try:
             had_steps, self._last_step = self._last_step, 0.0
-            self.trial.start_if_asked()
-            self._draw("everything" if had_steps else "now")
+            self._trial.start_if_asked()
+            self.draw("everything" if had_steps else "now")
         except Exception:
             log.exception("The monitor could not draw itself.")
-
-    def _pause_s(self, state: State) -> float:
-        """The page asks to be drawn only for the end of a loop on another thread, which we would not notice."""
-        is_recent = time.monotonic() < self._last_step + 2 * _QUIET_S
-        return _QUIET_S if is_recent and self._is_in_background else 0

@@ -1,1 +1,1 @@
-"""Draws an explorer's state, and turns clicks into calls of its controls."""
+"""The widgets that the explorer and the monitor share. They draw a state, and turn clicks into actions."""

@@ -7,9 +7,9 @@ import ipywidgets
 
 from compile_explorer.reports.theme import LIGHT
 from compile_explorer.runtime.backends import backends
-from compile_explorer.ui.editing.controls import Controls
+from compile_explorer.ui.editing.store import Store
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.widgets.link import Host, Link, front_end
+from compile_explorer.ui.widgets.link import Host, front_end, new_link
 
 
 class Panel(Protocol):
@@ -18,13 +18,17 @@ class Panel(Protocol):
     def draw(self, state: State) -> None: ...
 
 
+class Tab(Panel, Protocol):
+    tab: tuple[str, str]
+    """Its title and its tooltip."""
+
+
 class Kit:
-    def __init__(self, controls: Controls) -> None:
-        self.controls, self.store = controls, controls.store
-        self.outline = self.store.outline
+    def __init__(self, store: Store) -> None:
+        self.store, self.outline = store, store.outline
         self.theme = LIGHT
         self.must_plot = False
-        self.backends = backends(self.store.device)
+        self.backends = backends(store.device)
         self._widgets: list[Any] = []
         self._shared: dict[type, Any] = {}
         self._drawn: dict[object, tuple[object, ...]] = {}
@@ -41,19 +45,23 @@ class Kit:
         return widget
 
     def part(
-        self, link: Link, on_message: Callable[[dict[str, Any]], object], *classes: str, host: type = Host
-    ) -> Any:
-        """The widget that runs `link`'s scripts. To hide it, hide a box around it."""
+        self, scripts: str, on_message: Callable[[Any], object], *classes: str, host: type = Host, **data: Any
+    ) -> tuple[Any, Any]:
+        """A link that shares `data` with these files of `front_end`, and the widget that runs them.
+
+        To hide that widget, hide a box around it.
+        """
+        link = new_link(data)
         handle = self.guarded(on_message)
 
-        def answer(_: Link, message: dict[str, Any], buffers: object) -> None:
+        def answer(_: object, message: dict[str, Any], buffers: object) -> None:
             handle(message)
             if "ticket" in message:
                 link.send({"ticket": message["ticket"]})
 
         link.on_msg(answer)
         self._widgets.append(link)
-        return self.make(host, *classes, link=link, _esm=front_end("page.js", *link.scripts))
+        return link, self.make(host, *classes, link=link, _esm=front_end("page.js", *scripts.split()))
 
     def guarded(self, handler: Callable[..., object]) -> Callable[..., None]:
         """ipywidgets would only log a handler's exception."""

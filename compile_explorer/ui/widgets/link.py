@@ -1,7 +1,8 @@
 """A part of the page that has a script of its own, and the data that the kernel shares with it."""
 
+from collections.abc import Mapping
 from importlib.resources import files
-from typing import ClassVar
+from typing import Any
 
 import anywidget
 import ipywidgets
@@ -13,19 +14,19 @@ def front_end(*names: str) -> str:
     return "\n".join((folder / name).read_text("utf-8") for name in names)
 
 
-class Link(ipywidgets.Widget):
-    """A part's data and messages. The page may draw before any update, so each trait starts out drawable.
+def new_link(data: Mapping[str, Any]) -> Any:
+    """A widget with a synced trait for each entry. The page may draw before any update, so each is drawable.
 
     It is no anywidget, because one whose script takes over two seconds to load drops every later message.
     """
-
-    scripts: ClassVar[tuple[str, ...]]
+    traits = {name: traitlets.Any().tag(sync=True) for name in data}
+    return type("Link", (ipywidgets.Widget,), traits)(**data)
 
 
 class Host(anywidget.AnyWidget):
     """Runs a link's script. Nothing in it changes after it is made."""
 
-    link = traitlets.Instance(Link).tag(sync=True, **ipywidgets.widget_serialization)
+    link = traitlets.Instance(ipywidgets.Widget).tag(sync=True, **ipywidgets.widget_serialization)
 
 
 class StyledHost(Host):

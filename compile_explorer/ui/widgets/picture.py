@@ -10,7 +10,6 @@ from compile_explorer.ui.editing.store import Store
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import still
 from compile_explorer.ui.plots.text_tree import text_tree
-from compile_explorer.ui.widgets.frame import FrameLink
 from compile_explorer.ui.widgets.kit import Kit
 
 QUIET_S = 2.0
@@ -20,7 +19,7 @@ _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 class Picture:
     """An output of its own, so that it can follow the state without restarting the widget."""
 
-    def __init__(self, kit: Kit, link: FrameLink) -> None:
+    def __init__(self, kit: Kit, link: Any) -> None:
         self.kit, self._link = kit, link
         self._outputs: list[Any] = []
         self._follows = ""
@@ -56,5 +55,5 @@ def _text(store: Store) -> str:
 
 
 def _picture(store: Store) -> dict[str, str]:
-    png = still.picture(store.workload.name, store.outline, store.state, store.own_plot)
+    png = still.picture(store.name, store.outline, store.state, store.own_plot)
     return {"text/plain": "<A picture of the explorer>", "image/png": b64encode(png).decode()}

@@ -66,7 +66,7 @@ def test_selector_switch_run_and_live_plots_on_the_built_in_model(jupyter):
     expect(explorer.locator(".ce-status")).to_contain_text("Stopped")
 
     # Running the cell again leaves no worker behind.
-    worker = psutil.Process(int(jupyter.python("other = ex; print(ex._controls.jobs.session.worker_pid)")))
+    worker = psutil.Process(int(jupyter.python("other = ex; print(ex._store.session.worker_pid)")))
     shown(jupyter, "ex = blocks(); ex")
     worker.wait(PATIENCE_S)
     assert jupyter.python("print(len(other.results))") == "1"

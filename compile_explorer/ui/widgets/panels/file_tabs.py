@@ -1,105 +1,93 @@
 """The Export and Import tabs: the plan as code, plan files, the report, the trace and recipes."""
 
 from base64 import b64decode
-from collections.abc import Callable
-from typing import Any
-
-import traitlets
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.recipes.loading import SYSTEMS
 from compile_explorer.recipes.yaml_text import MAX_BYTES
 from compile_explorer.reports.markup import note, tag
+from compile_explorer.ui.editing import exporter, importer
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
-from compile_explorer.ui.widgets.link import Link
 from compile_explorer.ui.widgets.texts import copyable, folded_code
 
-_FILES = [
-    {"label": "Plan", "path": "plan.json", "verb": "Save plan", "hint": "for ce.Plan.load"},
-    {"label": "Compiled", "path": "model.compiled", "verb": "Save compiled", "hint": "the last trial's code"},
-    {"label": "Report", "path": "report.html", "verb": "Save report", "hint": "the trials ticked in History"},
-    {"label": "Trace", "path": "trace.json", "verb": "Save trace", "hint": "the last profile, for Perfetto"},
-    {"label": "Baseline", "path": "ok.json", "verb": "Save baseline", "hint": "the last check, for ce.check"},
-    {
-        "label": "nsys folder",
-        "path": "nsys-run",
-        "verb": "Show nsys line",
-        "hint": "saves the workload there",
-    },
-]
 
+class File(NamedTuple):
+    """One line of the Export tab."""
 
-class ExportLink(Link):
-    scripts = ("path_line.js", "export.js")
-    files = traitlets.List(_FILES).tag(sync=True)
-    unready = traitlets.Any([]).tag(sync=True)
-
-
-class ImportLink(Link):
-    scripts = ("path_line.js", "import.js")
-    systems = traitlets.List(list(SYSTEMS)).tag(sync=True)
-    most_bytes = traitlets.Int(MAX_BYTES).tag(sync=True)
+    path: str
+    hint: str
+    save: Callable[..., object]
+    """An action that takes a path, and `overwrite`."""
+    needs: str = "plan"
+    """The field of `State` that it saves. While that is empty, its button is disabled."""
+    verb: str = ""
 
 
 class ExportPanel:
-    def __init__(self, kit: Kit) -> None:
+    tab = "Export", "The plan as code or a file, and the report"
+
+    def __init__(self, kit: Kit, files: Mapping[str, File]) -> None:
         self.kit = kit
-        self.link = ExportLink()
+        self._files = {"Plan": File("plan.json", "for ce.Plan.load", exporter.save_plan), **files}
+        lines = [
+            {
+                "label": label,
+                "path": file.path,
+                "hint": file.hint,
+                "verb": file.verb or f"Save {label.lower()}",
+            }
+            for label, file in self._files.items()
+        ]
+        self.link, form = kit.part(
+            "path_line.js export.js", self._on_message, "ce-files", files=lines, unready=[]
+        )
         self.code, self.command = kit.html("", "ce-code"), kit.html("", "ce-nsys")
-        self.widget = kit.stack(kit.part(self.link, self._on_message, "ce-files"), self.command, self.code)
+        self.widget = kit.stack(form, self.command, self.code)
 
     def draw(self, state: State) -> None:
-        self.link.unready = self.unready(state)
+        self.link.unready = [
+            label for label, file in self._files.items() if getattr(state, file.needs) in (None, ())
+        ]
         self.command.value = copyable(state.nsys[1]) if state.nsys[0] == state.plan else ""
         if not self.kit.changed("export", state.plan):
             return
         exact = f"import compile_explorer as ce\n\nplan = {state.plan!r}\napplied = ce.apply(model, plan)"
         try:
-            plain = folded_code("With plain PyTorch", state.plan.to_code(self.kit.store.workload.skeleton))
+            plain = folded_code("With plain PyTorch", state.plan.to_code(self.kit.outline.tree.root.module))
         except ExplorerError as error:
             plain = note(f"There is no plain PyTorch for this plan. {error}", "warning")
         self.code.value = tag("h4", "In your script, exactly as here") + copyable(exact) + plain
 
-    def unready(self, state: State) -> list[str]:
-        needs = {
-            "Report": state.results,
-            "Trace": state.profile,
-            "Baseline": state.check is not None,
-            "Compiled": state.compiled,
-        }
-        return [label for label, held in needs.items() if not held]
-
-    def savers(self) -> dict[str, Callable[..., object]]:
-        exporter = self.kit.controls.exporter
-        return {
-            "Plan": exporter.save_plan,
-            "Report": exporter.save_report,
-            "Trace": exporter.save_trace,
-            "Compiled": exporter.save_compiled,
-            "Baseline": exporter.save_baseline,
-            "nsys folder": exporter.nsys_command,
-        }
-
     def _on_message(self, message: dict[str, Any]) -> None:
-        self.kit.controls.exporter.after_asking(self.savers()[message["label"]], message["path"])
+        exporter.after_asking(self.kit.store, self._files[message["label"]].save, message["path"])
 
 
 class ImportPanel:
+    tab = "Import", "Start from a plan file, or another system's configuration"
+
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
-        self.link = ImportLink()
-        self.widget = kit.stack(kit.part(self.link, self._on_message, "ce-files"))
+        self.link, form = kit.part(
+            "path_line.js import.js",
+            self._on_message,
+            "ce-files",
+            systems=list(SYSTEMS),
+            most_bytes=MAX_BYTES,
+        )
+        self.widget = kit.stack(form)
 
     def draw(self, state: State) -> None:
         """Nothing here follows the state."""
 
     def _on_message(self, message: dict[str, Any]) -> None:
-        importer, system = self.kit.controls.importer, message["system"] or None
+        store, system = self.kit.store, message["system"] or None
         match message:
             case {"path": path}:
-                importer.load_file(path, system)
+                importer.load_file(store, path, system)
             case {"text": text}:
-                importer.load_content(text.encode(), "the pasted text", system)
+                importer.load_content(store, text.encode(), "the pasted text", system)
             case {"name": name, "base64": content}:
-                importer.load_content(b64decode(content), name, system)
+                importer.load_content(store, b64decode(content), name, system)

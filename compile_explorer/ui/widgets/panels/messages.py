@@ -3,29 +3,21 @@
 import traceback
 from typing import Any
 
-import traitlets
-
 from compile_explorer.errors import ExplorerError
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
-from compile_explorer.ui.widgets.link import Link
 from compile_explorer.ui.widgets.texts import by_cell
-
-
-class MessagesLink(Link):
-    scripts = ("messages.js",)
-    messages = traitlets.Any([]).tag(sync=True)
 
 
 class Messages:
     def __init__(self, kit: Kit) -> None:
-        self.kit = kit
-        self.link = MessagesLink()
-        self.widget = kit.part(self.link, lambda message: kit.store.answer(message["yes"]), "ce-messages")
+        self.link, self.widget = kit.part(
+            "messages.js", lambda message: kit.store.answer(message["yes"]), "ce-messages", messages=[]
+        )
 
     def draw(self, state: State) -> None:
         errors = (state.error, state.activity.error if state.activity else None)
-        notices = filter(None, (*state.notices, self.kit.store.why_not_runnable))
+        notices = filter(None, (*state.notices, state.why_not_runnable))
         messages = [_error(error) for error in errors if error]
         messages += [{"tone": "plain", "text": text} for text in notices]
         if offer := state.offer:

@@ -10,7 +10,6 @@ from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit, set_visible
-from compile_explorer.ui.widgets.panels.diagnosis import diagnosis_rows
 from compile_explorer.ui.widgets.panels.settings_form import SettingsForm
 from compile_explorer.ui.widgets.texts import by_cell, folded_code
 
@@ -20,6 +19,8 @@ _LONGEST_ARTIFACT = 200_000
 
 
 class DetailPanel:
+    tab = "Module", "One module's settings, and what ran"
+
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
         self.title, self.text = kit.html("", "ce-detail"), kit.html("", "ce-detail")
@@ -35,6 +36,11 @@ class DetailPanel:
         elif self.kit.changed("detail", state.inspected, state.regions, state.activity, state.profile):
             self.title.value = _title(self.kit.outline, state.inspected)
             self.text.value = _detail(self.kit.outline, state, state.inspected)
+
+
+def diagnosis_rows(rows: list[tuple[str, str]]) -> str:
+    cells = "".join(tag("dt", title, "ce-soft") + tag("dd", by_cell(text)) for title, text in rows)
+    return f'<dl class="ce-findings">{cells}</dl>'
 
 
 def _title(outline: Outline, index: int) -> str:

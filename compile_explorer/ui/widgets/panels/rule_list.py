@@ -2,25 +2,17 @@
 
 from typing import Any
 
-import traitlets
-
+from compile_explorer.ui.editing import editor
 from compile_explorer.ui.model import plan_edits
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit
-from compile_explorer.ui.widgets.link import Link
-
-
-class RulesLink(Link):
-    scripts = ("rules.js",)
-    rules = traitlets.Any([]).tag(sync=True)
 
 
 class RuleList:
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
-        self.link = RulesLink()
-        self.widget = kit.part(self.link, self._on_message, "ce-plan")
+        self.link, self.widget = kit.part("rules.js", self._on_message, "ce-plan", rules=[])
 
     def draw(self, state: State) -> None:
         if not self.kit.changed("rules", state.plan):
@@ -38,8 +30,8 @@ class RuleList:
         ]
 
     def _on_message(self, message: dict[str, Any]) -> None:
-        editor, index = self.kit.controls.editor, message["index"]
+        store, index = self.kit.store, message["index"]
         if message["action"] == "remove":
-            editor.remove_rule(index)
+            editor.remove_rule(store, index)
         else:
-            editor.move_rule(index, index + (1 if message["action"] == "down" else -1))
+            editor.move_rule(store, index, index + (1 if message["action"] == "down" else -1))

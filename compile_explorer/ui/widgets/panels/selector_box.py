@@ -1,32 +1,28 @@
 """The selector box, and the two buttons that act on its matches."""
 
+from functools import partial
 from typing import Any
 
-import traitlets
-
 from compile_explorer.results import wording
+from compile_explorer.ui.editing import editor, navigator
 from compile_explorer.ui.model import exclusions
 from compile_explorer.ui.model.completion import completions
 from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import Selection, State
 from compile_explorer.ui.widgets.kit import Kit
-from compile_explorer.ui.widgets.link import Link
-
-
-class SelectorLink(Link):
-    scripts = ("selector.js",)
-    answer = traitlets.Dict().tag(sync=True)
 
 
 class SelectorBox:
     def __init__(self, kit: Kit) -> None:
-        self.kit, editor = kit, kit.controls.editor
-        self.link = SelectorLink(answer=_answer(kit.outline, kit.store.state.selection))
+        self.kit, store = kit, kit.store
         self.buttons = (
-            kit.button("Compile matches", "Switch the selector's matches on (Enter)", editor.compile),
-            kit.button("Exclude matches", "Switch the selector's matches off", editor.eager),
+            kit.button(
+                "Compile matches", "Switch the selector's matches on (Enter)", partial(editor.compile, store)
+            ),
+            kit.button("Exclude matches", "Switch the selector's matches off", partial(editor.eager, store)),
         )
-        box = kit.part(self.link, self._on_message, "ce-grow", "ce-selector")
+        answer = _answer(kit.outline, store.state.selection)
+        self.link, box = kit.part("selector.js", self._on_message, "ce-grow", "ce-selector", answer=answer)
         self.widget = kit.line(box, *self.buttons, classes=("ce-top",))
 
     def draw(self, state: State) -> None:
@@ -36,9 +32,10 @@ class SelectorBox:
                 button.disabled = not state.selection.nodes
 
     def _on_message(self, message: dict[str, Any]) -> None:
-        selection = self.kit.controls.navigator.type_selector(message["text"], typed=True)
+        # The text comes with each message, since a stock text box may send its last letters after the click.
+        selection = navigator.type_selector(self.kit.store, message["text"], typed=True)
         if message["action"] == "compile" and selection.nodes:  # Otherwise the box says what is wrong.
-            self.kit.controls.editor.compile()
+            editor.compile(self.kit.store)
 
 
 def _answer(outline: Outline, selection: Selection) -> dict[str, Any]:

@@ -4,16 +4,14 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
-import traitlets
-
 from compile_explorer.errors import PlanError
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import BackendInfo
+from compile_explorer.ui.editing import editor
 from compile_explorer.ui.model import marks, plan_edits, switching
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
-from compile_explorer.ui.widgets.link import Link
 
 _CHOICES = {
     "mode": ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
@@ -32,17 +30,11 @@ _TYPED = {
 """The placeholder of each, and what to do about text that cannot be read."""
 
 
-class FormLink(Link):
-    scripts = ("form.js",)
-    fields = traitlets.Any([]).tag(sync=True)
-    shown = traitlets.Dict().tag(sync=True)
-
-
 class SettingsForm:
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
-        self.link = FormLink(fields=_fields(kit.backends))
-        self.widget = kit.part(self.link, self._on_message, "ce-settings")
+        fields = _fields(kit.backends)
+        self.link, self.widget = kit.part("form.js", self._on_message, "ce-settings", fields=fields, shown={})
 
     def draw(self, state: State) -> None:
         if not self.kit.changed("form", state.inspected, state.plan) or state.inspected is None:
@@ -65,7 +57,7 @@ class SettingsForm:
 
     def _on_message(self, message: dict[str, Any]) -> None:
         name = message["name"]
-        self.kit.controls.editor.configure(message["row"], **{_setting(name): _read(name, message["value"])})
+        editor.configure(self.kit.store, message["row"], **{_setting(name): _read(name, message["value"])})
 
 
 def _fields(backends: Mapping[str, BackendInfo]) -> list[dict[str, Any]]:

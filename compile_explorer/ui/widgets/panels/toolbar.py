@@ -1,88 +1,44 @@
-"""The title, the buttons that start jobs, the presets, and progress."""
+"""The two lines above the tree: the title and the owner's buttons; the presets, Undo, Redo and a status."""
 
-import time
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-import ipywidgets
-
+from compile_explorer.plans.presets import PRESETS
 from compile_explorer.reports.markup import tag
 from compile_explorer.results import wording
-from compile_explorer.ui.model.activity import Activity
+from compile_explorer.structure.repeats import repeated_nodes
+from compile_explorer.ui.editing import editor, navigator
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.widgets.kit import Kit, set_visible
-from compile_explorer.ui.widgets.panels.preset_bar import PresetBar
+from compile_explorer.ui.widgets.kit import Kit, set_class
 
 
 class Toolbar:
-    def __init__(self, kit: Kit) -> None:
-        self.kit, controls = kit, kit.controls
-        jobs = controls.jobs
-        self.starters = (
-            kit.button("Run", "Measure this plan against eager", jobs.run, "ce-primary"),
-            kit.button("Check", "Trace this plan, without weights or a compiler", jobs.check),
-            kit.button(
-                "Live",
-                "Keep stepping while you flip switches",
-                partial(jobs.live, ends_with_page=True),
-            ),
-            kit.button("Profile", "Time each module, eager and under this plan", jobs.profile),
-            kit.button("Tune…", "Search for the best plan", partial(controls.navigator.show, "history")),
-        )
-        self.cancel = kit.button("Cancel", "Stop the running job", controls.jobs.cancel)
-        self.presets = PresetBar(kit)
-        self.progress = kit.make(ipywidgets.FloatProgress, max=1)
-        self.status = kit.html("", "ce-status")
-        self.widget = kit.stack(
-            kit.line(kit.html(self._title(), "ce-grow"), *self.starters, self.cancel),
-            kit.line(*self.presets.widgets, kit.line(self.progress, self.status, classes=("ce-progress",))),
-        )
+    def __init__(self, kit: Kit, facts: Sequence[str], buttons: Sequence[Any], *progress: Any) -> None:
+        store, tree = kit.store, kit.outline.tree
+        self._presets = {
+            name: kit.button(preset.title, preset.about, partial(editor.preset, store, name))
+            for name, preset in PRESETS.items()
+        }
+        for name, button in self._presets.items():
+            if "@repeated" in PRESETS[name].selectors and not repeated_nodes(tree):
+                button.disabled, button.tooltip = True, "The model has no repeated blocks"
+        recipe = kit.button("Recipe…", "Start from a file", partial(navigator.show, store, "import"))
+        self._undo = kit.button("Undo", "Go back to the plan before", partial(editor.undo, store))
+        self._redo = kit.button("Redo", "Take back the last undo", partial(editor.redo, store))
+        self._status = kit.html("", "ce-status")
+        about = " · ".join([f"{wording.size(tree.root.parameters)} parameters", *facts])
+        title = kit.html(tag("span", store.name, "ce-title") + tag("span", about, "ce-soft"), "ce-grow")
+        presets = kit.line(*self._presets.values(), recipe, classes=("ce-presets",))
+        status = kit.line(*progress, self._status, classes=("ce-progress",))
+        self.widget = kit.stack(kit.line(title, *buttons), kit.line(presets, self._undo, self._redo, status))
 
-    def draw(self, state: State) -> None:
-        activity = state.activity
-        for button in self.starters:
-            button.disabled = state.busy
-        self.cancel.description, self.cancel.disabled = "Stop" if state.is_live else "Cancel", not state.busy
-        self.presets.draw(state)
-        set_visible(self.progress, state.busy and not state.is_live)
-        if activity and state.busy:
-            self.progress.value = _fraction_done(activity)
-        self.status.value = tag("span", _status(state), "ce-soft")
-
-    def _title(self) -> str:
-        store, tree = self.kit.store, self.kit.outline.tree
-        facts = [
-            f"{wording.size(tree.root.parameters)} parameters",
-            wording.count(len(tree.nodes), "module"),
-            "custom step" if store.workload.step else store.workload.kind,
-            str(store.device),
-        ]
-        return tag("span", store.workload.name, "ce-title") + tag("span", " · ".join(facts), "ce-soft")
-
-
-def _status(state: State) -> str:
-    activity = state.activity
-    if activity and activity.running:
-        doing = f"Compiling {activity.compiling[0] or 'the model'}" if activity.compiling else activity.stage
-        if doing == "Live":
-            return "Live: flip switches, and watch the latency move."
-        return f"{'Stopping' if activity.stopping else doing} · {time.monotonic() - activity.started:.0f} s in all"
-    ending = f"{activity.stage}. " if activity and activity.stage else ""
-    if not state.regions:
-        return f"{ending}Nothing is compiled. Flip a switch, or pick a preset."
-    is_measured = any(result.plan == state.plan for result in state.results)
-    regions = wording.count(len(state.regions), "region")
-    return (
-        f"{ending}{regions}, measured."
-        if is_measured
-        else f"{ending}{regions} to compile. Press Run to measure."
-    )
-
-
-def _fraction_done(activity: Activity) -> float:
-    """Half for compiling, by regions. Timing ends when the verdict is clear, so it only nears its end."""
-    if activity.kind == "tune":
-        return len(activity.log) / max(activity.expected_trials, 1)
-    called = sum(status.state != "pending" for status in activity.statuses.values())
-    if activity.samples:
-        return 1 - 0.5 * 0.95 ** len(activity.samples)
-    return 0.05 + 0.45 * called / max(len(activity.regions), called, 1)
+    def draw(self, state: State, status: str) -> None:
+        self._status.value = tag("span", status, "ce-soft")
+        self._undo.disabled, self._redo.disabled = not state.undoable, not state.redoable
+        selectors = tuple(rule.selector if rule.settings else None for rule in state.plan.rules)
+        for name, button in self._presets.items():
+            is_chosen = (
+                selectors == PRESETS[name].selectors and state.plan.is_linked == PRESETS[name].is_linked
+            )
+            set_class(button, "ce-chosen", is_chosen)

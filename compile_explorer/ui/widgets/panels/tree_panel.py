@@ -1,45 +1,40 @@
-"""The module tree. Its front end is ../front_end/tree.js."""
+"""The module tree. Its front end is ../front_end/tree.js, plain JavaScript that needs no build step.
+
+It is one widget that draws only the rows in view: a stock widget for each row takes seconds at a few hundred rows.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import traitlets
-
 from compile_explorer.results import wording
 from compile_explorer.runtime.backends import BackendInfo
 from compile_explorer.structure.tree import Node
+from compile_explorer.ui.editing import editor, navigator
 from compile_explorer.ui.model import blamed, hot_spots, marks
 from compile_explorer.ui.model.outline import Outline, class_hue
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
-from compile_explorer.ui.widgets.link import Link
 
 _MAIN_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
-
-
-class TreeLink(Link):
-    scripts = ("columns.js", "search.js", "tree.js")
-    outline = traitlets.Dict().tag(sync=True)
-    backends = traitlets.Any([]).tag(sync=True)
-    switches = traitlets.Dict().tag(sync=True)
-    matches = traitlets.Any([]).tag(sync=True)
-    chips = traitlets.Dict().tag(sync=True)
-    bars = traitlets.Any([]).tag(sync=True)
-    expanded = traitlets.Any([]).tag(sync=True)
-    inspected = traitlets.Int(None, allow_none=True).tag(sync=True)
-    search = traitlets.Unicode().tag(sync=True)
 
 
 class TreePanel:
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
-        self.link = TreeLink(
+        self.link, self.widget = kit.part(
+            "columns.js search.js tree.js",
+            self._on_message,
             outline=_outline_data(kit.outline),
             backends=_backend_choices(kit.backends),
             switches=_switch_data(kit.store.state.switches),
+            matches=[],
+            chips={},
+            bars=[],
+            expanded=[],
+            inspected=None,
+            search="",
         )
-        self.widget = kit.part(self.link, self._on_message)
         self.link.observe(kit.guarded(self._on_view), ["search", "expanded"])
 
     def draw(self, state: State) -> None:
@@ -67,20 +62,21 @@ class TreePanel:
             tree.inspected = state.inspected
 
     def _on_view(self, change: Any) -> None:
+        """The page folds and searches by itself, so that both work while the kernel is busy, and then tells us."""
         value = frozenset(change.new) if change.name == "expanded" else change.new
-        self.kit.controls.navigator.follow_page(change.name, value)
+        navigator.follow_page(self.kit.store, **{change.name: value})
 
     def _on_message(self, message: dict[str, Any]) -> None:
-        controls = self.kit.controls
+        store = self.kit.store
         match message:
             case {"action": "class", "name": name}:
-                controls.navigator.set_selector(f":{name}")
+                navigator.set_selector(store, f":{name}")
             case {"action": "inspect", "row": row}:
-                controls.navigator.inspect_row(row)
+                navigator.follow_page(store, inspected=row, tab="module")
             case {"action": "backend", "row": row, "name": name}:
-                controls.editor.configure(row, backend=name)
+                editor.configure(store, row, backend=name)
             case {"action": "toggle", "row": row}:
-                controls.editor.toggle(row)
+                editor.toggle(store, row)
 
 
 def _switch_data(switches: Sequence[marks.Switch]) -> dict[str, Any]:

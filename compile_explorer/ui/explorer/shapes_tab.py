@@ -3,6 +3,7 @@
 from compile_explorer.reports.markup import note, table, tag
 from compile_explorer.results import batches
 from compile_explorer.results.result import Result
+from compile_explorer.ui.editing import editor
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit, set_visible
@@ -13,6 +14,8 @@ _ONE_BATCH = "To see what changing shapes cost, explore batches=[...] or ce.Work
 
 
 class ShapesPanel:
+    tab = "Shapes", "Each batch's shapes and times, and the recompile that it caused"
+
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
         self.text, self.advice, self.table = kit.html(), kit.html(), kit.html("", "ce-shapes")
@@ -43,7 +46,7 @@ class ShapesPanel:
 
     def _take(self) -> None:
         if (result := _shown_result(self.kit.store.state)) and result.suggested_plan:
-            self.kit.controls.editor.set_plan(result.suggested_plan)
+            editor.set_plan(self.kit.store, result.suggested_plan)
 
 
 def _shown_result(state: State) -> Result | None:

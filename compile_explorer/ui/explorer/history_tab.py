@@ -3,36 +3,32 @@
 from typing import Any
 
 import ipywidgets
-import traitlets
 
 from compile_explorer.reports.break_even import break_even_png
 from compile_explorer.reports.markup import tag
 from compile_explorer.results import wording
 from compile_explorer.results.result import Result, shown_verdict
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
+from compile_explorer.ui.explorer import history, jobs
+from compile_explorer.ui.explorer.explorer_store import ExplorerStore
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit, set_visible
-from compile_explorer.ui.widgets.link import Link
-
-
-class TrialTable(Link):
-    scripts = ("history.js",)
-    trials = traitlets.Any([]).tag(sync=True)
 
 
 class HistoryPanel:
-    def __init__(self, kit: Kit) -> None:
-        self.kit, controls = kit, kit.controls
-        self.table = TrialTable()
-        table = kit.part(self.table, self._on_message, "ce-history")
+    tab = "History", "Every trial so far, and tuning"
+
+    def __init__(self, kit: Kit, store: ExplorerStore) -> None:
+        self.kit = kit
+        self.table, table = kit.part("history.js", self._on_message, "ce-history", trials=[])
         self.plot = kit.image("break-even")
         self.steps = steps = kit.make(ipywidgets.IntText, value=TUNE_STEPS, description="Steps in your job")
         budget = kit.make(ipywidgets.IntText, value=TUNE_BUDGET_S, description="Search for (s)")
         self.tune = kit.button(
             "Start tuning",
             "A plan that proves better replaces yours",
-            lambda: controls.jobs.tune(steps.value, budget.value),
+            lambda: jobs.tune(store, steps.value, budget.value),
         )
         about = "Try plans, and take the one that ends your job soonest, compile time included."
         form = kit.stack(
@@ -67,9 +63,9 @@ class HistoryPanel:
 
     def _on_message(self, message: dict[str, Any]) -> None:
         if message["action"] == "restore":
-            self.kit.controls.history.restore(message["index"])
+            history.restore(self.kit.store, message["index"])
         else:
-            self.kit.controls.history.compare(*message["indices"])
+            history.compare(self.kit.store, *message["indices"])
 
 
 def _cells(result: Result) -> list[str]:

@@ -3,6 +3,8 @@
 import time
 
 from compile_explorer.reports.markup import note, table, tag
+from compile_explorer.ui.explorer.diagnosis import DiagnosisPanel, diagnosis_text
+from compile_explorer.ui.explorer.explorer_store import ExplorerStore
 from compile_explorer.ui.model import hot_spots
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.outline import Outline
@@ -10,7 +12,6 @@ from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import figures, summary
 from compile_explorer.ui.plots.live_plot import LivePlot
 from compile_explorer.ui.widgets.kit import Kit, set_visible
-from compile_explorer.ui.widgets.panels.diagnosis import DiagnosisPanel, diagnosis_text
 from compile_explorer.ui.widgets.texts import by_cell
 
 _LEAST_PAUSE_S = 0.4
@@ -19,13 +20,15 @@ _PAUSE_PER_DRAWING_BESIDE_STEPS_S = 30
 
 
 class ResultsPanel:
-    def __init__(self, kit: Kit) -> None:
+    tab = "Results", "The last job's figures"
+
+    def __init__(self, kit: Kit, store: ExplorerStore) -> None:
         self.kit = kit
         self.text = kit.html("", "ce-results")
         self.compile_plot, self.latency_plot = kit.image("compile"), kit.image("latency")
         self.plots = kit.line(self.compile_plot, self.latency_plot)
         self.live_plans = kit.html("", "ce-live-plans")
-        self.diagnosis = DiagnosisPanel(kit)
+        self.diagnosis = DiagnosisPanel(kit, store)
         self.widget = kit.stack(self.diagnosis.offers, self.text, self.plots, self.live_plans)
         self._compile_times = LivePlot(figures.draw_compile_times, left=0.02, width=0.93)
         self._latencies = LivePlot(figures.draw_latencies, left=0.09, width=0.87)
@@ -49,7 +52,8 @@ class ResultsPanel:
 
     def _plot(self, activity: Activity) -> None:
         kit, started = self.kit, time.thread_time()
-        # Drawing takes processor time from the job, so it rests far longer than it works, except for news.
+        # The browser, the kernel and the worker may share two cores, and one busy core stalls every parallel
+        # operation of a step. So drawing rests far longer than it works, except for news.
         news = (activity.started, bool(activity.current_samples) and len(activity.changes) + 1, kit.theme)
         is_due = kit.changed("news", *news) or time.monotonic() >= self._next_plot
         if activity.running and not kit.must_plot and not is_due:

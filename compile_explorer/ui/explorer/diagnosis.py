@@ -2,20 +2,23 @@
 
 from compile_explorer.reports.markup import note, tag
 from compile_explorer.results.diagnoses import blame_report, check_report
+from compile_explorer.ui.editing import editor
+from compile_explorer.ui.explorer import jobs
+from compile_explorer.ui.explorer.explorer_store import ExplorerStore
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit, set_visible
-from compile_explorer.ui.widgets.texts import by_cell
+from compile_explorer.ui.widgets.panels.module_tab import diagnosis_rows
 
 _FIND = "Find the wrong layer"
 
 
 class DiagnosisPanel:
-    def __init__(self, kit: Kit) -> None:
-        self.kit, jobs = kit, kit.controls.jobs
+    def __init__(self, kit: Kit, store: ExplorerStore) -> None:
+        self.kit = kit
         self.find = kit.button(
             _FIND,
             "Give each region eager's own inputs, and compare",
-            jobs.blame_like_the_trial,
+            lambda: jobs.blame(store, store.state.rtol),
             "ce-primary",
         )
         self.accept = kit.button(
@@ -29,18 +32,14 @@ class DiagnosisPanel:
         is_wrong = result is not None and not result.matches_eager
         # A step that cannot be compared as a whole often can be in its regions.
         self.find.description = "Compare layer by layer" if result and result.matches_eager is None else _FIND
-        has_proposal = bool(
-            activity
-            and isinstance(activity.diagnosis, blame_report.Blame)
-            and activity.diagnosis.plan != state.plan
-        )
+        has_proposal = bool(activity and state.blame and state.blame.plan != state.plan)
         set_visible(self.find, is_wrong)
         set_visible(self.accept, has_proposal)
         set_visible(self.offers, is_wrong or has_proposal)
 
     def _accept(self) -> None:
         if found := self.kit.store.state.blame:
-            self.kit.controls.editor.set_plan(found.plan)
+            editor.set_plan(self.kit.store, found.plan)
 
 
 def diagnosis_text(found: check_report.Check | blame_report.Blame) -> str:
@@ -52,8 +51,3 @@ def diagnosis_text(found: check_report.Check | blame_report.Blame) -> str:
         is_fine = found.ok
     headline = note(f"{'✓' if is_fine else '✕'} {title}: {verdict}", "plain" if is_fine else "error")
     return headline + diagnosis_rows(rows) + tag("p", found.workload, "ce-soft ce-facts")
-
-
-def diagnosis_rows(rows: list[tuple[str, str]]) -> str:
-    cells = "".join(tag("dt", title, "ce-soft") + tag("dd", by_cell(text)) for title, text in rows)
-    return f'<dl class="ce-findings">{cells}</dl>'

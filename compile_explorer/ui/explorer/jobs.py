@@ -1,0 +1,195 @@
+"""Starting an explorer's jobs in the background, and turning their events into state."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from compile_explorer.errors import Cancelled, ModelError, StillRunning, TrialError
+from compile_explorer.files import FilePath
+from compile_explorer.plans.plan import Plan
+from compile_explorer.protocol.context import Job
+from compile_explorer.protocol.limits import require_seconds
+from compile_explorer.results.diagnoses.baseline import load_baseline
+from compile_explorer.results.diagnoses.blame_report import Blame
+from compile_explorer.results.diagnoses.check_report import Check
+from compile_explorer.results.events import Event, Finished
+from compile_explorer.results.module_times import Profile
+from compile_explorer.results.result import Result
+from compile_explorer.results.tuning import Tuning
+from compile_explorer.sessions.run import Run
+from compile_explorer.sessions.session import Session
+from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS, start_tune
+from compile_explorer.ui.editing import editor
+from compile_explorer.ui.editing.store import action
+from compile_explorer.ui.explorer.explorer_store import POLL_S, ExplorerStore
+from compile_explorer.ui.model.activity import Activity, Kind
+from compile_explorer.ui.model.state import State
+from compile_explorer.worker.jobs.blame_job import BlameJob
+from compile_explorer.worker.jobs.check_job import CheckJob
+from compile_explorer.worker.jobs.live_job import LiveJob
+from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
+from compile_explorer.worker.jobs.profile_job import ProfileJob
+from compile_explorer.workloads.weightless import for_tracing
+
+_SETTLED_STEPS = 10
+
+
+@action
+def run(
+    store: ExplorerStore,
+    *,
+    sampling_s: float = SAMPLING_S,
+    warm_compile: bool = True,
+    rtol: float | None = None,
+) -> None:
+    """Start measuring the plan against eager. The keywords are those of `ce.measure`."""
+    job = MeasureJob(store.state.plan, sampling_s, warm_compile, rtol=rtol, sends_compiled=True)
+    _start(store, "trial", job)
+    store.update(rtol=rtol)
+
+
+@action
+def check(store: ExplorerStore, baseline: FilePath | None = None) -> None:
+    """Start `ce.check` on the plan. It also works for a model that cannot run here."""
+    _start(store, "check", CheckJob(store.state.plan, None if baseline is None else load_baseline(baseline)))
+
+
+@action
+def blame(store: ExplorerStore, rtol: float | None = None) -> None:
+    """Start `ce.blame` on the plan. The tree then shows each region's own error."""
+    _start(store, "blame", BlameJob(store.state.plan, rtol))
+
+
+@action
+def live(store: ExplorerStore) -> None:
+    """Step on until `cancel()`, and follow each change of the plan."""
+    _start(store, "live", LiveJob(store.state.plan))
+
+
+@action
+def profile(store: ExplorerStore) -> None:
+    """Start timing each module, eager and under the plan. The tree then shows heat bars."""
+    _start(store, "profile", ProfileJob(store.state.plan))
+
+
+@action
+def tune(
+    store: ExplorerStore, /, steps: int = TUNE_STEPS, budget_s: float = TUNE_BUDGET_S, **keywords: Any
+) -> None:
+    """Start `ce.tune`. Its trials join `results`, and its best plan, if confirmed, becomes `plan`."""
+    known = {f"trial {index}": result for index, result in enumerate(store.state.results)}
+    search = partial(start_tune, own_plan=store.state.plan, earlier=known)
+    started = search(_session_for(store, "tune"), partial(_on_event, store), steps, budget_s, **keywords)
+    _show_running(store, started, Activity("tune", Plan(), {}))
+    store.update(job_steps=steps)
+
+
+@action
+def cancel(store: ExplorerStore) -> None:
+    """Stop the job, even in the middle of a compile."""
+    if store.run and (activity := store.state.activity) and activity.running:
+        store.update(activity=replace(activity, stopping=True))
+        store.run.cancel()
+
+
+def wait(store: ExplorerStore, timeout: float | None = None) -> Any:
+    """Block until the job ends, and give its result; None if it was cancelled.
+
+    In live mode it blocks until the present plan has been timed. It raises the error of a job or a click.
+    """
+    limit_s = float("inf") if timeout is None else require_seconds("timeout", timeout)
+    deadline = time.monotonic() + limit_s
+    while not _is_settled(store.state):
+        if time.monotonic() >= deadline:
+            raise StillRunning(f"The job is still running after {timeout} s. Wait again, or cancel it.")
+        store.redraw("if due")
+        time.sleep(POLL_S)
+    store.redraw("everything")
+    error, store.unraised = store.unraised, None
+    if error:
+        raise error
+    return store.outcome
+
+
+def _start(store: ExplorerStore, kind: Kind, job: Job[Any]) -> None:
+    started = _session_for(store, kind).start(job, partial(_on_event, store))
+    _show_running(store, started, Activity(kind, store.state.plan, store.state.regions))
+
+
+def _session_for(store: ExplorerStore, kind: Kind) -> Session:
+    """It refuses a job that cannot start now."""
+    store.require_open()
+    if store.state.busy:
+        raise TrialError("A job is still running. Wait for it, or cancel it first.")
+    if store.state.why_not_runnable and kind != "check":
+        raise ModelError(store.state.why_not_runnable)
+    if ModuleTree(store.workload.skeleton).root.variant != store.outline.tree.root.variant:
+        raise ModelError("The model's modules have changed since this tree was drawn. Call ce.explore again.")
+    workload = for_tracing(store.workload) if kind == "check" else store.workload
+    session = store.open_session(may_warm=kind != "check")
+    session.workload = workload
+    return session
+
+
+def _show_running(store: ExplorerStore, started: Run[Any], activity: Activity) -> None:
+    """The action holds the lock, so no event is handled before this."""
+    store.run, store.outcome = started, None
+    store.drop_user_error()
+    store.update(activity=activity, tab="results")
+
+
+def _on_event(store: ExplorerStore, event: Event) -> None:
+    """Runs on the session's thread, so it touches no widget. The page asks to be drawn meanwhile."""
+    with store.lock:
+        activity = store.state.activity
+        assert activity is not None
+        assert store.run is not None
+        if not isinstance(event, Finished):
+            store.update(activity=activity.after(event, store.outline.tree))
+            return
+        try:
+            store.outcome = store.run.wait()
+            _show_outcome(store, store.outcome, activity)
+        except Cancelled:
+            store.update(activity=activity.ended("Stopped" if activity.kind == "live" else "Cancelled"))
+        except Exception as error:  # noqa: BLE001  It is shown, and wait() raises it.
+            store.unraised = error
+            store.update(activity=replace(activity.ended("Failed"), error=error))
+
+
+def _show_outcome(
+    store: ExplorerStore, outcome: Result | Profile | Tuning | Check | Blame, activity: Activity
+) -> None:
+    tree, results = store.outline.tree, store.state.results
+    if isinstance(outcome, Result):
+        is_fit = outcome.matches_eager is not False
+        compiled = (outcome.plan, activity.compiled) if activity.compiled and is_fit else None
+        store.update(
+            activity=Activity.of_result(outcome, tree), results=(*results, outcome), compiled=compiled
+        )
+    elif isinstance(outcome, Check | Blame):
+        ended = replace(activity.ended(""), statuses=outcome.regions, notices=(), diagnosis=outcome)
+        store.update(activity=ended, check=outcome if isinstance(outcome, Check) else store.state.check)
+    elif isinstance(outcome, Profile):
+        notices = tuple(dict.fromkeys([*activity.notices, *outcome.notes]))
+        ended = replace(activity.ended(""), statuses=outcome.regions, notices=notices, profile=outcome)
+        store.update(activity=ended, profile=outcome)
+    else:
+        was_cancelled = outcome.stopped == "cancelled"
+        new = [found for found in outcome.results.values() if not any(found is old for old in results)]
+        store.update(results=(*results, *new))
+        if outcome.confirmed and not was_cancelled:
+            editor.edit(store, outcome.plan)
+        best = Activity.of_result(outcome.result, tree) if outcome.result else activity.ended("")
+        notices = tuple(dict.fromkeys([*activity.notices, *best.notices]))
+        stage = "Cancelled" if was_cancelled else ""
+        store.update(activity=replace(best, stage=stage, notices=notices, conclusion=outcome.reason))
+
+
+def _is_settled(state: State) -> bool:
+    if state.activity is None or not state.busy:
+        return True
+    is_current = state.is_live and state.activity.plan == state.plan and not state.activity.stopping
+    return is_current and len(state.activity.current_samples) >= _SETTLED_STEPS
