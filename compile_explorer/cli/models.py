@@ -1,30 +1,63 @@
-"""Turning the command line's words into a model, a workload and plans."""
+"""Turning the command line's words into a model and a workload."""
 
 import os
 import sys
+from dataclasses import dataclass
 from functools import reduce
 from importlib import import_module
 from inspect import isroutine
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import typer
 from torch import nn
 
-from compile_explorer.errors import ExplorerError, ModelError, PlanError, RecipeError, WorkloadError
-from compile_explorer.files import read_json
-from compile_explorer.plans.plan import Plan, named_plan
-from compile_explorer.plans.presets import PRESETS
-from compile_explorer.plans.settings import Settings
-from compile_explorer.recipes import loading
-from compile_explorer.recipes.detection import is_own_file, system_of
+from compile_explorer.cli import options as o
+from compile_explorer.errors import ExplorerError, ModelError, WorkloadError
+from compile_explorer.sessions.session import TIME_LIMIT_S
+from compile_explorer.sessions.spare_worker import start_spare
 from compile_explorer.structure.pipelines import Model, Pipeline, as_module
 from compile_explorer.workloads.demo import demo_workload
 from compile_explorer.workloads.named.libraries import missing_library
 from compile_explorer.workloads.workload import Workload
 
 DEMO = "demo"
-OWN = "@own"
-"""In place of a plan: what the model has compiled already."""
+
+
+@dataclass(frozen=True)
+class TrialOptions:
+    """What a trial runs, and where."""
+
+    model: o.Model
+    kind: Annotated[o.StepKind | None, typer.Option(help="What one step does. The default is forward.")] = None
+    dtype: Annotated[str | None, typer.Option(help="For a model given by name, such as bfloat16.")] = None
+    device: Annotated[str | None, typer.Option(help="For a model given by name, such as cuda:1.")] = None
+    autocast: Annotated[str | None, typer.Option(help="The dtype to autocast to.")] = None
+    batch_size: Annotated[int | None, typer.Option(min=1, help="For made-up inputs. The default is 1.")] = None
+    sequence_length: Annotated[
+        int | None, typer.Option(min=1, help="Tokens of made-up inputs. The default is 32.")
+    ] = None
+    layers: Annotated[
+        int | None,
+        typer.Option(min=1, help="For a model given by name: only this many layers, with random weights."),
+    ] = None
+    time_limit_s: Annotated[
+        float, typer.Option(min=0, help="How long one compile or step may take.")
+    ] = TIME_LIMIT_S
+    in_process: Annotated[bool, typer.Option("--in-process", help="Use no worker process.")] = False
+
+    @property
+    def where(self) -> dict[str, Any]:
+        """The keywords that every trial takes."""
+        return {"in_process": self.in_process, "time_limit_s": self.time_limit_s}
+
+    def workload(self, runs_here: bool = True) -> Workload:
+        """The worker starts meanwhile, if this machine will need one."""
+        if runs_here and not self.in_process and ":" not in self.model:
+            start_spare()
+        names = ("dtype", "device", "autocast", "batch_size", "sequence_length", "layers")
+        options = {"kind": self.kind and self.kind.value} | {name: getattr(self, name) for name in names}
+        return _load_workload(self.model, {name: value for name, value in options.items() if value is not None})
 
 
 def load_structure(model: str) -> nn.Module:
@@ -35,9 +68,7 @@ def load_structure(model: str) -> nn.Module:
     return built.skeleton if isinstance(built, Workload) else as_module(built[0])
 
 
-def load_workload(model: str, **options: Any) -> Workload:
-    """`options` are the keywords of `Workload`. Those that are None were not given."""
-    given = {name: value for name, value in options.items() if value is not None}
+def _load_workload(model: str, given: dict[str, Any]) -> Workload:
     built = _build(model)
     if isinstance(built, str):
         return Workload(built, **given)
@@ -52,70 +83,6 @@ def load_workload(model: str, **options: Any) -> Workload:
             f"--{placed[0]} is for a model given by name. Move the model in a function of your own."
         )
     return Workload(*built, **given)
-
-
-def is_plan_file(word: str) -> bool:
-    return word.lower().endswith((".json", ".yaml", ".yml", ".toml"))
-
-
-def plan_settings(
-    backend: str | None, mode: str | None, dynamic: bool | None, dimensions: list[str] | None, fullgraph: bool
-) -> dict[str, Any]:
-    """The keywords of `Plan.compile` that were given."""
-    if dimensions and dynamic is not None:
-        raise PlanError("Give either --dynamic-dims, or --dynamic or --no-dynamic.")
-    chosen = read_dimension_options(dimensions) if dimensions else dynamic
-    settings = {"backend": backend, "mode": mode, "dynamic": chosen, "fullgraph": fullgraph or None}
-    return {name: value for name, value in settings.items() if value is not None}
-
-
-def load_plan(word: str, settings: dict[str, Any]) -> Plan:
-    """A preset's name, a plan file, a recipe, or else a selector. `OWN` is eager until `own_plan` has the model."""
-    if word not in ("eager", OWN) and not is_plan_file(word):
-        if word in PRESETS:
-            return named_plan(word, Settings.of(**settings))
-        return Plan().compile(word, **settings)
-    if settings:
-        raise PlanError(
-            f"--plan {word} has its own settings, so leave out --backend and --mode, --dynamic and --fullgraph."
-        )
-    return Plan() if word in ("eager", OWN) else _plan_in_file(word)
-
-
-def _plan_in_file(word: str) -> Plan:
-    """A saved plan, or another system's configuration. `trainer:args.yaml` names the system."""
-    prefix, _, rest = word.partition(":")
-    system, path = (prefix, rest) if prefix in loading.SYSTEMS else (None, word)
-    saved = read_json(path) if path.lower().endswith(".json") else None
-    if isinstance(saved, dict) and ("rules" in saved or is_own_file(saved)):
-        return Plan.load(path)
-    data = loading.as_data(path)
-    try:
-        return loading.load(data, system_of(data, None, system))
-    except RecipeError as error:
-        hint = "" if system else f"\nTo name the system, write --plan SYSTEM:{path}."
-        raise RecipeError(f"Cannot load {path}. {error}{hint}") from None
-
-
-def own_plan(workload: Workload) -> Plan:
-    if (plan := Plan.from_model(workload.skeleton)) == Plan():
-        raise PlanError(
-            f"--plan {OWN} finds nothing compiled in {workload.name}. Compile it in the function that builds it."
-        )
-    return plan
-
-
-def read_dimension_options(options: list[str]) -> dict[str, list[int]]:
-    dimensions: dict[str, list[int]] = {}
-    for option in options:
-        name, _, numbers = option.partition("=")
-        try:
-            dimensions.setdefault(name.strip(), []).extend(map(int, numbers.split(",")))
-        except ValueError:
-            raise PlanError(
-                f"--dynamic-dims takes an argument and its dimensions, as in x=0,1, not {option!r:.80}."
-            ) from None
-    return dimensions
 
 
 def _build(model: str) -> str | Workload | tuple[Model, Any]:

@@ -1,14 +1,16 @@
-"""The arguments that several commands share."""
+"""The options that several commands share, and groups of them that a command takes as one argument."""
 
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
 from enum import StrEnum
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from compile_explorer.plans.presets import PRESETS
-
-PLAN_HELP = f"{', '.join(PRESETS)}, a plan file (.json), a recipe, @own for what the model has compiled, or a selector."
+T = TypeVar("T")
 
 
 class StepKind(StrEnum):
@@ -24,49 +26,49 @@ Model = Annotated[
         show_default=False,
     ),
 ]
-Kind = Annotated[StepKind | None, typer.Option(help="What one step does. The default is forward.")]
-Dtype = Annotated[str | None, typer.Option(help="For a model given by name, such as bfloat16.")]
-Device = Annotated[str | None, typer.Option(help="For a model given by name, such as cuda:1.")]
-Autocast = Annotated[str | None, typer.Option(help="The dtype to autocast to.")]
-BatchSize = Annotated[int | None, typer.Option(min=1, help="For made-up inputs. The default is 1.")]
-SequenceLength = Annotated[
-    int | None, typer.Option(min=1, help="Tokens of made-up inputs. The default is 32.")
-]
-Layers = Annotated[
-    int | None,
-    typer.Option(min=1, help="For a model given by name: only this many layers, with random weights."),
-]
 Rtol = Annotated[
     float | None, typer.Option(min=0, help="The relative difference from eager that always passes.")
 ]
-OnePlan = Annotated[str, typer.Option(help=PLAN_HELP)]
 Backend = Annotated[str | None, typer.Option(help="As in Plan.compile. The default is auto.")]
 Mode = Annotated[str | None, typer.Option(help="As in torch.compile.")]
-Dynamic = Annotated[
-    bool | None,
-    typer.Option(
-        "--dynamic/--no-dynamic",
-        help="As in torch.compile. By default a size is dynamic once it has changed.",
-    ),
-]
-Dimensions = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--dynamic-dims",
-        metavar="ARGUMENT=0,1",
-        help="Make these dimensions of an argument dynamic from the first compile. Repeat it.",
-    ),
-]
-Fullgraph = Annotated[bool, typer.Option("--fullgraph", help="Treat a graph break as a failure.")]
 Sampling = Annotated[
     float, typer.Option(min=0, help="The time for timing a plan's steps; a slow model may take 6 times that.")
 ]
 WarmCompile = Annotated[bool, typer.Option(help="Also compile a second time, from the disk cache.")]
-TimeLimit = Annotated[float, typer.Option(min=0, help="How long one compile or step may take.")]
-InProcess = Annotated[bool, typer.Option("--in-process", help="Use no worker process.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use each device of this Ray cluster.")]
 Baseline = Annotated[Path | None, typer.Option(help="Exit 3 only for what is worse than in this file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace any file, not only an earlier one of the same kind.")
 ]
+
+
+def with_groups(command: Callable[..., T]) -> Callable[..., T]:
+    """Typer makes one option of each parameter. With this, a dataclass stands for the options that are its fields."""
+
+    @wraps(command)
+    def flat(**given: Any) -> T:
+        return _called(command, given)
+
+    flat.__signature__ = Signature(list(_options(command)))  # type: ignore[attr-defined]
+    return flat
+
+
+def _options(owner: Callable[..., Any]) -> Iterator[Parameter]:
+    for parameter in signature(owner).parameters.values():
+        if _is_group(parameter):
+            yield from _options(parameter.annotation)
+        else:
+            yield parameter.replace(kind=Parameter.KEYWORD_ONLY)
+
+
+def _called(owner: Callable[..., T], given: Mapping[str, Any]) -> T:
+    arguments = {
+        name: _called(parameter.annotation, given) if _is_group(parameter) else given[name]
+        for name, parameter in signature(owner).parameters.items()
+    }
+    return owner(**arguments)
+
+
+def _is_group(parameter: Parameter) -> bool:
+    return is_dataclass(parameter.annotation)

@@ -10,7 +10,7 @@ import typer
 from compile_explorer.cli import options as o
 from compile_explorer.cli import script
 from compile_explorer.cli.answers import Exit, require_outputs
-from compile_explorer.cli.models import load_plan, plan_settings
+from compile_explorer.cli.plan_options import PLAN_HELP, TracingOptions, load_plan
 from compile_explorer.cli.run_gate import RunGate
 from compile_explorer.cli.termination import Termination
 from compile_explorer.cli.watch import Watch
@@ -25,18 +25,17 @@ class Interrupted(BaseException):
 
 
 def run(
+    *,
     program: Annotated[
         list[str], typer.Argument(metavar="SCRIPT [ARGS]...", help="All that follows it is the script's.")
     ],
     is_module: Annotated[bool, typer.Option("-m", help="SCRIPT names a module, as in python -m.")] = False,
     plan: Annotated[
-        str | None, typer.Option(help=f"{o.PLAN_HELP} Without one, the script's own compiles are reported.")
+        str | None, typer.Option(help=f"{PLAN_HELP} Without one, the script's own compiles are reported.")
     ] = None,
     backend: o.Backend = None,
     mode: o.Mode = None,
-    dynamic: o.Dynamic = None,
-    dimensions: o.Dimensions = None,
-    fullgraph: o.Fullgraph = False,
+    tracing: TracingOptions,
     report: Annotated[
         Path | None, typer.Option(help="Write a page with the plots, after a crash too.")
     ] = None,
@@ -48,10 +47,11 @@ def run(
     ] = False,
 ) -> None:
     """Run a script as it is, under a plan or without, and report on its models."""
-    settings, (target, *arguments) = plan_settings(backend, mode, dynamic, dimensions, fullgraph), program
+    target, *arguments = program
     with ExitStack() as stack:
         try:
             require_outputs(overwrite, report=(report, Kind.RUN_REPORT), save=(save, Kind.RUN_BASELINE))
+            settings = tracing.settings(backend, mode)
             if plan is None and settings:
                 raise PlanError(f"--{next(iter(settings))} is a setting of a plan. Add --plan.")
             gate = RunGate(save, baseline, overwrite) if save or baseline else None

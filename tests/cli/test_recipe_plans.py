@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 import compile_explorer as ce
 from compile_explorer.cli.main import app
-from compile_explorer.cli.models import load_plan
+from compile_explorer.cli.plan_options import load_plan
 
 
 @pytest.fixture(autouse=True)

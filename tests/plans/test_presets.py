@@ -3,7 +3,7 @@
 import pytest
 
 import compile_explorer as ce
-from compile_explorer.cli.models import load_plan
+from compile_explorer.cli.plan_options import load_plan
 from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
