@@ -16,6 +16,7 @@ dependencies:
   - nvtx>=0.2.10
   - psutil>=5.9
   - pydantic>=2.12
+  - python-rapidjson>=1.20
   - pytorch>=2.11
   - pyyaml>=6
   - rich>=13

@@ -13,7 +13,8 @@ from pathlib import Path
 KIT = Path(__file__).parents[1] / "build" / "gpu-kit"
 MOST_BYTES = 50 * 2**20
 _WITH_THEIR_NEEDS = [
-    *("cloudpickle>=3", "nvtx>=0.2.10", "psutil>=5.9", "pydantic>=2.12", "hypothesis", "pytest"),
+    *("cloudpickle>=3", "nvtx>=0.2.10", "psutil>=5.9", "pydantic>=2.12", "python-rapidjson>=1.20"),
+    *("hypothesis", "pytest"),
     *("dill", "lightning-utilities", "looseversion==1.3.0", "opt_einsum", "optree"),  # Thunder's.
 ]
 _ALONE = ["lightning-thunder==0.2.6"]  # It would bring torch along.

@@ -9,7 +9,9 @@ from enum import StrEnum
 from pathlib import Path
 
 from compile_explorer.errors import FileError
-from compile_explorer.files import FilePath, as_path, read_json, require_folder_of, write_atomically
+from compile_explorer.files import FilePath, as_path, require_folder_of, write_atomically
+from compile_explorer.formats.parsing import read_json
+from compile_explorer.formats.saved_file import format_of
 
 
 class Kind(StrEnum):
@@ -90,7 +92,7 @@ def kind_of(file: Path) -> Kind | None:
         return Kind.TABLE
     with suppress(FileError):  # It is no JSON.
         data = read_json(file, max_bytes=_MOST_JSON_BYTES)
-        kind = _FORMATS.get(str(data.get("format")).strip().lower()) if isinstance(data, dict) else None
+        kind = _FORMATS.get(format_of(data))
         return Kind.RUN_BASELINE if kind is Kind.BASELINE and data.get("of") == "run" else kind
     return None
 

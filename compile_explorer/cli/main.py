@@ -8,10 +8,9 @@ from typing import Annotated
 import typer
 
 import compile_explorer as ce
+from compile_explorer.cli import diagnoses, running, tree_listing
 from compile_explorer.cli import options as o
-from compile_explorer.cli import running, tree_listing
 from compile_explorer.cli.answers import Answer, Exit, answering
-from compile_explorer.cli.diagnoses import blame, check, diff
 from compile_explorer.cli.doctor import run_checks
 from compile_explorer.cli.models import load_structure
 from compile_explorer.cli.timing import compare, measure, profile, tune
@@ -95,6 +94,8 @@ def replay(folder: Path, as_json: o.Json = False) -> Answer:
     return Answer(text, data, Exit.UNFIT if regions and not compiled else Exit.OK)
 
 
-for _command in (tree, measure, compare, tune, profile, check, diff, blame, doctor, replay):
-    app.command(hidden=_command is replay)(answering(o.with_groups(_command)))
+_ANSWERING = (tree, measure, compare, tune, profile, diagnoses.check, diagnoses.diff, diagnoses.blame, doctor)
+for _command in _ANSWERING:
+    app.command()(answering(o.with_groups(_command)))
+app.command(hidden=True)(answering(replay))
 app.command(context_settings=running.SETTINGS)(o.with_groups(running.run))

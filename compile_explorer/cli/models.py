@@ -29,11 +29,15 @@ class TrialOptions:
     """What a trial runs, and where."""
 
     model: o.Model
-    kind: Annotated[o.StepKind | None, typer.Option(help="What one step does. The default is forward.")] = None
+    kind: Annotated[o.StepKind | None, typer.Option(help="What one step does. The default is forward.")] = (
+        None
+    )
     dtype: Annotated[str | None, typer.Option(help="For a model given by name, such as bfloat16.")] = None
     device: Annotated[str | None, typer.Option(help="For a model given by name, such as cuda:1.")] = None
     autocast: Annotated[str | None, typer.Option(help="The dtype to autocast to.")] = None
-    batch_size: Annotated[int | None, typer.Option(min=1, help="For made-up inputs. The default is 1.")] = None
+    batch_size: Annotated[int | None, typer.Option(min=1, help="For made-up inputs. The default is 1.")] = (
+        None
+    )
     sequence_length: Annotated[
         int | None, typer.Option(min=1, help="Tokens of made-up inputs. The default is 32.")
     ] = None
@@ -41,9 +45,9 @@ class TrialOptions:
         int | None,
         typer.Option(min=1, help="For a model given by name: only this many layers, with random weights."),
     ] = None
-    time_limit_s: Annotated[
-        float, typer.Option(min=0, help="How long one compile or step may take.")
-    ] = TIME_LIMIT_S
+    time_limit_s: Annotated[float, typer.Option(min=0, help="How long one compile or step may take.")] = (
+        TIME_LIMIT_S
+    )
     in_process: Annotated[bool, typer.Option("--in-process", help="Use no worker process.")] = False
 
     @property
@@ -57,7 +61,9 @@ class TrialOptions:
             start_spare()
         names = ("dtype", "device", "autocast", "batch_size", "sequence_length", "layers")
         options = {"kind": self.kind and self.kind.value} | {name: getattr(self, name) for name in names}
-        return _load_workload(self.model, {name: value for name, value in options.items() if value is not None})
+        return _load_workload(
+            self.model, {name: value for name, value in options.items() if value is not None}
+        )
 
 
 def load_structure(model: str) -> nn.Module:

@@ -50,7 +50,8 @@ def with_groups(command: Callable[..., T]) -> Callable[..., T]:
     def flat(**given: Any) -> T:
         return _called(command, given)
 
-    flat.__signature__ = Signature(list(_options(command)))  # type: ignore[attr-defined]
+    arguments_first = sorted(_options(command), key=lambda option: option.default is not Parameter.empty)
+    flat.__signature__ = Signature(arguments_first)  # type: ignore[attr-defined]
     return flat
 
 

@@ -8,7 +8,7 @@ import typer
 from compile_explorer.cli import options as o
 from compile_explorer.cli.models import TrialOptions
 from compile_explorer.errors import PlanError, RecipeError
-from compile_explorer.files import read_json
+from compile_explorer.formats.parsing import read_json
 from compile_explorer.plans.plan import Plan, named_plan
 from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.settings import Settings

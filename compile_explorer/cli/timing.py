@@ -10,7 +10,14 @@ import compile_explorer as ce
 from compile_explorer.cli import options as o
 from compile_explorer.cli.answers import Answer, Exit, require_outputs
 from compile_explorer.cli.models import TrialOptions
-from compile_explorer.cli.plan_options import OWN, PLAN_HELP, OnePlanOptions, TracingOptions, load_plans, own_plan
+from compile_explorer.cli.plan_options import (
+    OWN,
+    PLAN_HELP,
+    OnePlanOptions,
+    TracingOptions,
+    load_plans,
+    own_plan,
+)
 from compile_explorer.cli.save_compiled import CompiledCode
 from compile_explorer.errors import TrialError
 from compile_explorer.file_kinds import Kind
@@ -86,7 +93,12 @@ def compare(
     if OWN in plans:
         plans[OWN] = own_plan(workload)
     found = ce.compare(
-        workload, plans, sampling_s=sampling_s, warm_compile=warm_compile, executor=_executor(ray), **trial.where
+        workload,
+        plans,
+        sampling_s=sampling_s,
+        warm_compile=warm_compile,
+        executor=_executor(ray),
+        **trial.where,
     )
     code = Exit.TRIAL_FAILED if found.failures else max(map(_fitness, found.values()))
     code = Exit.INTERRUPTED if CANCELLED in found.failures.values() else code

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from compile_explorer.monitoring.digest import Digest
-from compile_explorer.results.diagnoses.baseline import Baseline, baseline_of
-from compile_explorer.results.diagnoses.check_report import Layout, Problem
+from compile_explorer.results.diagnoses.baseline import Baseline, Layout, baseline_of
+from compile_explorer.results.diagnoses.check_report import Problem
 from compile_explorer.results.diagnoses.regressions import Changes
 from compile_explorer.runtime.status import RegionStatus
 

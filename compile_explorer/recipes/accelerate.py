@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 
-from compile_explorer.files import unquoted_boolean
+from compile_explorer.formats.validation import unquoted_boolean
 from compile_explorer.plans.plan import Plan
-from compile_explorer.recipes.entries import entry, keys_of
-from compile_explorer.recipes.sections import Keys, Options, Reading, Section
+from compile_explorer.recipes.entries import keys_of
+from compile_explorer.recipes.sections import Keys, Options, Reading
 
 _PREFIX = "dynamo_"
 _LAUNCHER_KEYS = {"compute_environment", "distributed_type", "mixed_precision", "num_processes"}
-_PRECISION_KEYS = ("mixed_precision", "use_cpu")
 _VARIABLES = {
     _PREFIX + name: f"ACCELERATE_DYNAMO_{name.upper()}"
     for name in ("backend", "mode", "use_fullgraph", "use_dynamic", "use_regional_compilation")
@@ -80,7 +79,7 @@ def note_tf32(reading: Reading, who: str) -> None:
 
 
 def _uses_fsdp2(reading: Reading) -> bool:
-    if str(reading.value(Section((), reading.config), "distributed_type")).upper() != "FSDP":
+    if str(reading.value(reading.top, "distributed_type")).upper() != "FSDP":
         return False
     fsdp = reading.outermost(lambda section: section.location == ("fsdp_config",), ["fsdp_config"])
     return fsdp is not None and str(reading.value(fsdp, "fsdp_version")) == "2"
@@ -88,11 +87,7 @@ def _uses_fsdp2(reading: Reading) -> bool:
 
 def _turns_tf32_on(reading: Reading) -> bool:
     """A launcher's file may be meant for another machine. Of a bare section we only know this one."""
-    keys = keys_of(reading.config, _PRECISION_KEYS)
-    precision, use_cpu = (
-        reading.plain(Section((key,), entry(reading.config, key))) if key in keys else None
-        for key in _PRECISION_KEYS
-    )
+    precision, use_cpu = (reading.value(reading.top, key) for key in ("mixed_precision", "use_cpu"))
     if unquoted_boolean(use_cpu) is True or (precision is None and not torch.cuda.is_available()):
         return False
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") if precision is None else precision
@@ -104,7 +99,7 @@ def _entries(reading: Reading) -> dict[str, Any] | None:
     top = set(keys_of(reading.config))
     # Older files keep dynamo_backend among the launcher's other keys.
     is_old_file = "dynamo_backend" in top and "dynamo_config" not in top and bool(_LAUNCHER_KEYS & top)
-    section = Section((), reading.config) if is_old_file else reading.named("dynamo_config", _SPELLINGS)
+    section = reading.top if is_old_file else reading.named("dynamo_config", _SPELLINGS)
     if section is None:
         return None
     entries: dict[str, Any] = {}

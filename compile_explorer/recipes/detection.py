@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from compile_explorer.errors import ExplorerWarning, RecipeError
+from compile_explorer.formats.saved_file import format_of
 from compile_explorer.plans.plan import Plan
 from compile_explorer.recipes.loading import SYSTEMS, Toml, known_system, plan_of
 from compile_explorer.recipes.near_misses import NearMiss
-from compile_explorer.recipes.sections import Reading, levels
+from compile_explorer.recipes.sections import Reading, inner_sections
 from compile_explorer.structure.tree import ModuleTree
 
 # These systems give one key different meanings, so the rest of the configuration has to tell them apart.
@@ -53,7 +54,7 @@ class _Attempt:
 
 def is_own_file(data: Any) -> bool:
     """Whether this package saved it."""
-    return isinstance(data, dict) and str(data.get("format")).lower().startswith("compile_explorer.")
+    return format_of(data).startswith("compile_explorer.")
 
 
 def system_of(config: Any, tree: ModuleTree | None, named: str | None = None) -> str:
@@ -97,7 +98,7 @@ def _with_rivals(systems: set[str]) -> set[str]:
 def _signed_by(config: Any) -> set[str]:
     """The systems that have left signs outside the compile section."""
     signed = {"torchtitan"} if isinstance(config, Toml) else set()
-    for section in (section for level in levels(config, ()) for section in level if section.location):
+    for section in inner_sections(config):
         key = section.location[-1]
         signed.update(system for system, keys in _OWN_KEYS.items() if key in keys)
         if key == "_target_" and isinstance(section.value, str):

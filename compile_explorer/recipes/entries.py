@@ -1,7 +1,6 @@
 """One view of mappings, lists and configuration objects."""
 
 import dataclasses
-import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from types import ModuleType
@@ -11,18 +10,6 @@ import torch
 
 Location = tuple[str, ...]
 """The keys that lead to a value from the top of a configuration."""
-
-
-class _Brief(reprlib.Repr):
-    def repr_int(self, x: int, level: int) -> str:
-        return super().repr_int(x, level) if x.bit_length() < 256 else f"a number of {x.bit_length():,} bits"
-
-
-def brief(value: Any) -> str:
-    """For a message. `repr` would first write out all of a value, however often its parts repeat."""
-    short = _Brief()
-    short.maxlevel, short.maxstring, short.maxother = 2, 80, 80
-    return short.repr(value)[:120]
 
 
 def is_list(value: Any) -> bool:

@@ -7,8 +7,8 @@ from enum import Enum
 from typing import Any
 
 from compile_explorer.files import MAX_NESTING
+from compile_explorer.formats.yaml_text import Tagged, parse_yaml
 from compile_explorer.recipes.entries import Location, entry, is_list, keys_of
-from compile_explorer.recipes.yaml_text import Tagged, parse_yaml
 
 MAX_EXPANSION = 100_000
 """Values and characters that one entry may grow to."""

@@ -9,7 +9,8 @@ from typing import Any
 from torch import nn
 
 from compile_explorer.errors import BackendError, ExplorerWarning, PlanError, RecipeError, did_you_mean
-from compile_explorer.files import parse_json, parse_toml, read_bytes
+from compile_explorer.files import require_within
+from compile_explorer.formats.parsing import parse, read_text
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
 from compile_explorer.recipes import (
@@ -23,7 +24,6 @@ from compile_explorer.recipes import (
     trainer,
 )
 from compile_explorer.recipes.sections import Reading
-from compile_explorer.recipes.yaml_text import MAX_BYTES, parse_yaml, require_small
 from compile_explorer.runtime.apply import check_wrappers
 from compile_explorer.runtime.backends import check_settings, default_device
 from compile_explorer.structure.tree import ModuleTree, as_tree
@@ -39,11 +39,10 @@ _READERS: dict[str, Callable[[Reading], Plan]] = {
     "torchtune": torchtune.read,
 }
 SYSTEMS = tuple(_READERS)
+MAX_BYTES = 2**20
 
 # After any comments: a table's header on a line of its own, or `key =`.
-_STARTS_AS_TOML = re.compile(
-    rb"(\xef\xbb\xbf)?(?:\s++|#[^\r\n]*+)*+(\[\[? *[\w.-]+ *\]\]?[ \t]*([#\r\n]|\Z)|[\w.-]+[ \t]*=)"
-)
+_STARTS_AS_TOML = re.compile(r"(?:\s++|#[^\r\n]*+)*+(\[\[? *[\w.-]+ *\]\]?[ \t]*([#\r\n]|\Z)|[\w.-]+[ \t]*=)")
 
 
 class Toml(dict[str, Any]):
@@ -63,24 +62,24 @@ def loads(text: str, system: str = "nemo", model: nn.Module | ModuleTree | None 
     """Like `load`, for YAML, JSON or TOML text."""
     if not isinstance(text, str):
         raise RecipeError(f"loads takes text, but got a {type(text).__name__}. Use ce.recipes.load.")
-    return _read(parse(text.encode(errors="surrogatepass"), "The text"), system, model)
+    return _read(parse_configuration(text.removeprefix("\ufeff"), "The text"), system, model)
 
 
 def as_data(config: Any) -> Any:
     """The content of the file, if `config` is a path."""
     if not isinstance(config, str | os.PathLike):
         return config
-    return parse(read_bytes(config, max_bytes=MAX_BYTES), str(config))
+    return parse_configuration(read_text(config, MAX_BYTES), str(config))
 
 
-def parse(content: bytes, name: str) -> Any:
+def parse_configuration(text: str, name: str) -> Any:
     """By the end of `name`. Without one that tells, TOML is known by its first line."""
-    require_small(content, name)
+    require_within(MAX_BYTES, text, name)
     if name.lower().endswith(".json"):
-        return parse_json(content, name)
-    if name.lower().endswith(".toml") or _STARTS_AS_TOML.match(content):
-        return Toml(parse_toml(content, name))
-    return parse_yaml(content, name)
+        return parse(text, name, "JSON")
+    if name.lower().endswith(".toml") or _STARTS_AS_TOML.match(text):
+        return Toml(parse(text, name, "TOML"))
+    return parse(text, name, "YAML")
 
 
 def known_system(system: str) -> str:

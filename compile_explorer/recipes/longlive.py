@@ -4,7 +4,7 @@ from typing import Any
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.recipes.entries import keys_of
-from compile_explorer.recipes.sections import Backend, Keys, Options, Reading, Section
+from compile_explorer.recipes.sections import Backend, Keys, Options, Reading
 
 _SWITCH = "torch_compile"
 _MODE = "max-autotune-no-cudagraphs"
@@ -27,13 +27,10 @@ class _TorchCompile(Keys):
 
 
 def read(reading: Reading) -> Plan:
-    section = reading.outermost(_has_our_keys, _TorchCompile.model_fields)
-    if section is None:
-        if keys_of(reading.config):
-            reading.note_misspelt([_SWITCH])
-            reading.note_missing(f"{_SWITCH!r} key")
+    section = reading.with_prefix((_SWITCH,), _TorchCompile.model_fields)
+    if not section and not keys_of(reading.config):
         return Plan()
-    entries = reading.entries(section, _TorchCompile.model_fields, _SWITCH)
+    entries = reading.entries(section, _TorchCompile.model_fields, _SWITCH) if section else {}
     if _SWITCH not in entries:
         reading.note_misspelt([_SWITCH])
         reading.note_missing(f"{_SWITCH!r} key")
@@ -64,7 +61,3 @@ def read(reading: Reading) -> Plan:
         "on_error": "fallback" if keys.torch_compile_suppress_errors else "raise",
     }
     return Plan.full(**settings).compile_functions(**settings)
-
-
-def _has_our_keys(section: Section) -> bool:
-    return any(str(key).startswith(_SWITCH) for key in keys_of(section.value, _TorchCompile.model_fields))

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from compile_explorer.errors import did_you_mean
+from compile_explorer.formats.validation import Count
 from compile_explorer.plans.plan import Plan
 from compile_explorer.recipes import nemo_automodel
 from compile_explorer.recipes.entries import entry, is_list, keys_of
 from compile_explorer.recipes.nemo_selectors import translate
-from compile_explorer.recipes.sections import Backend, Count, Keys, Options, Reading, Section, levels
+from compile_explorer.recipes.sections import CompileKeys, Keys, Reading, Section, levels
 
 
 class _Selected(Keys):
@@ -31,12 +32,7 @@ class _Older(_Selected):
     profile_thunder: bool = False
 
 
-class _TorchKeywords(Keys):
-    backend: Backend = "auto"
-    mode: str | None = None
-    options: Options | None = None
-    fullgraph: bool = False
-    dynamic: bool | None = None
+class _TorchKeywords(CompileKeys):
     disable: bool = False
     recompile_limit: Count | None = None
     name: Any = None
@@ -94,7 +90,7 @@ def _sections(reading: Reading) -> list[Section] | None:
         return []
     is_target_alone = keys_of(reading.config) == ["_target_"]
     if is_list(reading.config) or is_target_alone or reading.is_bare_section(_KNOWN - {"_target_"}):
-        return _members(Section((), reading.config))
+        return _members(reading.top)
     return None
 
 
@@ -166,10 +162,6 @@ def _torch_settings(reading: Reading, keywords: dict[str, Any] | None) -> dict[s
         for name in ("name", "isolate_recompiles", "shapes_spec")
         if getattr(keys, name) is not None
     )
-    return {
-        "backend": keys.backend,
-        "mode": reading.mode_for(keys.backend, "mode", keys.mode),
-        "options": keys.options,
-        "fullgraph": keys.fullgraph,
-        "dynamic": keys.dynamic,
-    } | ({"recompile_limit": keys.recompile_limit} if keys.recompile_limit else {})
+    return reading.settings(keys) | (
+        {"recompile_limit": keys.recompile_limit} if keys.recompile_limit else {}
+    )

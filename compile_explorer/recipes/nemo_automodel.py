@@ -1,25 +1,33 @@
 """NeMo Automodel: the whole model by `compile:`, or each decoder layer by `distributed.enable_compile`."""
 
 from dataclasses import replace
+from typing import Self
 
+import pydantic
+
+from compile_explorer.formats.validation import Count
 from compile_explorer.plans.plan import Plan
 from compile_explorer.recipes.entries import is_record, keys_of
 from compile_explorer.recipes.near_misses import NearMiss, misspelt
-from compile_explorer.recipes.sections import Backend, Count, Keys, Options, Reading, Section, levels
+from compile_explorer.recipes.sections import CompileKeys, Keys, Reading, Section, levels
 
 SECTION = "compile"
 _SWITCH = "enable_compile"
 _SHARDING_SECTIONS = ("distributed", "distributed_config", "fsdp")
 
 
-class _Compile(Keys):
+class CompileSection(CompileKeys):
+    """hyper-parallel has these keys too."""
+
     enabled: bool = False
-    backend: Backend = "auto"
-    mode: str = "default"
-    options: Options | None = None
-    fullgraph: bool = False
     dynamic: bool | None = False
     dynamo_cache_size_limit: Count = 256
+
+    @pydantic.model_validator(mode="after")
+    def _mode_or_options(self) -> Self:
+        if self.options and (self.mode or "default").lower() != "default":
+            raise ValueError(f"'options' cannot go with mode={self.mode!r:.80}. Remove one of them.")
+        return self
 
 
 class _Sharding(Keys):
@@ -31,7 +39,7 @@ class _Sharding(Keys):
     tp_size: int = 1
 
 
-_KNOWN = tuple(_Compile.model_fields)
+_KNOWN = tuple(CompileSection.model_fields)
 
 
 def read(reading: Reading) -> Plan | None:
@@ -69,7 +77,7 @@ def _find(reading: Reading) -> Section | None:
     """Other NeMo recipes have a bare `compile: true` for other things."""
     found = reading.outermost(lambda s: s.location[-1:] == (SECTION,) and _may_be_it(s), [SECTION])
     is_bare = "enabled" in keys_of(reading.config, _KNOWN) and reading.is_bare_section(_KNOWN)
-    return found or (Section((), reading.config) if is_bare else None)
+    return found or (reading.top if is_bare else None)
 
 
 def _find_sharding(reading: Reading) -> Section | None:
@@ -107,19 +115,13 @@ def _read_sharding(reading: Reading, section: Section | None) -> _Sharding:
 def _whole_model(reading: Reading, section: Section) -> Plan:
     reading.note_unindented(section, _KNOWN)
     entries = reading.entries(section, _KNOWN)
-    keys = reading.validate(_Compile, entries)
-    if keys.options and keys.mode.lower() != "default":
-        raise reading.error(f"'options' cannot go with mode={keys.mode!r:.80}. Remove one of them.")
+    keys = reading.validate(CompileSection, entries)
     if not keys.enabled:
         if entries and "enabled" not in entries:
             reading.note_missing("'enabled: true' in its 'compile' section")
         return Plan()
     return Plan.full(
-        backend=keys.backend,
-        mode=reading.mode_for(keys.backend, "mode", keys.mode),
-        options=keys.options,
-        fullgraph=keys.fullgraph,
-        dynamic=keys.dynamic,
+        **reading.settings(keys),
         recompile_limit=keys.dynamo_cache_size_limit,
         dynamo={"capture_scalar_outputs": True},
     )

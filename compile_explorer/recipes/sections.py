@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import pydantic
 
-from compile_explorer.errors import RecipeError, did_you_mean
-from compile_explorer.files import unquoted_boolean
-from compile_explorer.recipes.entries import Location, brief, entry, is_list, is_record, keys_of
+from compile_explorer.errors import RecipeError
+from compile_explorer.formats.validation import Record, Unquoted, brief, explain
+from compile_explorer.recipes.entries import Location, entry, is_list, is_record, keys_of
 from compile_explorer.recipes.interpolation import Interpolator
 from compile_explorer.recipes.near_misses import HOLD_MAPPINGS, NearMiss, could_be_ours, misspelt
 from compile_explorer.structure.tree import ModuleTree
@@ -19,26 +19,24 @@ from compile_explorer.structure.tree import ModuleTree
 _NOTHING = ("", "none", "null")
 _LONGEST_KEY, _LONGEST_MESSAGE = 64, 800
 
-
-def _unquote_booleans(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: unquoted_boolean(value) for name, value in options.items()}
-
-
-def _no_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a positive integer")
-    return value
-
-
 Backend = str | Callable[..., Any]
-Count = Annotated[pydantic.PositiveInt, pydantic.BeforeValidator(_no_boolean)]
-Options = Annotated[dict[str, Any], pydantic.AfterValidator(_unquote_booleans)]
+Options = dict[str, Unquoted]
 
 
-class Keys(pydantic.BaseModel):
-    """A system's keys with its defaults. Lax mode reads `"true"`, `"No"`, `1` and `"256"`."""
+class Keys(Record):
+    """A system's keys with its defaults."""
 
-    model_config = pydantic.ConfigDict(frozen=True, protected_namespaces=())
+    model_config = pydantic.ConfigDict(protected_namespaces=())
+
+
+class CompileKeys(Keys):
+    """The keywords of `torch.compile`, as several systems spell them."""
+
+    backend: Backend = "auto"
+    mode: str | None = None
+    options: Options | None = None
+    fullgraph: bool = False
+    dynamic: bool | None = None
 
 
 K = TypeVar("K", bound=Keys)
@@ -67,6 +65,10 @@ def levels(config: Any, wanted: Iterable[str]) -> Iterator[list[Section]]:
                         level.append(Section((*parent.location, str(key)), held, parent.value))
 
 
+def inner_sections(config: Any) -> Iterator[Section]:
+    return (section for level in levels(config, ()) for section in level if section.location)
+
+
 @dataclass(frozen=True)
 class Reading:
     """One configuration on its way to a plan."""
@@ -89,6 +91,10 @@ class Reading:
                 "Pass a mapping, an object with those attributes, or a YAML, JSON or TOML file."
             )
 
+    @property
+    def top(self) -> Section:
+        return Section((), self.config)
+
     def error(self, problem: str) -> RecipeError:
         if len(problem) > _LONGEST_MESSAGE:  # It quotes a value. The remedy is at its end.
             problem = f"{problem[: _LONGEST_MESSAGE // 2]} … {problem[-_LONGEST_MESSAGE // 2 :]}"
@@ -110,18 +116,27 @@ class Reading:
         if found:
             self.note_unindented(found, known)
         elif self.is_bare_section(known):
-            return Section((), self.config)
+            return self.top
         else:
             self.note_misspelt([name])
         return found
 
-    def note_misspelt(self, names: Sequence[str], within: Section | None = None) -> None:
-        """For a configuration, or a part `within` it, that has none of these keys."""
-        top = within or Section((), self.config)
+    def with_prefix(self, prefixes: tuple[str, ...], known: Iterable[str]) -> Section | None:
+        """The section that has a key with one of these beginnings."""
+        return self.outermost(
+            lambda s: any(str(k).startswith(prefixes) for k in keys_of(s.value, known)), known
+        )
+
+    def holds_keys(self, section: Section) -> bool:
+        """Or refers to something that does."""
+        return is_record(section.value) or is_record(self.plain(section))
+
+    def note_misspelt(self, names: Sequence[str]) -> None:
+        """For a configuration that has none of these keys."""
         left = list(names)
-        for section in (section for level in levels(top.value, ()) for section in level if section.location):
+        for section in inner_sections(self.config):
             if name := misspelt(section.location[-1], left):
-                self.near_misses.append(NearMiss((*top.location, *section.location), name))
+                self.near_misses.append(NearMiss(section.location, name))
                 left.remove(name)
 
     def note_unindented(self, section: Section, known: Iterable[str]) -> None:
@@ -181,20 +196,15 @@ class Reading:
         for name, value in entries.items():
             if name.startswith("_") and name.endswith("_"):  # Hydra's own, such as _target_.
                 continue
-            if name not in keys.model_fields:
-                raise self.error(f"There is no key {name!r:.80}. {did_you_mean(name, keys.model_fields)}")
             if isinstance(value, str):
                 value = None if value.strip().lower() in _NOTHING else value.strip()
-            if value is not None or type(None) in get_args(keys.model_fields[name].annotation):
+            declared = keys.model_fields.get(name)
+            if value is not None or declared is None or type(None) in get_args(declared.annotation):
                 given[name] = value
         try:
-            return keys(**given)
+            return keys.model_validate(given)
         except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            raise self.error(
-                f"Invalid {problem['loc'][0]}={brief(problem['input'])}: "
-                f"{problem['msg'].removeprefix('Value error, ')}."
-            ) from None
+            raise self.error(explain(error)) from None
 
     def environment(
         self, keys: type[Keys], variables: dict[str, str], given: Iterable[str]
@@ -217,6 +227,11 @@ class Reading:
         if is_eager:
             hint = " ".join(miss.question for miss in self.near_misses) or "Is the system right?"
             self.notices.append(f"This configuration has no {what}, so the plan is eager. {hint}")
+
+    def settings(self, keys: CompileKeys) -> dict[str, Any]:
+        """Keywords for `Plan.compile`."""
+        settings = {name: getattr(keys, name) for name in CompileKeys.model_fields}
+        return settings | {"mode": self.mode_for(keys.backend, "mode", keys.mode)}
 
     def mode_for(
         self, backend: Backend, key: str, mode: str | None, default: str | None = None

@@ -5,10 +5,10 @@ from typing import Annotated, Any
 import pydantic
 
 from compile_explorer.errors import did_you_mean
-from compile_explorer.files import unquoted_boolean
+from compile_explorer.formats.validation import unquoted_boolean
 from compile_explorer.plans.plan import Plan
 from compile_explorer.recipes.entries import is_record
-from compile_explorer.recipes.sections import Keys, Reading, Section
+from compile_explorer.recipes.sections import Keys, Reading
 from compile_explorer.structure.layers import layers_if_declared
 from compile_explorer.structure.tree import ModuleTree
 
@@ -32,7 +32,7 @@ def read(reading: Reading) -> Plan:
     older = reading.outermost(lambda s: s.location[-2:] == _OLDER and not is_record(s.value), _OLDER)
     if older and section and section.location == older.location:
         return _plan(reading, reading.validate(_Compile, {"enable": reading.plain(older)}), {})
-    if section is None or not _may_hold_keys(reading, section):
+    if section is None or not reading.holds_keys(section):  # A bare `compile: true` is another system's.
         reading.note_missing("'compile' section")
         return Plan()
     entries = reading.entries(section, _Compile.model_fields)
@@ -42,11 +42,6 @@ def read(reading: Reading) -> Plan:
     if older and unquoted_boolean(reading.plain(older)):
         reading.notices.append("training.compile is not used, since the 'compile' section replaces it.")
     return _plan(reading, keys, {"capture_scalar_outputs": True})
-
-
-def _may_hold_keys(reading: Reading, section: Section) -> bool:
-    """A bare `compile: true` is another system's."""
-    return is_record(section.value) or is_record(reading.plain(section))
 
 
 def _is_from_0_3(keys: _Compile) -> bool:

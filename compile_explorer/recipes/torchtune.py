@@ -2,9 +2,9 @@
 
 import os
 
-from compile_explorer.files import unquoted_boolean
+from compile_explorer.formats.validation import unquoted_boolean
 from compile_explorer.plans.plan import Plan
-from compile_explorer.recipes.entries import entry, is_record, keys_of
+from compile_explorer.recipes.entries import entry, keys_of
 from compile_explorer.recipes.sections import Keys, Reading
 from compile_explorer.structure.layers import layers_if_declared
 from compile_explorer.structure.selector_syntax import Selector
@@ -34,7 +34,7 @@ def read(reading: Reading) -> Plan:
     if section is None:
         reading.note_missing("'compile' key")
         return Plan()
-    if is_record(section.value) or is_record(reading.plain(section)):
+    if reading.holds_keys(section):
         keys = reading.validate(_Compile, reading.entries(section, _Compile.model_fields))
     else:
         is_on = reading.validate(_Switch, {"compile": reading.plain(section)}).compile

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from compile_explorer.files import unquoted_boolean
+from compile_explorer.formats.validation import unquoted_boolean
 from compile_explorer.plans.plan import Plan
 from compile_explorer.recipes import accelerate
-from compile_explorer.recipes.entries import keys_of
 from compile_explorer.recipes.sections import Keys, Reading, Section
 
 _SWITCH = "torch_compile"
@@ -24,7 +23,7 @@ _KNOWN = (*_Arguments.model_fields, _OLDER_BACKEND)
 
 
 def read(reading: Reading) -> Plan:
-    section = reading.outermost(_has_our_keys, _KNOWN)
+    section = reading.with_prefix((_SWITCH, _OLDER_BACKEND), _KNOWN)
     entries = reading.entries(section, _KNOWN, _SWITCH) if section else {}
     reading.note_misspelt([name for name in _Arguments.model_fields if name not in entries])
     if section and (older := reading.value(section, _OLDER_BACKEND)):
@@ -46,10 +45,6 @@ def read(reading: Reading) -> Plan:
     elif plan.rules and _turns_tf32_on(reading, section):
         accelerate.note_tf32(reading, "With these arguments, Trainer")
     return plan
-
-
-def _has_our_keys(section: Section) -> bool:
-    return any(str(key).startswith((_SWITCH, _OLDER_BACKEND)) for key in keys_of(section.value, _KNOWN))
 
 
 def _turns_tf32_on(reading: Reading, section: Section) -> bool:

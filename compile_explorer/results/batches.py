@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from pydantic import NonNegativeFloat
+
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results import wording
@@ -18,10 +20,10 @@ _SHOWN_TENSORS = 3
 class Batch:
     shapes: Shapes
     """Of each tensor, by the argument that it is or lies in."""
-    step_ms: float
+    step_ms: NonNegativeFloat
     """The median over the timed steps on it."""
-    eager_step_ms: float
-    compile_s: float
+    eager_step_ms: NonNegativeFloat
+    compile_s: NonNegativeFloat
     """What regions spent on compiling in steps on it."""
     recompiled: bool
     """Whether a region that had a graph needed another for it."""

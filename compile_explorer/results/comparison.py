@@ -67,9 +67,9 @@ class Comparison(Mapping[str, Result]):
     @classmethod
     def load(cls, path: FilePath) -> "Comparison":
         """Read what `save` wrote. Nothing in the file is imported or run. One that mixes models opens, and says so."""
-        results, failures = comparison_file.load_comparison(path)
-        comparison = cls({}, failures)
-        comparison._results = results
+        saved = comparison_file.SavedComparison.load(path)
+        comparison = cls({}, saved.failures)
+        comparison._results = {name: each.result() for name, each in saved.results.items()}
         return comparison
 
     def save_csv(self, path: FilePath, *, overwrite: bool = False) -> None:

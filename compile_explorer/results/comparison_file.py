@@ -7,17 +7,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-import pydantic
-
-from compile_explorer.errors import FileError, PlanError
 from compile_explorer.file_kinds import Kind, save
-from compile_explorer.files import FilePath, header_problem, read_json
+from compile_explorer.files import FilePath
+from compile_explorer.formats.saved_file import SavedFile
 from compile_explorer.results.result import Result, shown_verdict
-from compile_explorer.results.result_file import MAX_BYTES, result_from_data, result_to_data
+from compile_explorer.results.result_file import SavedResult, result_to_data
 from compile_explorer.workloads.environment import settings_in_words
-
-FORMAT = "compile_explorer.comparison"
-VERSION = 2
 
 _FIGURES = (
     *("verdict", "speedup", "speedup_low", "speedup_high", "step_ms", "step_p95_ms", "eager_step_ms"),
@@ -32,16 +27,20 @@ _COLUMNS = (
 _FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
-class _Content(pydantic.BaseModel, extra="forbid"):
-    format: str
-    version: pydantic.PositiveInt
-    results: dict[str, Any]
+class SavedComparison(SavedFile):
+    FORMAT = "compile_explorer.comparison"
+    VERSION = 2
+    MAX_BYTES = SavedResult.MAX_BYTES
+    NOUN = "comparison"
+    HINT = "ce.Result.load reads a single result."
+
+    results: dict[str, SavedResult]
     failures: dict[str, str]
 
 
 def comparison_to_data(results: Mapping[str, Result], failures: Mapping[str, str]) -> dict[str, Any]:
     saved = {name: result_to_data(result) for name, result in results.items()}
-    return _Content(format=FORMAT, version=VERSION, results=saved, failures=dict(failures)).model_dump()
+    return SavedComparison.header() | {"results": saved, "failures": dict(failures)}
 
 
 def save_comparison(
@@ -49,25 +48,6 @@ def save_comparison(
 ) -> None:
     text = json.dumps(comparison_to_data(results, failures), indent=1, allow_nan=False) + "\n"
     save(path, text, Kind.COMPARISON, overwrite)
-
-
-def load_comparison(path: FilePath) -> tuple[dict[str, Result], dict[str, str]]:
-    data, refusal = read_json(path, max_bytes=MAX_BYTES), f"Cannot load a comparison from {path}."
-    if why := header_problem(data, FORMAT, VERSION, "ce.Result.load reads a single result."):
-        raise FileError(f"{refusal} {why}")
-    try:
-        content = _Content.model_validate(data)
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        raise FileError(f"{refusal} {place}: {problem['msg']}. Correct it, or save it again.") from None
-    results = {}
-    for name, saved in content.results.items():
-        try:
-            results[name] = result_from_data(saved)
-        except (FileError, PlanError) as error:
-            raise FileError(f"{refusal} In the result {name!r}: {error}") from None
-    return results, content.failures
 
 
 def save_csv(

@@ -15,8 +15,8 @@ from compile_explorer.errors import CheckFailed, TrialError
 from compile_explorer.files import FilePath
 from compile_explorer.results import wording
 from compile_explorer.results.conditions import why_incomparable
-from compile_explorer.results.diagnoses.baseline import baseline_of, saved_break
-from compile_explorer.results.diagnoses.check_report import LOSS, Layout, Problem, grouped
+from compile_explorer.results.diagnoses.baseline import Layout, baseline_of, saved_break
+from compile_explorer.results.diagnoses.check_report import LOSS, Problem, grouped
 from compile_explorer.results.diagnoses.regressions import Changes
 from compile_explorer.results.findings import regions_in_words
 from compile_explorer.results.result import Result

@@ -97,9 +97,9 @@ class Result:
     @classmethod
     def load(cls, path: FilePath) -> "Result":
         """Read what `save` wrote. Nothing in the file is imported or run."""
-        from compile_explorer.results.result_file import load_result
+        from compile_explorer.results.result_file import SavedResult
 
-        return load_result(path)
+        return SavedResult.load(path).result()
 
     def __repr__(self) -> str:
         statuses = [*self.regions.values(), *([self.loss] if self.loss else ())]

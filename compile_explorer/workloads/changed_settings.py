@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import pydantic
 import torch
 
-from compile_explorer.files import unquoted_boolean
+from compile_explorer.formats.validation import unquoted_boolean
 from compile_explorer.torch_private.measuring.config_defaults import non_default_compiler_configs
 from compile_explorer.torch_private.support import DISABLE_VARIABLE
 

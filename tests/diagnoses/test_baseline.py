@@ -88,9 +88,9 @@ def test_a_check_that_stopped_is_never_ok_and_makes_no_baseline(tmp_path):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 3', "Upgrade"),
-        ("compile_explorer.check", "compile_explorer.plan", "It is no check"),
-        ('"partial"', '"fine"', "At regions.1.state"),
-        ('"breaks"', '"brakes"', "At regions.1.brakes"),
+        ("compile_explorer.check", "compile_explorer.plan", "It is no baseline"),
+        ('"partial"', '"fine"', "regions.1.state='fine'"),
+        ('"breaks"', '"brakes"', "At regions.1: There is no key 'brakes'. Nearest: 'breaks'"),
     ],
 )
 def test_a_wrong_file_is_refused_with_its_place(tmp_path, old, new, message):

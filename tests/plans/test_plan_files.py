@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 import compile_explorer as ce
 from compile_explorer.errors import FileError, PlanError, SelectorError
-from compile_explorer.plans.file_format import VERSION
+from compile_explorer.plans.file_format import SavedPlan
 from tests.shapes import skeleton
 
+VERSION = SavedPlan.VERSION
 SAMPLES = Path(__file__).parent / "samples"
 TEXT = (SAMPLES / "version_1.json").read_text()
 PLAN = (
@@ -30,7 +31,9 @@ PLAN = (
     .compile_functions(mode="reduce-overhead")
 )
 
-_text = st.text(max_size=6) | st.sampled_from(["$python", "true", "Off", "// a", "/* a", "a'\"b\\", "@ROOT"])
+_text = st.text(max_size=6) | st.sampled_from(
+    ["$python", "true", "Off", "1", "n", "// a", "/* a", "a'\"b\\", "@ROOT"]
+)
 _scalars = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | _text | st.binary(max_size=3)
 )
@@ -115,8 +118,9 @@ def test_each_format_version_has_a_sample_that_loads(path):
         .replace("@repeated", "@Repeated"),
         TEXT.replace("true", '"TRUE"').replace("false", '"no"').replace(": 16", ': "16"'),
         "/* ours */\n" + TEXT.replace(",\n", ", // why\n"),
+        TEXT.replace('"eager": true', '"eager": true,'),
     ],
-    ids=["byte-order mark", "UTF-16", "CRLF", "letter case", "quoted", "comments"],
+    ids=["byte-order mark", "UTF-16", "CRLF", "letter case", "quoted", "comments", "trailing comma"],
 )
 def test_a_file_as_people_save_it_gives_the_same_plan(path, text):
     assert load_text(path, text) == PLAN
@@ -126,17 +130,23 @@ def test_a_file_as_people_save_it_gives_the_same_plan(path, text):
     ("text", "message"),
     [
         (TEXT.replace('"version": 1', '"version": 99, "new": 1'), "version 99.*Upgrade"),
-        (TEXT.replace('"version": 1', '"version": true'), "whole number"),
+        (TEXT.replace('"version": 1', '"version": true'), "version=True: Input should be a valid integer"),
         (TEXT[: TEXT.index('"functions"')], "cut off"),
         ("", "is empty"),
         ("[]", "It is no plan"),
         (b"\x80\x02}q\x00.", "not UTF-8"),
         (TEXT.replace('"rules"', '"rulez"'), "Nearest: 'rules'"),
-        (TEXT.replace('"nvtx"', '"nvxt"'), "Rule 2.*Nearest: 'nvtx'"),
-        (TEXT.replace('"nvtx": true', '"nvtx": "maybe"'), "Rule 2.*nvtx='maybe'"),
-        (TEXT.replace("[-1]", "[-1"), "Rule 2: Cannot read the selector"),
-        (TEXT.replace('"@repeated"', "3"), "Rule 1: A selector is a string"),
-        (TEXT.replace('"eager": true', '"eager": false'), "Rule 4: A rule has"),
+        (TEXT.replace('"nvtx"', '"nvxt"'), r"rules\[1\].compile: .*Nearest: 'nvtx'"),
+        (TEXT.replace('"nvtx": true', '"nvtx": "maybe"'), r"rules\[1\].compile.nvtx='maybe'"),
+        (TEXT.replace("[-1]", "[-1"), r"rules\[1\].select: Cannot read the selector"),
+        (TEXT.replace('"@repeated"', "3"), r"rules\[0\].select: A selector is a string"),
+        (TEXT.replace('"eager": true', '"eager": false'), r"rules\[3\]: A rule has"),
+        (TEXT.replace(": 16", ": true"), "recompile_limit=True"),
+        (TEXT.replace('"dynamic": false', '"dynamic": 0'), "dynamic=0"),
+        (TEXT.replace('"dynamic": false', '"dynamic": {"x": true}'), "dimensions of 'x' by their numbers"),
+        (TEXT.replace('"rules": [', '"rules": [3, '), r"rules\[0\]=3: it must hold keys and values"),
+        ('{"format": "compile_explorer.plan", "version": 3, "rules": [], "linked": true}', "first rule"),
+        (TEXT.replace('"rules":', '"é": 1,\n"rules"'), r"line 5:9\): Missing a colon"),
         (TEXT + " " * 2**22, "limit of 4,194,304 bytes"),
         ("[" * 100_000, "limit of 64 levels"),
     ],

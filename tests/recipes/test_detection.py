@@ -3,7 +3,7 @@ import pytest
 import compile_explorer as ce
 from compile_explorer.errors import RecipeError
 from compile_explorer.recipes.detection import system_of
-from compile_explorer.recipes.loading import parse
+from compile_explorer.recipes.loading import parse_configuration
 
 TRAINER = "output_dir: out\nmodel: gpt2\n"
 LONGLIVE = "checkpoints: {generator_ckpt: a.pt}\n"
@@ -13,7 +13,7 @@ TORCHTUNE = "model: {_component_: torchtune.models.llama3.llama3_8b}\n"
 
 
 def detect(text):
-    return system_of(parse(text.encode(), "the text"), None)
+    return system_of(parse_configuration(text, "the text"), None)
 
 
 @pytest.mark.parametrize("switch", ["true", "false"])

@@ -147,7 +147,7 @@ REFERENCES = (
         ("# für\ncompile: {}".encode("cp1252"), "a.yaml", "not UTF-8"),
         ("day: 2025-13-45", "a.yaml", "Quote it"),
         (JSON[:-20], "a.json", "not valid JSON"),
-        ('{"compile": {"enabled": true,}}', "a.json", "comma"),
+        ('{"compile": {"enabled": true "mode": 1}}', "a.json", "line 1:30.*comma"),
         ('{"compile": {}, "compile": {}}', "a.json", "'compile' appears twice"),
         ("#" * 2**20 + "\na: 1", "a.yaml", "limit of 1,048,576 bytes"),
         ("[" * 100_000, "a.yaml", "limit of 64 levels"),

@@ -152,10 +152,10 @@ def test_a_file_of_version_1_still_loads(tmp_path, encoding):
     [
         (lambda data: data.update(version=3, extra=1), "format version 3"),
         (lambda data: data.update(format="compile_explorer.result"), "ce.Result.load"),
-        (lambda data: data.update(results=[]), "results: "),
-        (lambda data: data.pop("failures"), "failures: "),
-        (lambda data: data["results"]["regional"].update(speedup="fast"), "'regional': speedup is 'fast'"),
-        (lambda data: data["results"]["regional"].update(speedup=0), "'regional'.*speedup"),
+        (lambda data: data.update(results=[]), r"results=\[\]"),
+        (lambda data: data.pop("failures"), "lacks 'failures'"),
+        (lambda data: data["results"]["regional"].update(speedup="fast"), "results.regional.speedup='fast'"),
+        (lambda data: data["results"]["regional"].update(speedup=0), "results.regional.speedup=0"),
     ],
 )
 def test_a_damaged_file_is_refused_with_its_cause(tmp_path, change, message):

@@ -199,5 +199,5 @@ def test_an_unknown_stays_unknown(tmp_path):
     data = json.loads(file.read_text())
     del data["results"]["new"]["model"]
     file.write_text(json.dumps(data))
-    with pytest.raises(FileError, match="lacks 'model'"):
+    with pytest.raises(FileError, match=r"lacks 'results\.new\.model'"):
         ce.Comparison.load(file)

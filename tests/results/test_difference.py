@@ -124,7 +124,7 @@ def test_what_cannot_be_compared_is_refused():
         ce.diff(timed(1.5), timed(1.5, workload="another"))
     with pytest.raises(TrialError, match="different models"):
         ce.diff(*(timed(1.5, model=ModelIdentity("Net", size, str(size))) for size in (1, 2)))
-    with pytest.raises(TrialError, match=r"speedup_interval\.0 is 0"):
+    with pytest.raises(TrialError, match=r"speedup_interval\[0\] is 0"):
         ce.diff(timed(1.5), replace(timed(1.5), speedup_interval=(0, 2)))
     with pytest.raises(TrialError, match="got a dict"):
         ce.diff(timed(1.5), {})

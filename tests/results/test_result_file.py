@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import compile_explorer as ce
 from compile_explorer.errors import FileError
 from compile_explorer.results.events import Sample
 from compile_explorer.results.result import Generation
-from compile_explorer.results.result_file import MAX_BYTES
+from compile_explorer.results.result_file import SavedResult
 from compile_explorer.runtime.status import RegionStatus
 from tests import planted
 from tests.toys import TRACED, sleeping, stack_workload
@@ -43,11 +44,18 @@ def test_a_measured_result_comes_back_equal(measured, path):
 
 
 def test_infinity_and_odd_names_survive_as_strict_json(path):
-    result = replace(ce.Result.load(VERSION_1), largest_difference=math.inf, workload='<b>"é" // 猫\n')
+    result = replace(
+        ce.Result.load(VERSION_1), largest_difference=math.inf, workload='<b>"é" // 猫😀\\udce9\n'
+    )
     result.save(path)
 
     json.loads(path.read_text(encoding="utf-8"), parse_constant=pytest.fail)
     assert ce.Result.load(path) == result
+
+
+def test_a_result_that_names_a_file_which_is_not_utf_8_opens(path):
+    replace(ce.Result.load(VERSION_1), notes=("caf\udce9.py:3",)).save(path)
+    assert ce.Result.load(path).notes == ("caf\ufffd.py:3",)
 
 
 def test_a_callable_backend_is_kept_by_name_only(path):
@@ -70,15 +78,16 @@ def test_whole_numbers_written_with_a_point_read_the_same(path):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 3', "format version 3.*Upgrade"),
-        ('"version": 1', '"version": true', "whole number"),
+        ('"version": 1', '"version": true', "version=True"),
         ("compile_explorer.result", "compile_explorer.plan", "ce.Plan.load reads plans"),
-        ('"warm_compile_s"', '"warm_compile"', "lacks 'warm_compile_s'"),
+        ('"warm_compile_s"', '"warm_compile"', "Nearest: 'warm_compile_s'"),
+        ('"toolchain_s"', '"eager_mean_step_ms"', "lacks 'toolchain_s'"),
         ('"graphs_built"', '"graph_built"', r"regions\.model\.layers\.0\.graph_built"),
-        ('"state": "compiled",', "", r"regions\.model\.layers\.0\.state"),
-        ('"speedup": 1.35', '"speedup": "1,35"', "speedup is '1,35'"),
-        ('"speedup": 1.35', '"speedup": NaN', "speedup is nan"),
-        ('"step_ms": 9.28', '"step_ms": -9.28', "step_ms is -9.28"),
-        ('"verdict": "faster"', '"verdict": "quick"', "verdict is 'quick'"),
+        ('"state": "compiled",', "", "regions: 'model.layers.0' lacks 'state'"),
+        ('"speedup": 1.35', '"speedup": "1,35"', "speedup='1,35'"),
+        ('"speedup": 1.35', '"speedup": NaN', "speedup=nan"),
+        ('"step_ms": 9.28', '"step_ms": -9.28', "step_ms=-9.28"),
+        ('"verdict": "faster"', '"verdict": "quick"', "verdict='quick'"),
         ('"verdict": "faster"', '"verdict": null', "neither a verdict nor a reason"),
         ('"samples": [', '"samples": [[', "not valid JSON"),
     ],
@@ -91,7 +100,7 @@ def test_a_damaged_file_names_the_cause(path, old, new, message):
 
 def test_a_file_past_the_limit_is_refused(path):
     with path.open("wb") as file:
-        file.truncate(MAX_BYTES + 1)
+        file.truncate(SavedResult.MAX_BYTES + 1)
     with pytest.raises(FileError, match="larger than the limit of 67,108,864 bytes"):
         ce.Result.load(path)
 
@@ -100,9 +109,9 @@ def test_a_file_past_the_limit_is_refused(path):
     ("changes", "place"),
     [
         ({"speedup": math.nan}, "speedup"),
-        ({"speedup_interval": (1.0, math.nan)}, "speedup_interval.1"),
+        ({"speedup_interval": (1.0, math.nan)}, "speedup_interval[1]"),
         ({"largest_difference": math.nan}, "largest_difference"),
-        ({"samples": (Sample(0, math.inf, 1),)}, "samples.0.eager_ms"),
+        ({"samples": (Sample(0, math.inf, 1),)}, "samples[0].eager_ms"),
         ({"generation": Generation(math.nan, 1)}, "generation.first_token_ms"),
         ({"regions": {"a": RegionStatus("a", compile_s=math.nan)}}, "regions.a.compile_s"),
     ],
@@ -114,7 +123,7 @@ def test_a_figure_that_is_no_number_is_named_on_saving_comparing_and_loading(cha
     file.write_text(json.dumps(json.loads(file.read_text()) | written))
 
     for attempt in (lambda: ce.Result.load(file), lambda: odd.save(file), lambda: ce.Comparison({"a": odd})):
-        with pytest.raises(ce.ExplorerError, match=rf"{place} is (nan|inf), which no trial measures"):
+        with pytest.raises(ce.ExplorerError, match=rf"{re.escape(place)}(=| is )(nan|inf)"):
             attempt()
 
 

@@ -228,7 +228,7 @@ def test_a_plan_keeps_them_in_its_repr_and_its_file(tmp_path):
     file.write_text(text.replace("true", '"True"'))
     assert ce.Plan.load(file) == plan
     file.write_text(text.replace("capture_scalar_outputs", "suppress_errors"))
-    with pytest.raises(FileError, match=r"Rule 1.*on_error"):
+    with pytest.raises(FileError, match=r"rules\[0\].*on_error"):
         ce.Plan.load(file)
 
 

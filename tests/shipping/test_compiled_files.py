@@ -151,7 +151,9 @@ def test_another_plan_costs_a_normal_compile(saved):
 
 
 def test_every_flipped_byte_and_every_truncation_is_noticed(monkeypatch):
-    manifest = compiled_file.Manifest(origin={}, threads=1, kernels={"source": ("library.so", "kernel")})
+    manifest = compiled_file.Manifest(
+        **compiled_file.Manifest.header(), origin={}, threads=1, kernels={"source": ("library.so", "kernel")}
+    )
     contents = compiled_file.Contents(manifest, b"graphs" * 9, {"library.so": b"code" * 9})
     content = compiled_file.packed(contents)
 

@@ -6,6 +6,7 @@ The file holds nothing that changes from run to run or between machines: no time
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -13,33 +14,31 @@ import pydantic
 
 from compile_explorer.errors import FileError
 from compile_explorer.file_kinds import Kind, save
-from compile_explorer.files import FilePath, header_problem, read_json
-from compile_explorer.results.diagnoses.check_report import Check, Layout
+from compile_explorer.files import FilePath
+from compile_explorer.formats.saved_file import SavedFile
+from compile_explorer.formats.validation import Record
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
-FORMAT = "compile_explorer.check"
-VERSION = 2
 ROOT = "@root"
 
 Source = Literal["check", "run"]
 KINDS = {"check": Kind.BASELINE, "run": Kind.RUN_BASELINE}
-_WRITERS = {"check": "A check's save() writes one.", "run": "compile-explorer run --save writes one."}
+_WRITERS = {
+    "check": "A check's save() writes a check's.",
+    "run": "compile-explorer run --save writes a run's.",
+}
 _WITHOUT_CODE = ("eager", "aot_eager")
 _ADDRESS = re.compile(r"0x[0-9a-f]+|\b\d{9,}\b")
 _CELL = re.compile(r"<.*>|\d+\.py")
 
 
-class _Record(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
-
-
-class SavedBreak(_Record):
+class SavedBreak(Record):
     file: str
     source: str
     cause: str
 
 
-class SavedRegion(_Record):
+class SavedRegion(Record):
     state: Literal["compiled", "partial", "no_graph", "fell_back", "never_called"]
     """Which of several alike regions builds their graph is chance, so `reused` counts as `compiled`."""
     graphs: pydantic.NonNegativeInt
@@ -52,9 +51,14 @@ class SavedRegion(_Record):
     generates_no_code: bool = False
 
 
-class Baseline(_Record):
-    version: int
-    """1 lacks all that follows `graphs` but the regions, and in those all that follows `not_linked`."""
+class Baseline(SavedFile):
+    """Version 1 lacks all that follows `graphs` but the regions, and in those all that follows `not_linked`."""
+
+    FORMAT = "compile_explorer.check"
+    VERSION = 2
+    NOUN = "baseline"
+    HINT = " ".join(_WRITERS.values())
+
     of: Source = "check"
     workload: str
     torch: str
@@ -70,13 +74,24 @@ class Baseline(_Record):
     regions: dict[str, SavedRegion]
 
 
+@dataclass(frozen=True)
+class Layout:
+    """What a baseline has to know of a model and its plan, beside the regions' statuses."""
+
+    modules: frozenset[str] = frozenset()
+    linked: tuple[str, ...] = ()
+    """The paths of the models that the plan links."""
+    backends: Mapping[str, str] = field(default_factory=dict)
+    """The plan's, by region, where another backend ran in their place."""
+
+
 def baseline_of(
     workload: str, statuses: Mapping[str, RegionStatus], layout: Layout, **fields: Any
 ) -> Baseline:
     compiled = {*layout.linked, *(path for path, status in statuses.items() if status.graphs)}
     parents = {path.rpartition(".")[0] for path in layout.modules if path}
     return Baseline(
-        version=VERSION,
+        **Baseline.header(),
         workload=workload,
         torch=version("torch").partition("+")[0],
         transformers=version("transformers"),
@@ -91,28 +106,14 @@ def baseline_of(
     )
 
 
-def baseline_of_check(check: Check) -> Baseline:
-    return baseline_of(
-        check.workload, check._statuses(), check._layout, untraced_quantisation=check.untraced_quantisation
-    )
-
-
 def with_parents(path: str) -> list[str]:
     """The path, then that of each module around it. Nothing is around `@loss`."""
     parts = path.split(".") if path else []
     return [".".join(parts[:end]) for end in range(len(parts), 0 if path.startswith("@") else -1, -1)]
 
 
-def save_check(check: Check, path: FilePath, overwrite: bool) -> None:
-    if check.needs_values:
-        raise FileError(
-            f"A check that stopped early makes no baseline, so {path} is not written. {check.problems[0]}"
-        )
-    save_baseline(baseline_of_check(check), path, overwrite)
-
-
 def save_baseline(baseline: Baseline, path: FilePath, overwrite: bool) -> None:
-    data: dict[str, Any] = {"format": FORMAT, **baseline.model_dump(mode="json", exclude_defaults=True)}
+    data = baseline.model_dump(mode="json", exclude_defaults=True)
     # One line for each region, so that a diff names the region beside what has changed.
     regions = ",\n".join(f"  {_json(name)}: {_json(region)}" for name, region in data.pop("regions").items())
     head = "".join(f" {_json(name)}: {_json(value)},\n" for name, value in data.items())
@@ -120,17 +121,7 @@ def save_baseline(baseline: Baseline, path: FilePath, overwrite: bool) -> None:
 
 
 def load_baseline(path: FilePath, of: Source = "check") -> Baseline:
-    data = read_json(path)
-    if problem := header_problem(data, FORMAT, VERSION, _WRITERS[of]):
-        raise FileError(f"Cannot use {path} as a baseline. {problem}")
-    try:
-        baseline = Baseline.model_validate({name: held for name, held in data.items() if name != "format"})
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise FileError(
-            f"Cannot use {path} as a baseline. At {'.'.join(map(str, first['loc']))}: {first['msg']}. "
-            f"Correct it, or save the {of} again."
-        ) from None
+    baseline = Baseline.load(path)
     if baseline.of != of:
         raise FileError(
             f"Cannot use {path} as {KINDS[of]}: it is {KINDS[baseline.of]}, of other steps. {_WRITERS[of]}"

@@ -1,12 +1,13 @@
 """What tracing a plan found."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from compile_explorer.errors import CheckFailed
+from compile_explorer.errors import CheckFailed, FileError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results import wording
+from compile_explorer.results.diagnoses.baseline import Baseline, Layout, baseline_of, save_baseline
 from compile_explorer.results.findings import regions_in_words
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
@@ -25,17 +26,6 @@ class Problem:
     def __str__(self) -> str:
         place = "" if self.path is None else f"{self.path or '@root'}: "
         return f"{place}{self.kind}: {wording.one_line(self.detail)}"
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What a baseline has to know of a model and its plan, beside the regions' statuses."""
-
-    modules: frozenset[str] = frozenset()
-    linked: tuple[str, ...] = ()
-    """The paths of the models that the plan links."""
-    backends: Mapping[str, str] = field(default_factory=dict)
-    """The plan's, by region, where another backend ran in their place."""
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -73,9 +63,11 @@ class Check:
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a baseline for later checks, as versioned JSON."""
-        from compile_explorer.results.diagnoses.baseline import save_check
-
-        save_check(self, path, overwrite)
+        if self.needs_values:
+            raise FileError(
+                f"A check that stopped early makes no baseline, so {path} is not written. {self.problems[0]}"
+            )
+        save_baseline(self._baseline(), path, overwrite)
 
     def require(self) -> None:
         """Raise `CheckFailed`, with the report and every problem, unless it is `ok`."""
@@ -92,6 +84,11 @@ class Check:
 
     def _statuses(self) -> dict[str, RegionStatus]:
         return self.regions | ({LOSS: self.loss} if self.loss else {})
+
+    def _baseline(self) -> Baseline:
+        return baseline_of(
+            self.workload, self._statuses(), self._layout, untraced_quantisation=self.untraced_quantisation
+        )
 
     def _problems(self) -> list[Problem]:
         if line := self.needs_values:

@@ -13,7 +13,6 @@ from compile_explorer.results.diagnoses.baseline import (
     Baseline,
     SavedBreak,
     SavedRegion,
-    baseline_of_check,
     saved_break,
     with_parents,
 )
@@ -34,7 +33,7 @@ _LESS = "left eager"
 
 
 def compared(check: Check, baseline: Baseline) -> Check:
-    changes = Changes(baseline, baseline_of_check(check), check._statuses(), check._layout.modules)
+    changes = Changes(baseline, check._baseline(), check._statuses(), check._layout.modules)
     is_known = check.untraced_quantisation == baseline.untraced_quantisation
     worse = (*(() if is_known else quantisation_problems(check)), *changes.problems())
     return replace(check, regressions=worse, notes=(*check.notes, *changes.notes()))

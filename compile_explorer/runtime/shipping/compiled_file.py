@@ -11,19 +11,22 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import pydantic
-
 from compile_explorer.errors import FileError
-from compile_explorer.files import FilePath, header_problem, parse_json, read_bytes
+from compile_explorer.files import FilePath, read_bytes
+from compile_explorer.formats.parsing import decode, parse
+from compile_explorer.formats.saved_file import SavedFile
 
-FORMAT = "compile_explorer.compiled"
-VERSION = 2
 MAX_BYTES = 4 * 2**30
 _MANIFEST, _ARTIFACTS, _LIBRARIES = "manifest.json", "cache_artifacts.bin", "kernels/"
 _DIGEST_BYTES = 64
 
 
-class Manifest(pydantic.BaseModel):
+class Manifest(SavedFile):
+    FORMAT = "compile_explorer.compiled"
+    VERSION = 2
+    NOUN = "manifest"
+    HINT = "save_compiled writes one."
+
     origin: dict[str, str]
     threads: int
     cards: tuple[str, ...] = ()
@@ -44,10 +47,9 @@ def library_name(content: bytes) -> str:
 
 
 def packed(contents: Contents) -> bytes:
-    manifest = {"format": FORMAT, "version": VERSION} | contents.manifest.model_dump(mode="json")
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
+        archive.writestr(_MANIFEST, json.dumps(contents.manifest.model_dump(mode="json"), indent=1))
         archive.writestr(_ARTIFACTS, contents.artifacts)
         for name, content in contents.libraries.items():
             archive.writestr(_LIBRARIES + name, content)
@@ -68,13 +70,11 @@ def read(path: FilePath) -> Contents:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise FileError(f"It unpacks to more than the limit of {MAX_BYTES:,} bytes.")
-            data = parse_json(archive.read(_MANIFEST), "Its manifest")
-            if problem := header_problem(data, FORMAT, VERSION, "save_compiled writes one."):
-                raise FileError(problem)
+            text = decode(archive.read(_MANIFEST), "Its manifest")
+            manifest = Manifest.from_data(parse(text, "Its manifest", "JSON"), "it")
             # The first version has only each member's checksum, which covers all that is read.
-            if data["version"] != 1 and with_digest(content) != content:
+            if manifest.version != 1 and with_digest(content) != content:
                 raise ValueError("its SHA-256 digest differs")
-            manifest = Manifest.model_validate(data)
             libraries = {name: archive.read(_LIBRARIES + name) for name, _ in set(manifest.kernels.values())}
             return Contents(manifest, archive.read(_ARTIFACTS), libraries)
     # What zipfile raises depends on which byte is wrong.

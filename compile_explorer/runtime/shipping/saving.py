@@ -47,6 +47,7 @@ def pack(
         warn("With cpp_wrapper the file holds generated code only, which the C++ compiler will build again.")
     names = {library: library_name(content) for library, content in contents.items()}
     manifest = Manifest(
+        **Manifest.header(),
         origin=origin_of(plan, devices),
         threads=torch.get_num_threads(),
         cards=tuple(sorted({str(graph.device) for graph in graphs if graph.device.index is not None})),

@@ -4,18 +4,18 @@ import re
 import warnings
 from typing import Any
 
-from compile_explorer.errors import ExplorerWarning, FileError, PlanError, RecipeError
-from compile_explorer.files import FilePath, parse_json, read_bytes
-from compile_explorer.plans import file_format
+from compile_explorer.errors import ExplorerWarning, FileError, RecipeError
+from compile_explorer.files import FilePath, require_within
+from compile_explorer.formats.parsing import decode, parse, read_text
+from compile_explorer.plans.file_format import SavedPlan
 from compile_explorer.plans.plan import Plan
 from compile_explorer.recipes import loading
 from compile_explorer.recipes.detection import is_own_file, system_of
-from compile_explorer.recipes.yaml_text import MAX_BYTES
 from compile_explorer.results import wording
 from compile_explorer.ui.editing import editor
 from compile_explorer.ui.editing.store import Store, action
 
-_STARTS_AS_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(//|/\*|\{\s*["/])')
+_STARTS_AS_JSON = re.compile(r'\s*(//|/\*|\{\s*["/])')
 
 
 @action
@@ -38,29 +38,25 @@ def load_file(store: Store, path: str, system: str | None) -> None:
     """A plan file or a configuration, whichever it is."""
     if not path:
         raise FileError("The box is empty. Type the path of a file.")
-    _load(store, read_bytes(path), path, system)
+    _load(store, read_text(path, SavedPlan.MAX_BYTES), path, system)
 
 
 @action
 def load_content(store: Store, content: bytes, name: str, system: str | None) -> None:
     """Like `load_file`, for an upload or for pasted text."""
-    if len(content) > MAX_BYTES:
-        raise FileError(f"{name} is larger than the limit of {MAX_BYTES:,} bytes. Is it the right file?")
-    _load(store, content, name, system)
+    require_within(loading.MAX_BYTES, content, name)
+    _load(store, decode(content, name), name, system)
 
 
-def _load(store: Store, content: bytes, name: str, system: str | None) -> None:
-    if not content.strip():
+def _load(store: Store, text: str, name: str, system: str | None) -> None:
+    if not text.strip():
         raise FileError(f"There is nothing in {name}.")
-    data = parse_json(content, name) if _STARTS_AS_JSON.match(content) else loading.parse(content, name)
-    if not is_own_file(data):
+    is_json = _STARTS_AS_JSON.match(text)
+    data = parse(text, name, "JSON") if is_json else loading.parse_configuration(text, name)
+    if is_own_file(data):
+        _adopt(store, SavedPlan.from_data(data, name).plan(), f"the plan in {name}")
+    else:
         _load_recipe(store, data, name, system)
-        return
-    try:
-        plan = file_format.plan_from_data(data)
-    except PlanError as error:
-        raise FileError(f"Cannot load a plan from {name}. {error}") from None
-    _adopt(store, plan, f"the plan in {name}")
 
 
 def _load_recipe(store: Store, data: Any, name: str, system: str | None) -> list[Warning]:

@@ -6,8 +6,8 @@ from compile_explorer.errors import WorkloadError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
 from compile_explorer.protocol.context import Context
-from compile_explorer.results.diagnoses.baseline import Baseline
-from compile_explorer.results.diagnoses.check_report import LOSS, Check, Layout
+from compile_explorer.results.diagnoses.baseline import Baseline, Layout
+from compile_explorer.results.diagnoses.check_report import LOSS, Check
 from compile_explorer.results.diagnoses.regressions import compared
 from compile_explorer.results.events import RegionUpdate
 from compile_explorer.runtime.status import GraphBreak, RegionStatus

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compile_explorer.files import read_json
+from compile_explorer.formats.parsing import read_json
 
 INDEX = "model_index.json"
 

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from compile_explorer.errors import ExplorerError
-from compile_explorer.recipes.loading import SYSTEMS
-from compile_explorer.recipes.yaml_text import MAX_BYTES
+from compile_explorer.recipes.loading import MAX_BYTES, SYSTEMS
 from compile_explorer.reports.markup import note, tag
 from compile_explorer.ui.editing import exporter, importer
 from compile_explorer.ui.model.state import State

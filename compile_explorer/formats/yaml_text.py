@@ -7,12 +7,11 @@ from typing import Any
 import yaml
 
 from compile_explorer.errors import FileError
-from compile_explorer.files import MAX_NESTING, too_deep
+from compile_explorer.files import MAX_NESTING, FilePath, too_deep
 
-MAX_BYTES = 2**20
 MAX_VALUES = 200_000
 """Counted as if every alias were written out."""
-MAX_CHARACTERS = 8 * MAX_BYTES
+MAX_CHARACTERS = 8 * 2**20
 """Counted in the same way."""
 MAX_DIGITS = 1000
 
@@ -64,29 +63,22 @@ _Loader.add_implicit_resolver(
 )
 
 
-def require_small(content: bytes | str, name: str) -> None:
-    if len(content) > MAX_BYTES:
-        raise FileError(
-            f"{name} is larger than the limit of {MAX_BYTES:,} bytes. Keep the compile section only."
-        )
-
-
-def parse_yaml(content: bytes | str, name: str) -> Any:
+def parse_yaml(text: str, name: FilePath) -> Any:
     try:
-        _check_limits(content, name)
-        documents = [document for document in yaml.load_all(content, _Loader) if document is not None]
+        _check_limits(text, name)
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):  # libyaml reads ahead, and so may meet its own limit first.
             raise too_deep(name) from None
         mark = error.problem_mark or error.context_mark
-        where = (
-            f" (line {mark.line + 1}:{mark.column + 1}, {_line(content, mark.line)!r:.60})" if mark else ""
-        )
+        # Through `repr`, the line shows a tab or a no-break space.
+        line = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
+        where = f" (line {mark.line + 1}:{mark.column + 1}, {line!r:.60})" if mark else ""
         raise FileError(
             f"{name} is not valid YAML{where}: {', '.join(filter(None, (error.context, error.problem))):.300}. "
             "Indent with spaces, and quote a value that starts with * or @."
         ) from None
-    except (yaml.reader.ReaderError, UnicodeDecodeError, UnicodeEncodeError) as error:
+    except (yaml.reader.ReaderError, UnicodeEncodeError) as error:
         raise FileError(f"{name} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from None
     except (ValueError, LookupError, AttributeError, TypeError, ArithmeticError) as error:
         # How PyYAML refuses 2025-13-45, `!!bool maybe`, `!!int ""` or a list as a key.
@@ -98,19 +90,13 @@ def parse_yaml(content: bytes | str, name: str) -> Any:
     return documents[0] if documents else None
 
 
-def _line(content: bytes | str, number: int) -> str:
-    """Shown through `repr`, which reveals a tab or a no-break space."""
-    text = content if isinstance(content, str) else content.decode(errors="replace")
-    return "".join(text.splitlines()[number : number + 1])
-
-
-def _check_limits(content: bytes | str, name: str) -> None:
+def _check_limits(text: str, name: FilePath) -> None:
     """Reads the stream of events, so nothing is built before it is known to be small."""
     values = characters = 0
     anchors: dict[str | None, tuple[int, int, int]] = {}  # The values, characters and levels of each.
     opened: list[tuple[str | None, int, int]] = []  # Each open collection's anchor, and the counts before it.
     levels_below = [0]
-    for event in yaml.parse(content, _Loader):
+    for event in yaml.parse(text, _Loader):
         levels = 0
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values, characters))
