@@ -52,7 +52,7 @@ def diff(
         found = ce.diff(old, new)
     except TrialError as error:  # No trial has failed.
         raise FileError(f"Cannot compare {old} with {new}. {error}") from None
-    members = ("regressed", "regressions", "speed", "speedup_ratio", "speedup_ratio_interval", "environment")
+    members = ("regressed", "regressions", "speed", "fastest_steps", "typical_steps", "environment")
     data = {name: getattr(found, name) for name in members}
     data |= {"old": result_to_data(found.old), "new": result_to_data(found.new)}
     return Answer(repr(found), data, Exit.UNFIT if found.regressed else Exit.OK)

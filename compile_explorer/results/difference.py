@@ -1,19 +1,13 @@
-"""`ce.diff`: what changed between two trials of one workload.
+"""`ce.diff`: what changed between two trials of one workload."""
 
-Each speed-up comes from paired steps, so most of the machine's pace drops out of it. What a trial's own interval cannot
-show is how another process, another compile and another hour differ; `BETWEEN_TRIALS` stands for that.
-"""
-
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import NormalDist
 from typing import Any, Literal
 
 from compile_explorer.errors import CheckFailed, TrialError
 from compile_explorer.files import FilePath
-from compile_explorer.results import wording
+from compile_explorer.results import speed_change, wording
 from compile_explorer.results.conditions import why_incomparable
 from compile_explorer.results.diagnoses.baseline import Layout, baseline_of, saved_break
 from compile_explorer.results.diagnoses.check_report import LOSS, Problem, grouped
@@ -21,25 +15,16 @@ from compile_explorer.results.diagnoses.regressions import Changes
 from compile_explorer.results.findings import regions_in_words
 from compile_explorer.results.result import Result
 from compile_explorer.results.result_file import why_impossible
-from compile_explorer.results.statistics import ERROR_OF_A_LOOK
 from compile_explorer.results.text import memory
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.workloads.environment import differences
 
 Speed = Literal["faster", "slower", "same", "unclear"]
 
-BETWEEN_TRIALS = 0.015
-"""The standard deviation of a trial's log speed-up, beyond its own. `python -m benchmarks.differences` tries it."""
-WIDENING = 1.25
-"""Of a trial's own error: it stops at the first look that happens to be clear, and noise comes in spells."""
-PACE_SHARE = 0.1
-"""The share of a change in eager's pace that counts as error, since load slows eager and compiled code unequally."""
 SLOWDOWN_TO_FIND = 1.1
 COMPILE_FACTOR, COMPILE_MARGIN_S = 3.0, 5.0
 """A compile is timed once, so only one that exceeds both counts as longer."""
 
-_OWN_WIDTH = 2 * NormalDist().inv_cdf(1 - ERROR_OF_A_LOOK / 2)
-_REACH = NormalDist().inv_cdf(0.975)
 _OUTPUTS = {True: "match eager", False: "DIFFER FROM EAGER", None: "not compared"}
 _SHARPER = (
     "For a sharper answer, measure both again with a larger sampling_s (--sampling-s), on one quiet machine."
@@ -54,28 +39,24 @@ class Difference:
     new: Result
 
     @property
-    def speedup_ratio(self) -> float:
-        """The new speed-up over the old one."""
-        return self.new.speedup / self.old.speedup
+    def fastest_steps(self) -> speed_change.Change:
+        return speed_change.in_fastest_steps(self.old, self.new)
 
     @property
-    def speedup_ratio_interval(self) -> tuple[float, float]:
-        """Its 95% interval, with what separate trials vary by."""
-        intervals = (result.speedup_interval for result in self._both)
-        own = (WIDENING * math.log(high / low) / _OWN_WIDTH for low, high in intervals)
-        pace = PACE_SHARE * math.log(self.new.eager_step_ms / self.old.eager_step_ms)
-        reach = math.exp(_REACH * math.hypot(*own, BETWEEN_TRIALS, BETWEEN_TRIALS, pace))
-        return self.speedup_ratio / reach, self.speedup_ratio * reach
+    def typical_steps(self) -> speed_change.Change:
+        return speed_change.in_typical_steps(self.old, self.new)
 
     @property
     def speed(self) -> Speed:
-        """`"same"` rules out a slowdown of 10%, and `"unclear"` does not."""
-        low, high = self.speedup_ratio_interval
+        """`"same"` rules out a slowdown of 10% in every step, and `"unclear"` does not."""
+        changes = self.fastest_steps, self.typical_steps
         if self._why_untimed():
             return "unclear"
-        if low > 1 or high < 1:
-            return "faster" if low > 1 else "slower"
-        return "same" if low > 1 / SLOWDOWN_TO_FIND else "unclear"
+        if any(change.high < 1 for change in changes):
+            return "slower"
+        if any(change.low > 1 for change in changes):
+            return "faster"
+        return "same" if any(change.low > 1 / SLOWDOWN_TO_FIND for change in changes) else "unclear"
 
     @property
     def regressed(self) -> bool:
@@ -126,7 +107,7 @@ class Difference:
 
     def _lower_speedup(self) -> Iterator[Problem]:
         if self.speed == "slower" and self.old.matches_eager is not False:
-            detail = f"The speed-up fell from {self.old.speedup:.2f}× to {self.new.speedup:.2f}×."
+            detail = f"The speed-up changed by {self._telling_change()}."
             yield Problem(None, "slower", f"{detail} ce.profile shows each module's time.")
 
     def _longer_compile(self) -> Iterator[Problem]:
@@ -152,11 +133,18 @@ class Difference:
     def _speed_in_words(self) -> str:
         if why := self._why_untimed():
             return f"unclear. {why}"
-        low, high = self.speedup_ratio_interval
-        change = f"{self.speedup_ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%})"
+        change = self._telling_change()
         if self.speed == "unclear":
             return f"unclear: {change}, so a slowdown of 10% could hide in the noise. {_SHARPER}"
         return f"{'no real change' if self.speed == 'same' else self.speed}: {change}"
+
+    def _telling_change(self) -> str:
+        """The one that decides `speed`."""
+        changes = {"the fastest": self.fastest_steps, "typical": self.typical_steps}
+        name, (ratio, low, high) = min(
+            changes.items(), key=lambda item: item[1].high if self.speed == "slower" else -item[1].low
+        )
+        return f"{ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%}) in {name} steps"
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         old, new = self._both

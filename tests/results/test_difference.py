@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import pytest
 from typer.testing import CliRunner
@@ -8,6 +9,8 @@ from typer.testing import CliRunner
 import compile_explorer as ce
 from compile_explorer.cli.main import app
 from compile_explorer.errors import CheckFailed, FileError, TrialError
+from compile_explorer.results.events import Sample
+from compile_explorer.results.statistics import paired_speedup
 from compile_explorer.workloads.model_identity import ModelIdentity
 from tests.diagnoses.blocks import Plain, stack, workload
 from tests.planted import HOSTILE, refusing, result
@@ -15,8 +18,26 @@ from tests.planted import HOSTILE, refusing, result
 RELEASED = Path(__file__).parents[1] / "release"
 
 
-def timed(speedup, reach=1.01, **changes):
-    return result(10, speedup, speedup_interval=(speedup / reach, speedup * reach), **changes)
+def steps(speedup, eager_ms=100.0, added_ms=lambda index: (0, 0)):
+    """`added_ms` gives what disturbs an eager step and a compiled one."""
+    pairs = ((index, *added_ms(index)) for index in range(80))
+    return tuple(Sample(index, eager_ms + a, eager_ms / speedup + b) for index, a, b in pairs)
+
+
+def timed(speedup, eager_ms=100.0, added_ms=lambda index: (0, 0), **changes):
+    samples = steps(speedup, eager_ms, added_ms)
+    found = paired_speedup(samples)
+    figures = {"samples": samples, "speedup_interval": (found.low, found.high)}
+    typical_ms = median(sample.eager_ms for sample in samples)
+    return result(10, found.estimate, eager_ms=typical_ms, **figures | changes)
+
+
+def busy_neighbour(index):
+    return (0, 0) if index % 10 == 0 else (40, 40)
+
+
+def never_calm(index):
+    return (10 * index, 10 * index)
 
 
 @pytest.mark.parametrize(
@@ -24,11 +45,13 @@ def timed(speedup, reach=1.01, **changes):
     [
         (timed(1.5 / 1.1), "slower"),
         (timed(1.5 * 1.1), "faster"),
-        (timed(1.5 / 1.03), "same"),  # Though the trials' own intervals do not overlap.
-        (timed(1.5, eager_ms=130), "same"),
-        (timed(1.5 / 1.1, eager_ms=130), "slower"),
+        (timed(1.5 / 1.02), "same"),  # Though the trials' own intervals do not overlap.
+        (timed(1.5, added_ms=busy_neighbour), "same"),  # Its typical speed-up is 1.31.
+        (timed(1.5 / 1.1, added_ms=busy_neighbour), "slower"),
+        (timed(1.5, added_ms=lambda index: (0, 30 * (index % 10 > 0))), "slower"),  # The plan alone stalls.
         (timed(1.5 / 1.1, eager_ms=300), "unclear"),  # Such a load changes the speed-up too.
-        (timed(1.5 / 1.1, reach=1.3), "unclear"),
+        (timed(1.0, eager_ms=300), "slower"),
+        (timed(1.5, added_ms=never_calm), "unclear"),
         (timed(1, verdict=None, reason="NVTX ranges were on."), "unclear"),
     ],
 )
@@ -39,7 +62,7 @@ def test_only_a_real_slowdown_is_a_regression(new, speed):
 
 
 def test_rough_trials_say_how_to_get_sharper_ones():
-    assert "larger sampling_s" in repr(ce.diff(timed(1.5, reach=1.3), timed(1.5)))
+    assert "larger sampling_s" in repr(ce.diff(timed(1.5, added_ms=never_calm), timed(1.5)))
 
 
 @pytest.mark.parametrize(
@@ -77,7 +100,8 @@ def measured(selector="*", backend="eager", speedup=1.5):
     """Real regions, with a planted speed."""
     plan = ce.Plan().compile(selector, backend=backend)
     real = ce.measure(workload(stack(Noisy, Noisy)), plan, sampling_s=0, warm_compile=False, in_process=True)
-    return replace(real, speedup=speedup, speedup_interval=(speedup, speedup), compile_s=1.0)
+    figures = {"speedup": speedup, "speedup_interval": (speedup, speedup), "eager_step_ms": 100.0}
+    return replace(real, samples=steps(speedup), compile_s=1.0, **figures)
 
 
 def test_a_new_break_is_a_regression_and_its_mend_is_not(monkeypatch):
@@ -141,5 +165,5 @@ def test_the_command_exits_3_for_a_regression_and_2_for_files_that_do_not_fit(tm
     ]
     assert [each.exit_code for each in ran] == [0, 3, 2, 2]
     data = json.loads(ran[1].stdout)
-    assert (data["regressed"], data["speed"], data["new"]["speedup"]) == (True, "slower", 1.2)
+    assert (data["regressed"], data["speed"], round(data["new"]["speedup"], 2)) == (True, "slower", 1.2)
     assert "1.50× → 1.20×, slower" in CliRunner().invoke(app, ["diff", "old", "new"]).stdout
