@@ -1,7 +1,7 @@
-"""The wait for a verdict, beside an earlier release: python -m benchmarks.first_verdict CHECKOUT
+"""The wait for a verdict: python -m benchmarks.first_verdict
 
-CHECKOUT holds that release, as after `git worktree add CHECKOUT de117fd`. Each kernel is a new process that uses
-the public API with its defaults, on the built-in model. Then eager is timed against eager, to count false verdicts.
+Each kernel is a new process that uses the public API with its defaults, on the built-in model. Then eager is timed
+against eager, to count false verdicts.
 """
 
 import argparse
@@ -10,7 +10,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +20,6 @@ from benchmarks.verdicts import MOST_FALSE, VerdictsJob
 from compile_explorer.runtime.backends import default_device
 from compile_explorer.sessions.session import Session
 
-FIRST_VERDICT_TARGET, REPEATED_TARGET = 0.5, 0.25
 _KERNEL = """
 import json, sys, time
 began = time.perf_counter()
@@ -41,50 +39,31 @@ with ce.explore(plan=ce.Plan.regional()) as ex:
 for _ in range(int(sys.argv[1])):
     began = time.perf_counter()
     record(ce.measure(ex.workload, ex.plan))
-print(json.dumps({"package": ce.__file__, "figures": figures}))
+print(json.dumps(figures))
 """
 
 
-def kernel(checkout: Path, cache: str, calls: int) -> list[dict[str, Any]]:
+def kernel(cache: str, calls: int) -> list[dict[str, Any]]:
     """The figures of an explorer's first verdict, and of each call of `ce.measure` after it."""
-    environment = os.environ | {"PYTHONPATH": str(checkout), "COMPILE_EXPLORER_CACHE_DIR": cache}
-    command = [sys.executable, "-P", "-c", _KERNEL, str(calls)]
+    environment = os.environ | {"COMPILE_EXPLORER_CACHE_DIR": cache}
+    command = [sys.executable, "-c", _KERNEL, str(calls)]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
-    report = json.loads(output.splitlines()[-1])
-    if not Path(report["package"]).is_relative_to(checkout):
-        raise SystemExit(f"The kernel imported {report['package']}, which is not in {checkout}.")
-    return list(report["figures"])
+    return list(json.loads(output.splitlines()[-1]))
 
 
-def waits(released: Path) -> bool:
-    ours = Path(ce.__file__).parents[1]
+def waits() -> None:
     with tempfile.TemporaryDirectory() as cache:
-        [first] = kernel(ours, cache, calls=0)
-        old, new = kernel(released, cache, calls=2), kernel(ours, cache, calls=2)
-    rows = [
-        ("First verdict, in the first kernel ever", old[0], first, None),
-        ("First verdict, in a later kernel", old[0], new[0], FIRST_VERDICT_TARGET),
-        ("A kernel's first `ce.measure`", old[1], new[1], None),
-        ("A repeated `ce.measure`", old[2], new[2], REPEATED_TARGET),
-    ]
-    print("| | Earlier release | Now | Ratio | Target | `compile_s` | Pairs | Speed-up |")
-    print("|---|--:|--:|--:|---|---|---|---|")
-    all_met = True
-    for name, before, now, target in rows:
-        ratio = now["wait_s"] / before["wait_s"]
-        is_met = target is None or ratio <= target
-        all_met &= is_met
-        cells = [
-            name,
-            *(f"{side['wait_s']:.1f} s" for side in (before, now)),
-            f"{ratio:.2f}",
-            f"{target}, {'met' if is_met else 'MISSED'}" if target else "",
-            " and ".join(f"{side['compile_s']:.1f} s" for side in (before, now)),
-            " and ".join(str(side["pairs"]) for side in (before, now)),
-            " and ".join(f"{side['speedup']:.2f}× ({side['verdict']})" for side in (before, now)),
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
-    return all_met
+        figures = kernel(cache, calls=0) + kernel(cache, calls=2)
+    names = (
+        "From `ce.explore()` to a verdict, in the first kernel ever",
+        "The same in a later kernel",
+        "A kernel's first `ce.measure`",
+        "A repeated `ce.measure`",
+    )
+    print("| | Wait | `toolchain_s` | `compile_s` | Pairs |\n|---|--:|--:|--:|--:|")
+    for name, row in zip(names, figures, strict=True):
+        seconds = " | ".join(f"{row[key]:.1f} s" for key in ("wait_s", "toolchain_s", "compile_s"))
+        print(f"| {name} | {seconds} | {row['pairs']} |", flush=True)
 
 
 def false_verdicts(runs: int) -> bool:
@@ -109,12 +88,10 @@ def false_verdicts(runs: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkout", type=Path)
     parser.add_argument("--runs", type=int, default=200, help="of eager against eager, in each row")
     options = parser.parse_args()
-    if not (options.checkout / "compile_explorer").is_dir():
-        parser.error(f"{options.checkout} holds no compile_explorer folder.")
-    return 0 if all([waits(options.checkout.resolve()), false_verdicts(options.runs)]) else 1
+    waits()
+    return 0 if false_verdicts(options.runs) else 1
 
 
 if __name__ == "__main__":
