@@ -12,12 +12,12 @@ from compile_explorer.structure.selectors import select
 
 if TYPE_CHECKING:
     from compile_explorer import recipes
+    from compile_explorer.protocol.compiled_copy import compiled_copy
     from compile_explorer.results.comparison import Comparison
     from compile_explorer.results.difference import diff
     from compile_explorer.results.result import Result
     from compile_explorer.runtime.apply import applied_to, apply
     from compile_explorer.runtime.backends import backends
-    from compile_explorer.runtime.copies import compiled_copy
     from compile_explorer.runtime.functions import compile_function
     from compile_explorer.trials.blame import blame
     from compile_explorer.trials.check import check
@@ -44,7 +44,7 @@ _HOMES = {
     "check": "trials.check",
     "compare": "trials.compare",
     "compile_function": "runtime.functions",
-    "compiled_copy": "runtime.copies",
+    "compiled_copy": "protocol.compiled_copy",
     "diff": "results.difference",
     "explore": "ui.explorer.opening",
     "measure": "trials.measure",

@@ -10,7 +10,7 @@ _MADE_WITH_CLASS = ("__dict__", "__weakref__", "__slots__", "_abc_impl", *MADE_B
 
 
 def reduce_function(
-    function: FunctionType, code: CodeType, home: Any, cells: list[Any], state: tuple[Any, ...]
+    function: FunctionType, code: Any, home: Any, cells: list[Any], state: tuple[Any, ...]
 ) -> tuple[Any, ...]:
     """`home` unpickles as its module or its globals. `state` has new globals, both defaults, and attributes."""
     arguments = (code, home, function.__name__, function.__qualname__, function.__module__, *cells)

@@ -277,11 +277,11 @@ class Reach:
             self._asking.remove(id(code))
 
 
-def variables_of(function: FunctionType) -> dict[str, Any]:
+def variables_of(function: FunctionType, with_globals: bool = True) -> dict[str, Any]:
     """A library's globals are its own affair."""
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
-    used = globals_used_by(function) if is_users(function) else {}
+    used = globals_used_by(function) if with_globals and is_users(function) else {}
     used = {f"global {name}": value for name, value in used.items()}  # A parameter may have the same name.
     return used | enclosed_by(function) | defaults | (function.__kwdefaults__ or {})
 

@@ -6,6 +6,7 @@ import gc
 import inspect
 import io
 import pickle
+import threading
 import weakref
 
 import pytest
@@ -231,8 +232,42 @@ def test_a_compiled_copy_rebinds_methods_keeps_aliases_and_reports_to_the_same_r
     assert (twin.noted, hasattr(model, "noted"), recorder.seen) == (True, False, [twin.first])
 
 
-def test_a_copy_that_would_run_the_original_is_refused():
-    model = stack()
+def test_closures_and_weak_references_in_a_compiled_copy_lead_to_the_copy():
+    model, called = stack(), []
     double_by_closure(model)
-    with pytest.raises(ce.ExplorerError, match=r"closure.*ce\.apply"):
+    first = model.layers[0]
+    first.parent, first.outsider, model.lock = weakref.ref(model), weakref.ref(stack), threading.Lock()
+    first.register_forward_pre_hook(lambda module, inputs: called.append(first))
+    duplicate = ce.compiled_copy(model, ce.Plan.regional(backend="eager"))
+    assert_close(duplicate(rows()), model(rows()))
+    assert called == [duplicate.layers[0], model.layers[0]]
+    assert states(ce.applied_to(duplicate)) == {"compiled": 1, "reused": 2}
+    assert (duplicate.layers[0].parent(), duplicate.layers[0].outsider()) == (duplicate, stack)
+    assert duplicate.lock is not model.lock
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        torch.nn.utils.parametrizations.weight_norm,
+        torch.fx.symbolic_trace,
+        lambda layer: torch.export.export(layer, (torch.ones(2, 4),)).module(),
+        torch.jit.script,
+        lambda layer: torch.compile(layer, backend="eager"),
+    ],
+    ids=["parametrized", "traced", "exported", "scripted", "compiled"],
+)
+def test_a_compiled_copy_follows_the_weights_of_torchs_special_modules(wrap):
+    model = nn.Sequential(wrap(nn.Linear(4, 4)), nn.Linear(4, 4))
+    duplicate = ce.compiled_copy(model, ce.Plan().compile("1", backend="eager"))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.mul_(3)
+    assert_close(duplicate(torch.ones(2, 4)), model(torch.ones(2, 4)))
+
+
+def test_a_model_that_cannot_be_copied_is_refused():
+    model = stack()
+    model.batches = (batch for batch in range(3))
+    with pytest.raises(ce.ExplorerError, match=r"holds a generator.*ce\.apply"):
         ce.compiled_copy(model, ce.Plan.regional(backend="eager"))
