@@ -18,6 +18,7 @@ from compile_explorer.monitoring.ranks import Ranks
 from compile_explorer.monitoring.recorder import Recorder
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
+from compile_explorer.runtime.attaching.method_wrappers import listened_to
 from compile_explorer.structure.pipelines import Model, as_module
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private import modes
@@ -45,18 +46,19 @@ class Discovery:
         self.plan = plan
         self.found: list[Found] = []
         self.left_out = 0
-        self._known: set[int] = set()
+        self._known: dict[int, None] = {}
+        """The modules that have been called, whose later calls need no listener."""
         self._seen: dict[int, weakref.ref[nn.Module]] = {}
         self._lock = threading.RLock()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with own_compiles.watching(lambda path, cause, seconds: None):
-            from compile_explorer.torch_private.watching.module_calls import before_each_call
+            from compile_explorer.torch_private.watching.module_calls import module_call_replaced
 
             gc.callbacks.append(self._before_collecting)
             try:
-                with before_each_call(self._on_call, self._known):
+                with module_call_replaced(listened_to(nn.Module.__call__, "__call__", self._known, self)):
                     yield
             finally:
                 gc.callbacks.remove(self._before_collecting)
@@ -77,7 +79,7 @@ class Discovery:
             remarks.append(f"Only the first {MOST_MODELS} models were followed, and got the plan.")
         return remarks
 
-    def _on_call(self, module: nn.Module) -> None:
+    def enter(self, module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             if not modes.is_replay():
                 with self._lock:
@@ -86,14 +88,17 @@ class Discovery:
         except Exception:
             log.exception("The monitor could not follow a %s. Your program goes on.", type(module).__name__)
 
+    def leave(self, entered: None, output: Any) -> None:
+        """Only the start of a call matters."""
+
     def _remember(self, module: nn.Module) -> None:
         key = id(module)
 
         def forget(_: object) -> None:
-            self._known.discard(key)
+            self._known.pop(key, None)
             self._seen.pop(key, None)
 
-        self._known.add(key)
+        self._known[key] = None
         self._seen[key] = weakref.ref(module, forget)
 
     def _consider(self, module: nn.Module) -> None:
@@ -107,7 +112,7 @@ class Discovery:
             return
         own = (c.frame for c in callers if as_module(c.holder) in {recorder.model, *recorder.modules})
         if frame := next(own, None):
-            recorder.methods.come_in_late(module, frame)
+            recorder.methods.join_late_call(module, frame)
 
     def _record(self, module: nn.Module, callers: list[_Caller]) -> Recorder | None:
         if len(self.found) >= MOST_MODELS:
@@ -171,4 +176,6 @@ def _holds(holder: Model, module: nn.Module) -> bool:
     return False
 
 
+never_compile(Discovery.enter)
+never_compile(Discovery.leave)
 never_compile(Discovery._before_collecting)

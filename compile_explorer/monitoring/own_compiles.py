@@ -63,7 +63,7 @@ _breaks: "weakref.WeakKeyDictionary[Attempt, tuple[GraphBreak, ...]]" = weakref.
 
 
 class Target:
-    """A module or a function that the program has compiled. For a module, it hears of each call."""
+    """A module or a function that the program has compiled. For a module, it is told of each call."""
 
     def __init__(self, path: str, on_compile: OnCompile, may_have_older_graphs: bool = False) -> None:
         self.path, self._on_compile = path, on_compile
@@ -141,7 +141,7 @@ _owners: "weakref.WeakKeyDictionary[Attempt, Target]" = weakref.WeakKeyDictionar
 
 @contextmanager
 def watching(on_compile: OnCompile) -> Iterator[None]:
-    """`on_compile` hears of what is compiled outside every `Target`."""
+    """`on_compile` is told what is compiled outside every `Target`."""
     support.require_frame_hook()
     if problem := support.why_unusable("watching.dynamo_compiles"):
         raise BackendError(

@@ -1,4 +1,4 @@
-"""Hearing of a model's calls, and making steps of them. It needs no notebook."""
+"""Grouping a model's calls into steps. It needs no notebook."""
 
 import threading
 import weakref
@@ -142,7 +142,7 @@ class Recorder:
                 kind: Kind = "generate" if method == "generate" else "train" if is_training else "eval"
                 step = thread.drawn_step or (self.methods.is_in_counted_call() and self.timeline.open) or None
                 if step is None:
-                    step = self._start("generate" if self.methods.unheard_method() == "generate" else kind)
+                    step = self._start("generate" if self.methods.late_method() == "generate" else kind)
                 if step.kind == "eval":
                     step.kind = kind
                 if not step.shapes:

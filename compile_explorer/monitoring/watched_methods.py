@@ -10,7 +10,7 @@ from torch import nn
 
 from compile_explorer.monitoring import own_compiles
 from compile_explorer.monitoring.own_compiles import OnCompile, Target
-from compile_explorer.runtime.attaching.method_wrappers import Listener, wrap_method, wrap_on_class
+from compile_explorer.runtime.attaching.method_wrappers import Listener, wrap_method, wrapped_on_class
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.entry_methods import USUAL_METHODS
 from compile_explorer.structure.pipelines import as_given
@@ -27,8 +27,8 @@ class WatchedMethods:
         self._last_late_call: object = None
         self._targets: dict[nn.Module, Target] = {}
         self._compiled: list[nn.Module] = []
-        self._unheard_call: FrameType | None = None
-        self._unheard_is_counted = False
+        self._late_call: FrameType | None = None
+        self._late_call_is_counted = False
         self._compiles_seen = 0
         self._is_closed = False
 
@@ -47,36 +47,36 @@ class WatchedMethods:
             if not self._is_closed:
                 self._open()
 
-    def come_in_late(self, part: nn.Module, frame: FrameType) -> None:
+    def join_late_call(self, part: nn.Module, frame: FrameType) -> None:
         """`frame` is a method of the model that was not wrapped when it was called, and is about to call `part`."""
         if (call := (id(frame), frame.f_code)) == self._last_late_call:
             return
         self._last_late_call = call
         if frame.f_code.co_name in ("generate", "__call__", *USUAL_METHODS):
-            self._unheard_call, self._unheard_is_counted = frame, False
+            self._late_call, self._late_call_is_counted = frame, False
         # Under a method that is not wrapped, the first part that it calls starts each step.
         with self.renewed():
             self._parts[part] = None
 
     def is_in_counted_call(self) -> bool:
-        if self._unheard_call is None:
+        if self._late_call is None:
             return False
         frame: FrameType | None = sys._getframe()
-        while frame and frame is not self._unheard_call:
+        while frame and frame is not self._late_call:
             frame = frame.f_back
-        self._unheard_call = frame
-        was_counted, self._unheard_is_counted = self._unheard_is_counted, True
+        self._late_call = frame
+        was_counted, self._late_call_is_counted = self._late_call_is_counted, True
         return frame is not None and was_counted
 
-    def unheard_method(self) -> str | None:
-        return self._unheard_call.f_code.co_name if self._unheard_call else None
+    def late_method(self) -> str | None:
+        return self._late_call.f_code.co_name if self._late_call else None
 
     def statuses(self) -> dict[str, RegionStatus]:
         """Of the modules that the program has compiled itself."""
         return {self._targets[module].path: self._targets[module].status() for module in self._compiled}
 
     def close(self) -> None:
-        self._is_closed, self._unheard_call = True, None
+        self._is_closed, self._late_call = True, None
         self._wrappers.close()
 
     def _open(self) -> None:
@@ -90,7 +90,7 @@ class WatchedMethods:
             self._open_calls(module, self._targets[module])
         holder = as_given(self._model)
         if holder is not self._model and callable(holder):
-            self._wrappers.callback(wrap_on_class(holder, "__call__", self._recorder))
+            self._wrappers.enter_context(wrapped_on_class(holder, "__call__", self._recorder))
         tops = self._tree.root.children.values() if self._tree.is_pipeline else [self._tree.root]
         held = (
             [module for _, module in private.children(self._model)]

@@ -1,4 +1,4 @@
-"""The plans that are on this process's models, and who wants to hear of `applied.step()`."""
+"""The plans that are on this process's models, and the monitors that follow `applied.step()`."""
 
 import weakref
 from contextlib import AbstractContextManager

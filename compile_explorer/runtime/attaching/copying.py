@@ -14,7 +14,7 @@ UNDER_HOOK = "_old_forward"
 """Where accelerate keeps the `forward` that its hook wraps, and whence it puts that back."""
 _UNDER_AUTOCAST = "_original_forward"
 WRAPPER_MARK = "compile_explorer_wrapper"
-"""Marks a monitor's wrapper. It holds the wrapper, since `wraps` copies marks, what that hides, and its listener."""
+"""Marks a monitor's wrapper. It holds the wrapper, since `wraps` copies marks, what that hides, and its listeners."""
 _NO_MARK: tuple[Any, Any, Any] = (None, None, None)
 _COPYING_METHODS = ("__getstate__", REPLICATE)
 

@@ -1,7 +1,12 @@
-"""Hearing of the calls of one method of one module, without changing what they do."""
+"""Seeing the calls of a method, without changing what they do.
+
+The wrapper is a real function, unlike a plan's `ForwardWrapper`: `torch.compile` skips a function's frame, and would
+trace any other callable into its graph.
+"""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import wraps
 from types import FunctionType, MethodType
 from typing import Any, Protocol
@@ -12,6 +17,7 @@ from torch import nn
 from compile_explorer.runtime.attaching.copying import WRAPPER_MARK, keep_out_of_copies
 from compile_explorer.torch_private.enclosing import never_compile
 from compile_explorer.torch_private.modules import BASE_CALL, CALL_IMPLS
+from compile_explorer.torch_private.patching import replaced
 
 
 class Listener(Protocol):
@@ -23,36 +29,56 @@ class Listener(Protocol):
         """`entered` is what `enter` gave. `output` is None where the call raised."""
 
 
-def wrap_method(module: nn.Module, name: str, listener: Listener) -> Callable[[], None]:
-    """Gives the function that takes the wrapper off. If that has been wrapped since, it stays and passes calls on."""
-    attributes = vars(module)
-    shadowed = attributes.get(name)
-    inner = getattr(module, name)
-    listening: list[Listener] = [listener]
+def listened_to(
+    function: Callable[..., Any],
+    name: str,
+    listeners: Mapping[int, Listener | None],
+    for_others: Listener | None = None,
+) -> Callable[..., Any]:
+    """`function` as the method `name`. `listeners` go by the id of the object that it is called on."""
 
-    # A method, so that a copy which we never hear of binds it to itself.
-    @wraps(shadowed or getattr(type(module), name))
-    def wrapper(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if called is not module:
-            return getattr(type(called), name)(called, *args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or not listening:
-            return inner(*args, **kwargs)
-        output, entered = None, listener.enter(module, name, args, kwargs)
+    @wraps(function)
+    def wrapper(called: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            torch.compiler.is_dynamo_compiling()
+            or (listener := listeners.get(id(called), for_others)) is None
+        ):
+            return function(called, *args, **kwargs)
+        output, entered = None, listener.enter(called, name, args, kwargs)
         try:
-            # A change of plan may just have set the user's `Module.compile()` aside, or brought it back.
-            is_outdated = not listening and name in CALL_IMPLS
-            output = (getattr(module, BASE_CALL) if is_outdated else inner)(*args, **kwargs)
+            if not listeners and name in CALL_IMPLS:
+                # A change of plan has just taken this wrapper off, and may have set `Module.compile()` aside.
+                output = getattr(called, BASE_CALL)(*args, **kwargs)
+            else:
+                output = function(called, *args, **kwargs)
             return output
         finally:
             listener.leave(entered, output)
 
     never_compile(wrapper, callees_too=False)
-    setattr(wrapper, WRAPPER_MARK, (wrapper, shadowed, listening))
+    return wrapper
+
+
+def wrap_method(module: nn.Module, name: str, listener: Listener) -> Callable[[], None]:
+    """Gives the function that takes the wrapper off. If that has been wrapped since, it stays and passes calls on."""
+    attributes, listeners = vars(module), {id(module): listener}
+    shadowed: Any = attributes.get(name)
+
+    def of_instance(called: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if called is module:
+            return shadowed(*args, **kwargs)
+        return getattr(type(called), name)(called, *args, **kwargs)
+
+    never_compile(of_instance, callees_too=False)
+    function = wraps(shadowed)(of_instance) if shadowed else getattr(type(module), name)
+    wrapper = listened_to(function, name, listeners)
+    vars(wrapper).update({"__wrapped__": shadowed or function, WRAPPER_MARK: (wrapper, shadowed, listeners)})
+    # A method, so that any copy of the module binds it to itself.
     attributes[name] = method = MethodType(wrapper, module)
     release = keep_out_of_copies(module)
 
     def close() -> None:
-        listening.clear()
+        listeners.clear()
         release()
         if attributes.get(name) is method:
             if (earlier := _without_unused_wrappers(shadowed)) is None:
@@ -65,41 +91,22 @@ def wrap_method(module: nn.Module, name: str, listener: Listener) -> Callable[[]
 
 def _without_unused_wrappers(method: Any) -> Any:
     while type(method) is MethodType and (mark := getattr(method, WRAPPER_MARK, None)):
-        function, shadowed, listening = mark
-        if listening or function is not method.__func__:
+        function, shadowed, listeners = mark
+        if listeners or function is not method.__func__:
             break
         method = shadowed
     return method
 
 
-def wrap_on_class(owner: object, name: str, listener: Listener) -> Callable[[], None]:
-    """The same for a pipeline's `__call__`, which Python looks up on the class."""
-    cls = type(owner)
-    shadowed, inner = vars(cls).get(name), getattr(cls, name)
-    watched, heard_by = [id(owner)], weakref.ref(listener)  # The class must keep no model alive.
-
-    @wraps(inner)
-    def wrapper(called: object, /, *args: Any, **kwargs: Any) -> Any:
-        if id(called) not in watched or (listener := heard_by()) is None:
-            return inner(called, *args, **kwargs)
-        output, entered = None, listener.enter(called, name, args, kwargs)
+@contextmanager
+def wrapped_on_class(owner: object, name: str, listener: Listener) -> Iterator[None]:
+    """For a pipeline's `__call__`, which Python looks up on the class."""
+    listeners = weakref.WeakValueDictionary({id(owner): listener})  # The class must keep no model alive.
+    with replaced(type(owner), name, listened_to(getattr(type(owner), name), name, listeners)):
         try:
-            output = inner(called, *args, **kwargs)
-            return output
+            yield
         finally:
-            listener.leave(entered, output)
-
-    setattr(cls, name, wrapper)
-
-    def close() -> None:
-        watched.clear()
-        if vars(cls).get(name) is wrapper:
-            if shadowed is None:
-                delattr(cls, name)
-            else:
-                setattr(cls, name, shadowed)
-
-    return close
+            listeners.clear()
 
 
 def without_class_wrapper(attribute: Any) -> Any:

@@ -46,7 +46,7 @@ class ModelRunner:
         self._hooks_at_failure: list[int] = []
 
     def traced(self) -> None:
-        """The blocks hear of it themselves."""
+        """Each block's own wrapper reports that."""
 
     def run(self, args: Args, kwargs: Kwargs) -> Any:
         if self._hooks_at_failure and self._hooks_at_failure != modes.global_hooks():
@@ -109,7 +109,7 @@ class ModelRunner:
         """Only now is it known that the model accepts these inputs, and so that they were not at fault."""
         if call.failure and call.link:
             self._break(call.failure)
-            # The graph's own Python served this call, so no block has heard of it.
+            # The graph's own Python served this call, so no block's runner saw it.
             for runner, _ in self._first_use(call.link):
                 runner.ledger.count(Ran((), call.failure.reason))
         elif call.failure:

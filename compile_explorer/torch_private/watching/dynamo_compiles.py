@@ -1,4 +1,7 @@
-"""Hearing of what the program's own `torch.compile` calls build, and of each run of those graphs."""
+"""Following what the program's own `torch.compile` calls build, and each run of those graphs.
+
+Torch's callbacks say neither which frame was compiled, nor why. The patches can go when they do.
+"""
 
 import inspect
 import re

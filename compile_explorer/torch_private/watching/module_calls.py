@@ -1,31 +1,20 @@
-"""Hearing of every call of a module in this process."""
+"""Seeing every call of a module in this process.
 
-from collections.abc import Callable, Container, Iterator
+A global forward hook would change what Dynamo compiles. The patches can go when one can be kept out of its graphs.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
 from typing import Any
 
-import torch
 from torch import nn
 from torch._dynamo.variables import nn_module
 
-from compile_explorer.torch_private.enclosing import never_compile
 from compile_explorer.torch_private.patching import replaced
 
 
 @contextmanager
-def before_each_call(on_new: Callable[[nn.Module], None], known: Container[int]) -> Iterator[None]:
-    """Calls `on_new` for a module whose id is not in `known`. A global hook would change what Dynamo compiles."""
-    usual = nn.Module.__call__
-
-    @wraps(usual)
-    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and id(self) not in known:
-            on_new(self)
-        return usual(self, *args, **kwargs)
-
-    never_compile(call, callees_too=False)
-    never_compile(on_new)
+def module_call_replaced(call: Callable[..., Any]) -> Iterator[None]:
     with (
         replaced(nn.Module, "__call__", call),
         # Or Dynamo would take every module for one with a `__call__` of its own.

@@ -137,8 +137,9 @@ class MeasureJob:
             reason = _PROFILED
         notes = [note for status in statuses for note in status.notes]
         notes += _shortfall(statuses) if not reason else []
-        if any(status.cuda_graphs for status in statuses) and cache_grows(steps):
-            notes.append(RECORDS_EACH_LENGTH)
+        with pairing.eager():
+            if any(status.cuda_graphs for status in statuses) and cache_grows(steps):
+                notes.append(RECORDS_EACH_LENGTH)
         notes += [agreement.note] if agreement.note and not agreement.has_own_draws else []
         if (
             rule.is_extended

@@ -1,10 +1,12 @@
 """Whether a step decodes with a KV cache that grows, for which CUDA graphs are recorded again at each length."""
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from compile_explorer.runtime.compiling.inlined_methods import cache_parts
+from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.steps import Steps
+from compile_explorer.workloads.inputs import Call
 
 RECORDS_EACH_LENGTH = (
     "The KV cache grows, so torch records CUDA graphs again for each length. A trial repeats the same lengths and "
@@ -13,15 +15,16 @@ RECORDS_EACH_LENGTH = (
 
 
 def cache_grows(steps: Steps) -> bool:
+    """The model has to be eager."""
     found: list[Any] = []
 
-    def look(module: Any, args: Any, kwargs: Any) -> None:
-        caches = (part for part in cache_parts((args, kwargs)) if hasattr(part, "layers"))
+    def look(path: str, call: Call) -> AbstractContextManager[None]:
+        caches = (part for part in cache_parts((call.args, call.kwargs)) if hasattr(part, "layers"))
         found.extend(cache for cache in caches if not cache.is_compileable and cache.get_seq_length())
+        return nullcontext()
 
-    with ExitStack() as hooks:
-        for module in steps.model.modules():
-            if hasattr(module, "prepare_inputs_for_generation"):
-                hooks.enter_context(module.register_forward_pre_hook(look, with_kwargs=True))
+    modules = steps.model.named_modules()
+    decoders = {path: module for path, module in modules if hasattr(module, "prepare_inputs_for_generation")}
+    with intercepting(decoders, look):
         steps.run(0)
     return bool(found)
