@@ -1,4 +1,7 @@
-"""What Inductor built for one graph: its entries in torch's caches, and its C++ kernels, which those lack."""
+"""What Inductor built for one graph: its entries in torch's caches, and its C++ kernels, which those lack.
+
+The patches can go when `torch.compiler.save_cache_artifacts` takes one graph at a time, with its C++ kernels.
+"""
 
 import ast
 import hashlib

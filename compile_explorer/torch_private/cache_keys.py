@@ -2,6 +2,8 @@
 
 AOTAutograd's cache is keyed by Dynamo's graph, which only names an operator: not its backward, its fake, its
 decomposition or the helpers that they call. Inductor's is keyed by what AOTAutograd traced through all of those.
+This can go when torch's keys cover custom operators: https://github.com/pytorch/pytorch/issues/144344 and
+https://github.com/pytorch/pytorch/issues/160472
 """
 
 import hashlib

@@ -2,6 +2,7 @@
 
 Torch hands each piece of generated code to a function that records it. From then on, a call that does not reach
 that code has replayed, and one that reaches it under stream capture is being recorded.
+The patches can go when torch counts replays for each graph.
 """
 
 import ast
@@ -63,7 +64,7 @@ class Watch:
                 cudagraph_trees, "cudagraphify_impl", self._watched(cudagraph_trees.cudagraphify_impl)
             ),
             patch.object(compile_fx, "cudagraphify_impl", self._watched(compile_fx.cudagraphify_impl)),
-            self._hearing_refusals(),
+            self._noting_refusals(),
         ):
             yield
 
@@ -78,18 +79,18 @@ class Watch:
             self.is_partial[is_backward] |= runs_kernels_outside_partitions(compiled.source_code)
 
     @contextmanager
-    def _hearing_refusals(self) -> Iterator[None]:
-        def hear(record: logging.LogRecord) -> bool:
+    def _noting_refusals(self) -> Iterator[None]:
+        def note(record: logging.LogRecord) -> bool:
             if record.levelno >= logging.WARNING:
                 reason = record.getMessage().partition("Found from")[0].rpartition("cudagraphs due to")[2]
                 self.refusals[" ".join(reason.split()).rstrip(".")] = None
             return True
 
-        cudagraph_utils.cudagraphs_log.addFilter(hear)
+        cudagraph_utils.cudagraphs_log.addFilter(note)
         try:
             yield
         finally:
-            cudagraph_utils.cudagraphs_log.removeFilter(hear)
+            cudagraph_utils.cudagraphs_log.removeFilter(note)
 
     def _watched(self, record: Callable[..., Any]) -> Callable[..., Any]:
         def record_watched(code: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
@@ -153,7 +154,7 @@ class _Piece:
             self._watch.refusals[why], self._outcome = None, "ran"
             outputs = self.limit.run_unrecorded(self._code, inputs)
         else:
-            with self._watch._hearing_refusals():
+            with self._watch._noting_refusals():
                 self._outcome = "replayed"
                 outputs = self.recorded_form(inputs)
         self._watch._outcomes.by_direction[self._is_backward].append(self._outcome)

@@ -152,7 +152,8 @@ def method_compile_suspended(module: nn.Module, name: str) -> Iterator[None]:
 def around_scripting(context: Callable[[nn.Module], AbstractContextManager[Any]]) -> None:
     """From now on, TorchScript reads each model inside `context(model)`.
 
-    `__prepare_scriptable__` would not do: torch puts what that returns into the user's own model.
+    `__prepare_scriptable__` would not do: torch puts what that returns into the user's own model. The patch goes
+    with TorchScript.
     """
     recursive: Any = sys.modules.get("torch.jit._recursive")
     usual = getattr(recursive, "create_script_module", None)

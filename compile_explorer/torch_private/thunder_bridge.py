@@ -1,6 +1,7 @@
 """Importing this imports Thunder. It can go once Thunder supports torch 2.14.
 
-`Plan.to_code` exports all that follows this docstring, so it may use nothing of this package.
+`Plan.to_code` exports all that follows this docstring, so it may use nothing of this package. Python's lock on
+this module's import stands in for the one in `patching.py`.
 """
 
 import inspect

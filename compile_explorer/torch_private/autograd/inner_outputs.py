@@ -2,6 +2,7 @@
 
 What those others send back stays inside the compiled backward. A hook or `retain_grad` on such an output would get only
 a part of its gradient, and a hook that scales it would leave the weights' gradients wrong.
+This can go when torch handles or refuses such hooks itself: https://github.com/pytorch/pytorch/issues/91468
 """
 
 import weakref

@@ -2,6 +2,7 @@
 
 A compiled backward takes zeros for an output that the loss does not use, and so gives zeros to the weights that feed
 only that output. An optimizer then decays them, and counts a step for them.
+This can go when AOTAutograd keeps undefined gradients: https://github.com/pytorch/pytorch/issues/131794
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -3,6 +3,7 @@
 A graph may save its input or output where eager saves something that it has computed from them. Whether the caller
 writes to these is known only afterwards. So they are copied until the first backward, and from then on only those that
 were written to.
+This can go when AOTAutograd saves no input or output that eager would not.
 """
 
 from collections import deque

@@ -1,4 +1,7 @@
-"""Guards on what traced code did not find, as in `try: self.adapter`. Dynamo has them only for some ways to ask."""
+"""Guards on what traced code did not find, as in `try: self.adapter`. Dynamo has them only for some ways to ask.
+
+This can go when Dynamo guards on every failed look-up.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator

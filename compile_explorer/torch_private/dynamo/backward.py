@@ -1,4 +1,9 @@
-"""Compiling a graph's backward together with its forward, so that a failure comes in time to fall back."""
+"""Compiling a graph's backward together with its forward, so that a failure comes in time to fall back.
+
+Buffers are not donated, since torch cannot take that back for `retain_graph`:
+https://github.com/pytorch/pytorch/pull/130580. The patch can go when `donated_buffer=False` alone gets through that
+check.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,8 @@
-"""Closing gaps in Dynamo's guards, through which a layer would get the graph of one that only looks alike."""
+"""Closing gaps in Dynamo's guards, through which a layer would get the graph of one that only looks alike.
+
+This can go when the oldest supported torch compares floats by their bits
+(https://github.com/pytorch/pytorch/pull/192604), and the items of a tuple by type.
+"""
 
 import math
 from collections.abc import Iterator

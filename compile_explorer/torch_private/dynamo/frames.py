@@ -305,7 +305,8 @@ def _eager_once(callees: Any) -> ConvertFrameReturn:
 
 @contextmanager
 def recording_breaks(breaks: list[Break]) -> Iterator[None]:
-    # A break before a frame's first operation gives no graph, so a backend never hears of it.
+    # A break before a frame's first operation gives no graph, so no backend sees it.
+    # The patch can go when Dynamo has a callback for graph breaks.
     translator = symbolic_convert.InstructionTranslatorBase
     log = translator.log_graph_break
 

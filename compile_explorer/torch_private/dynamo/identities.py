@@ -2,6 +2,7 @@
 
 Dynamo answers while it traces, and guards only on some of the answers that were yes. Alike layers that share a graph
 would all get the first one's.
+This can go when Dynamo guards on both answers.
 """
 
 import dis

@@ -1,6 +1,7 @@
 """Tying a graph to its module where the module, or a weight of it, is a key, as in `scales[self]`.
 
 Dynamo looks the item up once and has no guard on which key it was, so alike layers would all get the first one's.
+This can go when it has one.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,6 +1,7 @@
 """Calling a piece's generated code without the wrappers that AOTAutograd and Dynamo put around it.
 
 They replay writes to inputs, rebuild views and set modes. Where there is none of that, they only cost time.
+This can go when AOTAutograd leaves out the wrappers that a graph does not need.
 """
 
 from collections.abc import Callable, Sequence

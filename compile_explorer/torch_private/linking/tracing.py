@@ -1,6 +1,7 @@
 """Following Dynamo through a model: it traces the first block of each kind, and the others get copies.
 
 A copy is only quicker than a trace. Any block for which one cannot be shown right is traced as usual.
+The patches can go when Dynamo itself reuses a module's trace, also for blocks that write to a KV cache.
 """
 
 import sys

@@ -2,6 +2,7 @@
 
 It tries each vector instruction set on a small program, and it precompiles its C++ header. Neither depends on
 a graph. Everything else that Inductor builds passes through here untouched.
+The patches can go when `fresh_cache()` keeps those two files.
 """
 
 import platform

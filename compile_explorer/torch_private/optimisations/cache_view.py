@@ -4,6 +4,7 @@ Dynamo guards on that index, and so compiles each block anew. The view exists on
 gets the real cache, and every method of it runs as written. Where that code indexes one of the cache's lists or
 dicts, the view gives Dynamo the item without the index. Any use of such a container that it cannot follow item
 by item is noticed, and the frame is then traced again with that container left to Dynamo.
+This can go when Dynamo can index a Python list by a module's attribute without a guard on its value.
 """
 
 import dis

@@ -2,6 +2,7 @@
 
 Inductor starts the C++ compiler once for each kernel, and most of each run goes into the same headers. Here
 one library holds several kernels, each still Inductor's own source and extension module, built with its flags.
+This can go when Inductor builds a graph's kernels together under its Python wrapper.
 """
 
 import importlib.util
@@ -38,7 +39,7 @@ def check() -> None:
 
 @contextmanager
 def batched_cpp_kernels(on_failure: Callable[[Exception], None]) -> Iterator[None]:
-    """`on_failure` hears of an error after which kernels were built one by one."""
+    """`on_failure` gets an error after which kernels were built one by one."""
     usual, batches = Kernels.load_async.__func__, _Batches(on_failure)  # type: ignore[attr-defined]
 
     def load_async(cls: Any, code: str, *args: Any, **options: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Running a frame's compiled code without going through Dynamo's frame evaluation. No guard is skipped."""
+"""Running a frame's compiled code without going through Dynamo's frame evaluation. No guard is skipped.
+
+This can go when `python -m benchmarks.wrapper_overhead` no longer shows a gain from it.
+"""
 
 from collections.abc import Callable
 from types import CodeType, FunctionType
