@@ -2,23 +2,27 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal
+from typing import Literal, TypeVar
 
 from compile_explorer.errors import TrialError
+from compile_explorer.protocol.context import Job
 from compile_explorer.sessions.pool import DeviceSession
+from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.sessions.ray_sessions import ray_sessions
-from compile_explorer.sessions.session import Session
+from compile_explorer.sessions.session import session_for_a_call
 from compile_explorer.workloads.workload import Workload
 
+T = TypeVar("T")
 Executor = Literal["local", "ray"]
 
 
-@contextmanager
-def session_for_a_call(workload: Workload, in_process: bool, time_limit_s: float) -> Iterator[Session]:
-    """For a call that blocks. If that ends well, its worker serves the next."""
-    with Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session:
-        yield session
-        session.leave_worker_for_the_next()
+def run_job(job: Job[T], workload: Workload, progress: bool, in_process: bool, time_limit_s: float) -> T:
+    """Block until `job` has ended. Its notices become warnings at the line that called our caller."""
+    with (
+        shown_progress(progress, stacklevel=5) as show,
+        session_for_a_call(workload, in_process, time_limit_s) as session,
+    ):
+        return session.start(job, show).wait()
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from compile_explorer.sessions.pool import Advance, Listener
 
 
 @contextmanager
-def shown_progress(show: bool) -> Iterator[Listener]:
+def shown_progress(show: bool, stacklevel: int = 4) -> Iterator[Listener]:
     """Gives a listener for events. Notices become warnings at the end, in the caller's thread, after an error too."""
     # A notebook paints standard error red.
     file = sys.stdout if Console().is_jupyter else sys.stderr
@@ -57,4 +57,4 @@ def shown_progress(show: bool) -> Iterator[Listener]:
         if has_bar:
             bar.stop()
         for notice in notices:
-            warnings.warn(notice, ExplorerWarning, stacklevel=4)
+            warnings.warn(notice, ExplorerWarning, stacklevel=stacklevel)

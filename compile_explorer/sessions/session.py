@@ -2,7 +2,8 @@
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
@@ -61,7 +62,6 @@ class Session:
         self._requests: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
         self._unfinished: list[Run[Any]] = []
         self._lock = threading.Lock()
-        self._closed = False
         self._thread = threading.Thread(target=self._serve, name="compile-explorer-session", daemon=True)
         if self._warm:
             self._warm_up(TorchSettings.current())
@@ -95,16 +95,11 @@ class Session:
     def worker_pid(self) -> int | None:
         return self._dispatcher.worker_pid
 
-    def leave_worker_for_the_next(self) -> None:
-        """Once the jobs have ended, give the worker up for a later session to take, where that is safe."""
-        self.start(UnloadJob()).wait()
-
     def close(self) -> None:
         """Cancel all jobs, end the worker and remove its files."""
         with self._lock:
-            self._closed = True
+            self._dispatcher.closing.set()
             unfinished = list(self._unfinished)
-        self._dispatcher.closing.set()
         for run in unfinished:
             run.cancel()
         self._requests.put(None)
@@ -119,12 +114,12 @@ class Session:
 
     def _queue(self, run: Run[Any], settings: TorchSettings) -> bool:
         with self._lock:
-            if not self._closed:
-                self._unfinished.append(run)
-                self._requests.put(
-                    Request(run, self._contexts.around(self.workload), settings, self.time_limit_s)
-                )
-            return not self._closed
+            if self._dispatcher.closing.is_set():
+                return False
+            self._unfinished.append(run)
+            workload = self._contexts.around(self.workload)
+            self._requests.put(Request(run, workload, settings, self.time_limit_s))
+            return True
 
     def _warm_up(self, settings: TorchSettings) -> None:
         """Nobody waits for this run. What fails in it fails again in the next job, and is raised there."""
@@ -161,11 +156,18 @@ class Session:
             run.finish(outcome)
 
 
+@contextmanager
+def session_for_a_call(workload: Workload, in_process: bool, time_limit_s: float) -> Iterator[Session]:
+    """For a call that blocks. If that ends well, its worker is left for the next, where that is safe."""
+    with Session(workload, in_process, warm=False, time_limit_s=time_limit_s) as session:
+        yield session
+        session.start(UnloadJob()).wait()
+
+
 def write_with_patches(workload: Workload, path: Path) -> None:
     """For `read_workload` in a process that is not our worker, such as Ray's or Nsight's."""
-    with Session(workload, warm=False) as session:
+    with session_for_a_call(workload, False, TIME_LIMIT_S) as session:
         session.start(cast(Job[None], WriteJob(path))).wait()
-        session.leave_worker_for_the_next()
 
 
 def plan_checker(workload: Workload) -> Callable[[Plan], None]:

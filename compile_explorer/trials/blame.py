@@ -2,8 +2,7 @@
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.diagnoses.blame_report import Blame
-from compile_explorer.sessions.executors import session_for_a_call
-from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.executors import run_job
 from compile_explorer.sessions.session import TIME_LIMIT_S
 from compile_explorer.worker.jobs.blame_job import BlameJob
 from compile_explorer.workloads.workload import Workload
@@ -23,9 +22,4 @@ def blame(
     Args:
         rtol: As for `ce.measure`.
     """
-    job = BlameJob(plan, rtol)
-    with (
-        shown_progress(progress) as show,
-        session_for_a_call(workload, in_process, time_limit_s) as session,
-    ):
-        return session.start(job, show).wait()
+    return run_job(BlameJob(plan, rtol), workload, progress, in_process, time_limit_s)

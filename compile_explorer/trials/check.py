@@ -6,8 +6,7 @@ from compile_explorer.plans.regions import require_plan
 from compile_explorer.results.diagnoses.baseline import load_baseline
 from compile_explorer.results.diagnoses.check_report import Check
 from compile_explorer.runtime.backends import check_settings
-from compile_explorer.sessions.executors import session_for_a_call
-from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.executors import run_job
 from compile_explorer.sessions.session import TIME_LIMIT_S, require_workload
 from compile_explorer.sessions.spare_worker import start_spare
 from compile_explorer.worker.jobs.check_job import CheckJob
@@ -35,8 +34,4 @@ def check(
             check_settings(settings, None)
     if isinstance(require_workload(workload).model, str) and not in_process:
         start_spare()
-    with (
-        shown_progress(progress) as show,
-        session_for_a_call(for_tracing(workload), in_process, time_limit_s) as session,
-    ):
-        return session.start(CheckJob(plan, known), show).wait()
+    return run_job(CheckJob(plan, known), for_tracing(workload), progress, in_process, time_limit_s)

@@ -2,8 +2,7 @@
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.result import Result
-from compile_explorer.sessions.executors import session_for_a_call
-from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.executors import run_job
 from compile_explorer.sessions.session import TIME_LIMIT_S
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 from compile_explorer.workloads.workload import Workload
@@ -30,5 +29,5 @@ def measure(
         in_process: Use no worker, but a copy of the workload in this process.
         time_limit_s: How long one compile or one step may take before the worker counts as hung.
     """
-    with shown_progress(False) as show, session_for_a_call(workload, in_process, time_limit_s) as session:
-        return session.start(MeasureJob(plan, sampling_s, warm_compile, rtol=rtol), show).wait()
+    job = MeasureJob(plan, sampling_s, warm_compile, rtol=rtol)
+    return run_job(job, workload, False, in_process, time_limit_s)

@@ -4,8 +4,7 @@ from compile_explorer.file_kinds import Kind, require_writable
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.results.module_times import Profile
-from compile_explorer.sessions.executors import session_for_a_call
-from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.executors import run_job
 from compile_explorer.sessions.session import TIME_LIMIT_S
 from compile_explorer.worker.jobs.profile_job import REPEATS, ProfileJob
 from compile_explorer.workloads.workload import Workload
@@ -32,11 +31,7 @@ def profile(
     job = ProfileJob(Plan() if plan is None else plan, repeats)
     if trace is not None:
         require_writable(trace, Kind.TRACE, overwrite)
-    with (
-        shown_progress(progress) as show,
-        session_for_a_call(workload, in_process, time_limit_s) as session,
-    ):
-        found = session.start(job, show).wait()
+    found = run_job(job, workload, progress, in_process, time_limit_s)
     if trace is not None:
         found.save_trace(trace, overwrite=overwrite)
     return found

@@ -15,6 +15,7 @@ from compile_explorer.results import ranking
 from compile_explorer.results.events import Finished, Progress, RegionUpdate, Sample
 from compile_explorer.runtime.apply import Applied
 from compile_explorer.sessions.spare_worker import end_spare
+from compile_explorer.worker.jobs.measure_job import MeasureJob
 from compile_explorer.workloads.demo import demo_workload
 from tests import planted
 from tests.toys import TRACED, CallJob, rows, sleeping, stack, stack_workload, states, wait_until
@@ -296,6 +297,13 @@ def test_waiting_for_the_device_is_announced_at_once(capsys):
             lambda: said.append(capsys.readouterr().err) or "Waiting for another trial" in "".join(said)
         )
     trial.join()
+
+
+def test_a_notice_is_a_warning_at_the_users_line(monkeypatch):
+    monkeypatch.setattr(MeasureJob, "run", lambda job, context: context.notice("Mind this."))
+    with pytest.warns(ce.ExplorerWarning, match="Mind this") as caught:
+        ce.measure(stack_workload(), ce.Plan(), in_process=True)
+    assert caught[0].filename == __file__
 
 
 def test_a_missing_library_is_to_be_installed():
