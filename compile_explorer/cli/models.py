@@ -1,6 +1,5 @@
 """Turning the command line's words into a model and a workload."""
 
-import os
 import sys
 from dataclasses import dataclass
 from functools import reduce
@@ -14,6 +13,7 @@ from torch import nn
 
 from compile_explorer.cli import options as o
 from compile_explorer.errors import ExplorerError, ModelError, WorkloadError
+from compile_explorer.files import as_path
 from compile_explorer.sessions.session import TIME_LIMIT_S
 from compile_explorer.sessions.spare_worker import start_spare
 from compile_explorer.structure.pipelines import Model, Pipeline, as_module
@@ -135,7 +135,7 @@ def _is_builder(named: Any) -> bool:
 
 def _importable(source: str) -> str:
     """The module's name. It is imported by that, so that the worker can import it too."""
-    file = Path(os.path.expanduser(source))  # noqa: PTH111  Path.expanduser raises on a name such as "~model".
+    file = as_path(source)
     if file.suffix != ".py":
         sys.path.insert(0, str(Path.cwd()))
         return source

@@ -44,7 +44,7 @@ class SavedFile(Record):
 
     @classmethod
     def upgraded(cls, data: dict[str, Any], version: int) -> dict[str, Any]:
-        """With the keys that a file of that version lacks."""
+        """The data of a file of that version, with the keys of this one."""
         return data
 
     @pydantic.model_validator(mode="before")

@@ -74,9 +74,11 @@ def parse_yaml(text: str, name: FilePath) -> Any:
         # Through `repr`, the line shows a tab or a no-break space.
         line = "".join(text.splitlines()[mark.line : mark.line + 1]) if mark else ""
         where = f" (line {mark.line + 1}:{mark.column + 1}, {line!r:.60})" if mark else ""
+        # YAML takes it for a letter, and so fails only on a later line.
+        spaces = " Replace its no-break spaces with plain ones." if "\xa0" in text else ""
         raise FileError(
             f"{name} is not valid YAML{where}: {', '.join(filter(None, (error.context, error.problem))):.300}. "
-            "Indent with spaces, and quote a value that starts with * or @."
+            f"Indent with spaces, and quote a value that starts with * or @.{spaces}"
         ) from None
     except (yaml.reader.ReaderError, UnicodeEncodeError) as error:
         raise FileError(f"{name} is not UTF-8 text: {error.reason}. Save it as UTF-8.") from None

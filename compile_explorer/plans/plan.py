@@ -1,5 +1,6 @@
 """A plan: an ordered list of rules that say which modules compile, and how."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -116,6 +117,14 @@ def is_linkable(plan: Plan) -> bool:
 def with_rules(plan: Plan, rules: tuple[Rule, ...]) -> Plan:
     """For editors: `plan` with other rules, linked for as long as these can be."""
     return replace(plan, rules=rules, is_linked=plan.is_linked and is_linkable(Plan(rules)))
+
+
+def with_each_settings(plan: Plan, change: Callable[[Settings], Settings]) -> Plan:
+    """`plan`, with the settings of every rule that compiles, and those for functions, passed through `change`."""
+    rules = tuple(replace(rule, settings=rule.settings and change(rule.settings)) for rule in plan.rules)
+    return replace(
+        plan, rules=rules, function_settings=plan.function_settings and change(plan.function_settings)
+    )
 
 
 def named_plan(name: str, settings: Settings) -> Plan:

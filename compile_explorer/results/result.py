@@ -1,7 +1,9 @@
 """What one trial found."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
@@ -16,6 +18,7 @@ from compile_explorer.workloads.model_identity import ModelIdentity
 Verdict = Literal["faster", "slower", "no clear difference"]
 WRONG_OUTPUTS = "wrong outputs"
 _SHOWN_BATCHES = 5
+_Amount = Annotated[int, Field(ge=0, lt=2**128)]
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,16 @@ class Result:
     """On speed alone. Look at `matches_eager` first."""
     reason: str = ""
     """Why there is no verdict."""
-    speedup: float
+    speedup: PositiveFloat
     """Eager's step time over the plan's, from paired steps."""
-    speedup_interval: tuple[float, float]
+    speedup_interval: tuple[PositiveFloat, PositiveFloat]
     """Its 99.7% confidence interval."""
-    step_ms: float
+    step_ms: PositiveFloat
     """The median, or p50, over the steps on every batch."""
-    step_p95_ms: float
-    eager_step_ms: float
-    eager_step_p95_ms: float
-    eager_mean_step_ms: float | None = None
+    step_p95_ms: PositiveFloat
+    eager_step_ms: PositiveFloat
+    eager_step_p95_ms: PositiveFloat
+    eager_mean_step_ms: PositiveFloat | None = None
     """With several batches: the mean over them, which is what a long job adds up."""
     samples: tuple[Sample, ...]
     batches: tuple[Batch, ...] = ()
@@ -58,23 +61,23 @@ class Result:
     suggested_plan: Plan | None = None
     """Where changing sizes caused recompiles: `plan`, with the dimensions that changed as its `dynamic=`."""
 
-    compile_s: float
+    compile_s: NonNegativeFloat
     """With empty caches and a started toolchain."""
-    warm_compile_s: float | None = None
+    warm_compile_s: NonNegativeFloat | None = None
     """With the disk cache filled; None if it was not measured."""
-    toolchain_s: float = 0.0
+    toolchain_s: NonNegativeFloat = 0.0
     """What starting the compiler took. It is paid once in a process, and is no part of `compile_s`."""
-    break_even_steps: int | None
+    break_even_steps: _Amount | None
     """The steps after which compiling has paid for itself; None unless the verdict is "faster"."""
 
     matches_eager: bool | None
     """None if the outputs could not be compared; `notes` says why."""
-    largest_difference: float | None
+    largest_difference: Annotated[float, Field(ge=0, allow_inf_nan=True)] | None
     """The largest absolute difference from eager, over outputs and gradients."""
 
-    peak_memory_bytes: int | None = None
+    peak_memory_bytes: _Amount | None = None
     """Weights, optimizer state and the most that one step allocates."""
-    eager_peak_memory_bytes: int | None = None
+    eager_peak_memory_bytes: _Amount | None = None
     generation: Generation | None = None
     eager_generation: Generation | None = None
 

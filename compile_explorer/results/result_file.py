@@ -2,11 +2,10 @@
 
 import json
 import math
-from dataclasses import fields, replace
-from typing import Annotated, Any, Self
+from dataclasses import fields
+from typing import Any, Self
 
 import pydantic
-from pydantic import NonNegativeFloat, PositiveFloat
 
 from compile_explorer.errors import FileError
 from compile_explorer.file_kinds import Kind, save
@@ -15,27 +14,14 @@ from compile_explorer.formats.saved_file import SavedFile
 from compile_explorer.formats.validation import brief, place_of
 from compile_explorer.plans.file_format import SavedPlan, plan_to_data
 from compile_explorer.plans.literals import literal
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import with_each_settings
 from compile_explorer.plans.settings import Settings
 from compile_explorer.results.result import Result
 
 _ADDED_LATER: dict[str, Any] = {"eager_mean_step_ms": None, "batches": []}
 """Fields that the first release did not write."""
-_Amount = Annotated[int, pydantic.Field(ge=0, lt=2**128)]
-_NARROWER: dict[str, Any] = {
-    **dict.fromkeys(
-        ("speedup", "step_ms", "step_p95_ms", "eager_step_ms", "eager_step_p95_ms"), PositiveFloat
-    ),
-    **dict.fromkeys(("break_even_steps", "peak_memory_bytes", "eager_peak_memory_bytes"), _Amount | None),
-    "speedup_interval": tuple[PositiveFloat, PositiveFloat],
-    "eager_mean_step_ms": PositiveFloat | None,
-    "compile_s": NonNegativeFloat,
-    "warm_compile_s": NonNegativeFloat | None,
-    "toolchain_s": NonNegativeFloat,
-    "largest_difference": Annotated[float, pydantic.Field(ge=0, allow_inf_nan=True)] | None,
-}
 _TYPES: dict[str, Any] = {
-    field.name: _NARROWER.get(field.name, field.type)
+    field.name: field.type
     for field in fields(Result)
     if field.name not in ("plan", "suggested_plan", "artifacts")
 }
@@ -64,7 +50,8 @@ class SavedResult(SavedFile, _Findings):
 
     @classmethod
     def upgraded(cls, data: dict[str, Any], version: int) -> dict[str, Any]:
-        return _ADDED_LATER | ({"model": None} if version == 1 else {}) | data
+        own = {key: data[key] for key in data if key in cls.model_fields}  # A user may have added remarks.
+        return _ADDED_LATER | ({"model": None} if version == 1 else {}) | own
 
     @pydantic.field_validator("regions", mode="wrap")
     @classmethod
@@ -88,10 +75,10 @@ def save_result(result: Result, path: FilePath, overwrite: bool) -> None:
 def result_to_data(result: Result) -> dict[str, Any]:
     if problem := why_impossible(result):
         raise FileError(f"This result cannot be saved: {problem}. Measure again.")
-    data = SavedResult.header() | {"plan": plan_to_data(_with_callables_named(result.plan))}
+    data = SavedResult.header()
+    for name, plan in {"plan": result.plan, "suggested_plan": result.suggested_plan}.items():
+        data[name] = plan and plan_to_data(with_each_settings(plan, _with_callables_named))
     data |= _Findings.model_validate(result, from_attributes=True).model_dump(mode="json")
-    suggested = result.suggested_plan
-    data["suggested_plan"] = suggested and plan_to_data(_with_callables_named(suggested))
     # JSON has no infinity, which is the difference of a NaN output from eager's.
     if result.largest_difference == math.inf:
         data["largest_difference"] = "Infinity"
@@ -108,17 +95,11 @@ def why_impossible(result: Result) -> str | None:
     return None
 
 
-def _with_callables_named(plan: Plan) -> Plan:
+def _with_callables_named(settings: Settings) -> Settings:
     """A measurement is worth keeping even if its plan holds code, which then is kept by name only."""
+    options = {key: _named(value) for key, value in (settings.options or {}).items()} or None
+    return settings.model_copy(update={"backend": _named(settings.backend), "options": options})
 
-    def named(value: Any) -> Any:
-        return f"<callable {literal(value)}>" if callable(value) else value
 
-    def savable(settings: Settings | None) -> Settings | None:
-        if settings is None:
-            return None
-        options = {key: named(value) for key, value in (settings.options or {}).items()} or None
-        return settings.model_copy(update={"backend": named(settings.backend), "options": options})
-
-    rules = tuple(replace(rule, settings=savable(rule.settings)) for rule in plan.rules)
-    return replace(plan, rules=rules, function_settings=savable(plan.function_settings))
+def _named(value: Any) -> Any:
+    return f"<callable {literal(value)}>" if callable(value) else value

@@ -15,8 +15,7 @@ import torch
 from compile_explorer.errors import FileError
 from compile_explorer.file_kinds import Kind, require_replaceable
 from compile_explorer.files import FilePath, as_path, read_bytes
-from compile_explorer.plans.plan import Plan, is_linkable
-from compile_explorer.plans.settings import Settings
+from compile_explorer.plans.plan import Plan, is_linkable, with_each_settings
 from compile_explorer.protocol.context import Context, Host, Mailbox
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.protocol.transfer import Courier
@@ -109,10 +108,6 @@ def replay(folder: Path, on_event: Callable[[Event], Any]) -> dict[str, RegionSt
 
 
 def _with_nvtx(plan: Plan) -> Plan:
-    def marked(settings: Settings | None) -> Settings | None:
-        return None if settings is None else settings.model_copy(update={"nvtx": True})
-
+    marked = with_each_settings(plan, lambda settings: settings.model_copy(update={"nvtx": True}))
     # A range around each block would end the link, and so profile another plan.
-    is_one_graph = plan.is_linked and is_linkable(plan)
-    rules = plan.rules if is_one_graph else tuple(replace(r, settings=marked(r.settings)) for r in plan.rules)
-    return replace(plan, rules=rules, function_settings=marked(plan.function_settings))
+    return replace(marked, rules=plan.rules) if plan.is_linked and is_linkable(plan) else marked

@@ -141,7 +141,7 @@ REFERENCES = (
     [
         ("", "a.yaml", "is empty"),
         ("compile:\n\tenabled: true", "a.yaml", r"line 2:1, '\\tenabled"),
-        ("compile:\xa0\n  enabled: true\n  mode: a", "a.yaml", "line 2:10"),
+        ("compile:\xa0\n  enabled: true\n  mode: a", "a.yaml", "line 2:10.*no-break spaces"),
         ("compile:\n  mode: a\n  mode: b", "a.yaml", "line 3:3.*'mode' appears twice"),
         ("a: 1\n---\nb: 2", "a.yaml", "2 YAML documents"),
         ("# für\ncompile: {}".encode("cp1252"), "a.yaml", "not UTF-8"),

@@ -69,6 +69,11 @@ def test_a_file_saved_by_a_windows_editor_reads_the_same(path, encoding):
     assert ce.Result.load(path) == ce.Result.load(VERSION_1)
 
 
+def test_a_key_of_the_users_own_is_passed_over(path):
+    path.write_text(json.dumps(json.loads(VERSION_1.read_text()) | {"remarks": "on the old laptop"}))
+    assert ce.Result.load(path) == ce.Result.load(VERSION_1)
+
+
 def test_whole_numbers_written_with_a_point_read_the_same(path):
     path.write_text(json.dumps(json.loads(VERSION_1.read_text(), parse_int=float)))
     assert ce.Result.load(path) == ce.Result.load(VERSION_1)
@@ -80,8 +85,7 @@ def test_whole_numbers_written_with_a_point_read_the_same(path):
         ('"version": 1', '"version": 3', "format version 3.*Upgrade"),
         ('"version": 1', '"version": true', "version=True"),
         ("compile_explorer.result", "compile_explorer.plan", "ce.Plan.load reads plans"),
-        ('"warm_compile_s"', '"warm_compile"', "Nearest: 'warm_compile_s'"),
-        ('"toolchain_s"', '"eager_mean_step_ms"', "lacks 'toolchain_s'"),
+        ('"warm_compile_s"', '"warm_compile"', "lacks 'warm_compile_s'"),
         ('"graphs_built"', '"graph_built"', r"regions\.model\.layers\.0\.graph_built"),
         ('"state": "compiled",', "", "regions: 'model.layers.0' lacks 'state'"),
         ('"speedup": 1.35', '"speedup": "1,35"', "speedup='1,35'"),

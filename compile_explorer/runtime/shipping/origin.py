@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import torch
 
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, with_each_settings
 from compile_explorer.plans.settings import Settings
 from compile_explorer.torch_private.measuring.toolchain_files import instruction_sets, processor_name
 
@@ -39,16 +39,8 @@ def difference(then: Mapping[str, str], now: Mapping[str, str], has_cpp_kernels:
 
 def _as_compiled(plan: Plan) -> Plan:
     """Without the settings that change no graph, which a service may well choose differently."""
-
-    def bare(settings: Settings | None) -> Settings | None:
-        unset = {
-            name: Settings.model_fields[name].default for name in ("recompile_limit", "on_error", "nvtx")
-        }
-        return settings and settings.model_copy(update=unset)
-
-    return replace(
-        plan, rules=tuple(replace(r, settings=bare(r.settings)) for r in plan.rules), function_settings=None
-    )
+    unset = {name: Settings.model_fields[name].default for name in ("recompile_limit", "on_error", "nvtx")}
+    return with_each_settings(replace(plan, function_settings=None), lambda s: s.model_copy(update=unset))
 
 
 def _described(device: torch.device) -> str:

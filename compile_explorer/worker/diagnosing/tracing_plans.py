@@ -1,9 +1,8 @@
 """A plan with the same regions and the same graphs, for which no code is generated."""
 
-from dataclasses import replace
 from typing import Any
 
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, with_each_settings
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import GUARD_FILTER, IN_PLACE_OF
 
@@ -11,13 +10,10 @@ _THROUGH_AOT_AUTOGRAD = ("auto", "inductor", "aot_eager", "cudagraphs")
 
 
 def only_tracing(plan: Plan) -> Plan:
-    rules = tuple(replace(rule, settings=_tracing(rule.settings)) for rule in plan.rules)
-    return replace(plan, rules=rules, function_settings=_tracing(plan.function_settings))
+    return with_each_settings(plan, _tracing)
 
 
-def _tracing(settings: Settings | None) -> Settings | None:
-    if settings is None:
-        return None
+def _tracing(settings: Settings) -> Settings:
     # Settings that differed must go on differing, or their regions would merge and share graphs.
     options: dict[str, Any] = {IN_PLACE_OF: settings}
     options |= {name: value for name, value in (settings.options or {}).items() if name == GUARD_FILTER}
