@@ -91,7 +91,7 @@ def __getattr__(name: str) -> Any:
 
 
 def _imported(module: str) -> Any:
-    """Some libraries, such as rich, draw from `random` as they are imported, in the middle of the user's run."""
+    """Some libraries draw from `random` as they are imported, in the middle of the user's run."""
     if f"{__name__}.{module}" in sys.modules:
         return import_module(f"{__name__}.{module}")
     state = random.getstate()

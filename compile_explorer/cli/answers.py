@@ -16,6 +16,8 @@ import typer
 from compile_explorer.errors import CompileError, ExplorerError, ExplorerWarning, FileError, TrialError
 from compile_explorer.file_kinds import Kind, require_writable
 from compile_explorer.files import as_path
+from compile_explorer.present.document import Document
+from compile_explorer.present.shown import show
 
 
 class Exit(IntEnum):
@@ -29,7 +31,8 @@ class Exit(IntEnum):
 
 @dataclass(frozen=True)
 class Answer:
-    text: str
+    document: Document | str
+    """A string is printed as it is."""
     data: Any
     code: Exit = Exit.OK
     files: Mapping[Callable[..., None], Path | None] = field(default_factory=dict)
@@ -65,7 +68,7 @@ def answering(command: Callable[..., Answer]) -> Callable[..., None]:
             with redirect_stdout(sys.stderr), warnings.catch_warnings():
                 warnings.showwarning = _show_warning
                 answer = command(**arguments)
-            print(json.dumps(answer.data, indent=1, allow_nan=False) if as_json else answer.text)
+            _print(json.dumps(answer.data, indent=1, allow_nan=False) if as_json else answer.document)
             for write, path in answer.files.items():
                 if path is not None:
                     write(path, overwrite=arguments["overwrite"])
@@ -80,6 +83,13 @@ def answering(command: Callable[..., Answer]) -> Callable[..., None]:
         raise typer.Exit(code.value)
 
     return run
+
+
+def _print(answer: Document | str) -> None:
+    if isinstance(answer, str):
+        print(answer)
+    else:
+        show(answer)
 
 
 def _show_warning(

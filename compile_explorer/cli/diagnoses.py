@@ -39,7 +39,7 @@ def check(
     del data["regressions"], data["_layout"]
     # One that stopped early makes no baseline, and its answer says why.
     save = None if found.needs_values else save
-    return Answer(repr(found), data, Exit.OK if found.ok else Exit.UNFIT, {found.save: save})
+    return Answer(found.document(), data, Exit.OK if found.ok else Exit.UNFIT, {found.save: save})
 
 
 def diff(
@@ -55,7 +55,7 @@ def diff(
     members = ("regressed", "regressions", "speed", "fastest_steps", "typical_steps", "environment")
     data = {name: getattr(found, name) for name in members}
     data |= {"old": result_to_data(found.old), "new": result_to_data(found.new)}
-    return Answer(repr(found), data, Exit.UNFIT if found.regressed else Exit.OK)
+    return Answer(found.document(), data, Exit.UNFIT if found.regressed else Exit.OK)
 
 
 def blame(
@@ -70,7 +70,7 @@ def blame(
     require_outputs(overwrite, save_plan=(save_plan, Kind.PLAN))
     found = ce.blame(*chosen.load(trial), rtol=rtol, **trial.where)
     data = {"culprits": found.culprits} | _fields(found)
-    return Answer(repr(found), data, Exit.OK if found.ok else Exit.UNFIT, {found.plan.save: save_plan})
+    return Answer(found.document(), data, Exit.OK if found.ok else Exit.UNFIT, {found.plan.save: save_plan})
 
 
 def _fields(found: Check | Blame) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import torch
 from compile_explorer.errors import ExplorerError
 from compile_explorer.runtime import thunder
 from compile_explorer.runtime.backends import backends
-from compile_explorer.torch_private import support
+from compile_explorer.torch_private import compilers, support
 from compile_explorer.workloads.environment import lacks_bf16
 
 _COMPILER_REMEDIES = {
@@ -141,7 +141,7 @@ def _triton(system: str) -> Check:
         return Check("Triton", "ok", f"Inductor can generate kernels for {device.type}.")
     install = "pip install triton-windows" if system == "win32" else "pip install triton"
     remedy = 'On a card that Triton does not support, use backend="cudagraphs".'
-    if "does not support" not in inductor.reason:
+    if compilers.why_inductor_cannot_run(device.type) != compilers.UNSUPPORTED_GPU:
         remedy = _COMPILER_REMEDIES.get(system, _COMPILER_REMEDIES["linux"])
     return Check("Triton", "problem", inductor.reason, remedy if is_installed else install)
 

@@ -8,14 +8,16 @@ from typing import Annotated
 import typer
 
 import compile_explorer as ce
-from compile_explorer.cli import diagnoses, running, tree_listing
+from compile_explorer.cli import diagnoses, running
 from compile_explorer.cli import options as o
 from compile_explorer.cli.answers import Answer, Exit, answering
 from compile_explorer.cli.doctor import run_checks
 from compile_explorer.cli.models import load_structure
 from compile_explorer.cli.timing import compare, measure, profile, tune
+from compile_explorer.cli.tree_listing import matches_document, tree_data, tree_document
 from compile_explorer.errors import SelectorError
-from compile_explorer.results.text import one_line, text_table
+from compile_explorer.present.document import Table
+from compile_explorer.present.wording import one_line
 from compile_explorer.sessions.progress import shown_progress
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.trials import nsys
@@ -46,7 +48,7 @@ def _options(
 
 
 def main() -> None:
-    # On Windows a redirected stream has a code page that lacks the tree's lines.
+    # On Windows a redirected stream has a code page that lacks signs such as → and ….
     if sys.argv[1:2] != ["run"]:
         sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     try:
@@ -69,8 +71,8 @@ def tree(
         print(f"warning: Plain layers are shown in place of quantised ones ({method}).", file=sys.stderr)
     if paths == []:
         raise SelectorError(f"The selector {select!r} matches nothing. Leave it out to see the tree.")
-    text = tree_listing.matches_text(modules, paths) if paths else tree_listing.tree_text(modules, depth)
-    return Answer(text, tree_listing.tree_data(modules, paths))
+    shown = matches_document(modules, paths) if paths else tree_document(modules, depth)
+    return Answer(shown, tree_data(modules, paths))
 
 
 def doctor(as_json: o.Json = False) -> Answer:
@@ -81,7 +83,7 @@ def doctor(as_json: o.Json = False) -> Answer:
         rows += [(check.state, check.name, one_line(check.detail))]
         rows += [("", "", f"Remedy: {check.remedy}")] if check.remedy else []
     code = Exit.UNFIT if any(check.state == "problem" for check in checks) else Exit.OK
-    return Answer(text_table(rows), {"checks": list(map(asdict, checks))}, code)
+    return Answer([Table((), rows)], {"checks": list(map(asdict, checks))}, code)
 
 
 def replay(folder: Path, as_json: o.Json = False) -> Answer:

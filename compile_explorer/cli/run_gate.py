@@ -5,10 +5,12 @@ from pathlib import Path
 from compile_explorer.cli.answers import Exit, replaces
 from compile_explorer.errors import FileError
 from compile_explorer.monitoring.run_baseline import FinishedRun
-from compile_explorer.results import wording
+from compile_explorer.present.document import Document, Section
+from compile_explorer.present.wording import count
 from compile_explorer.results.diagnoses.baseline import load_baseline, save_baseline
-from compile_explorer.results.diagnoses.check_report import grouped
+from compile_explorer.results.findings import as_sentences, grouped
 
+_INCOMPLETE = "The run is incomplete, so it is neither compared nor saved."
 _NO_STEP = (
     "No step of a model was seen, so there is nothing to save or to compare. Run at least one, in this "
     "process: under torchrun, not mp.spawn."
@@ -21,10 +23,10 @@ class RunGate:
         self._save = save and save.absolute()  # The script may change its folder.
         self._replaces_baseline, self._overwrite = replaces(save, baseline), overwrite
 
-    def judge(self, run: FinishedRun | None, is_first_rank: bool) -> tuple[list[str], Exit]:
-        """The lines to print, and the exit code. `run` is None if the script or the monitor has failed."""
+    def judge(self, run: FinishedRun | None, is_first_rank: bool) -> tuple[Document, Exit]:
+        """What to print, and the exit code. `run` is None if the script or the monitor has failed."""
         if run is None:
-            return ["The run is incomplete, so it is neither compared nor saved."] * is_first_rank, Exit.OK
+            return [_INCOMPLETE] if is_first_rank else [], Exit.OK
         if not run.baseline.steps:
             return [_NO_STEP], Exit.UNFIT
         lines, code = self._compare(run, is_first_rank)
@@ -39,15 +41,14 @@ class RunGate:
         caveat = "" if run.baseline.graphs else " Nothing ran compiled, so it guards nothing yet."
         return [*lines, f"The baseline is in {self._save}.{caveat}"], code
 
-    def _compare(self, run: FinishedRun, is_first_rank: bool) -> tuple[list[str], Exit]:
+    def _compare(self, run: FinishedRun, is_first_rank: bool) -> tuple[Document, Exit]:
         if self._before is None:
             return [], Exit.OK
         problems, notes = run.against(self._before, is_first_rank)
         rows = [*grouped(problems, "the file that --save writes"), *(("note", note) for note in notes)]
-        details = [wording.printable(f"  {title}: {text}" if title else f"  {text}") for title, text in rows]
+        details: Document = [*as_sentences(rows)]
         if problems:
             return [
-                f"Worse than the baseline: {wording.count(len(problems), 'problem')}",
-                *details,
+                Section(f"Worse than the baseline: {count(len(problems), 'problem')}", details)
             ], Exit.UNFIT
-        return ["Nothing is worse than in the baseline.", *details] * is_first_rank, Exit.OK
+        return [Section("Nothing is worse than in the baseline.", details)] if is_first_rank else [], Exit.OK

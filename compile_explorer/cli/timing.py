@@ -63,7 +63,7 @@ def measure(
         compiled = CompiledCode(show)
         result = session.start(job, compiled.listen).wait()
     files = {result.save: save, compiled.save: save_compiled if result.matches_eager is not False else None}
-    return Answer(repr(result), result_to_data(result), _fitness(result), {**files})
+    return Answer(result.document(), result_to_data(result), _fitness(result), {**files})
 
 
 def compare(
@@ -103,7 +103,9 @@ def compare(
     code = Exit.TRIAL_FAILED if found.failures else max(map(_fitness, found.values()))
     code = Exit.INTERRUPTED if CANCELLED in found.failures.values() else code
     data = comparison_to_data(found, found.failures)
-    return Answer(repr(found), data, code, {found.save: save, found.save_csv: csv, found.save_html: html})
+    return Answer(
+        found.document(), data, code, {found.save: save, found.save_csv: csv, found.save_html: html}
+    )
 
 
 def _size(text: str | None) -> str | None:
@@ -149,7 +151,7 @@ def tune(
     code = Exit.TRIAL_FAILED if found.failures and not (found.results or found.blocks) else code
     code = Exit.INTERRUPTED if found.stopped == "cancelled" else code
     # The file may hold a plan that was measured.
-    return Answer(repr(found), data, code, {found.plan.save: save_plan if found.confirmed else None})
+    return Answer(found.document(), data, code, {found.plan.save: save_plan if found.confirmed else None})
 
 
 def profile(
@@ -182,7 +184,7 @@ def profile(
     }
     is_eager = found.regions and not any(status.ran_compiled for status in found.regions.values())
     code = Exit.UNFIT if is_eager else Exit.OK
-    return Answer(found.table(rows), data | {"plan": plan_to_data(plan)}, code, {found.save_trace: trace})
+    return Answer(found.document(rows), data | {"plan": plan_to_data(plan)}, code, {found.save_trace: trace})
 
 
 def _fitness(result: ce.Result) -> Exit:

@@ -14,6 +14,9 @@ from compile_explorer.monitoring.discovery import Discovery
 from compile_explorer.monitoring.own_compiles import function_statuses
 from compile_explorer.monitoring.run_baseline import finished_run
 from compile_explorer.plans.plan import Plan
+from compile_explorer.present.document import Document
+from compile_explorer.present.shown import as_text
+from compile_explorer.runtime.status import RegionStatus
 
 _WAIT_FOR_RANKS_S = 5
 
@@ -36,7 +39,7 @@ class Watch:
         """Prints the summary, and writes the report and the baseline."""
         if os.getpid() != self._process:  # A fork of the script's.
             return Exit.OK
-        from compile_explorer.ui.monitor import report, words
+        from compile_explorer.ui.monitor import words
 
         own = {found.ranks: found.ranks.publish(is_final=True) for found in self.discovery.found}
         functions = list(function_statuses().values())
@@ -44,22 +47,24 @@ class Watch:
         verdict, code = self._judge(own.values(), is_complete=failure is None and not errors)
         if failure is not None:
             remarks.insert(0, f"The script ended early: {type(failure).__name__}: {failure}"[:500])
-        lines = []
+        said: Document = []
         if not any(digest.rank for digest in own.values()):
             wait_s = 0 if failure else _WAIT_FOR_RANKS_S
             models = [ranks.gather(digest, wait_s) for ranks, digest in own.items()]
-            lines = [*report.text(models, functions).splitlines(), *remarks[failure is not None :]]
+            said = [*words.run_document(models, functions), *remarks[failure is not None :]]
         try:
             if self._report:
-                report.save_report(
+                from compile_explorer.ui.monitor.report import save_report
+
+                save_report(
                     self._report, self._title, own, functions, [*errors, *remarks], overwrite=self._overwrite
                 )
-                lines += [f"The report is in {self._report}."] * bool(lines)
+                said += [f"The report is in {self._report}."] * bool(said)
         except ExplorerError as error:
             errors.append(str(error))
         statuses = [*(status for digest in own.values() for status in digest.regions), *functions]
-        unfit = [status.path or "@root" for status in statuses if strict and words.ran_eager(status)]
-        lines += [*(f"error: {error}" for error in errors), *verdict]
+        unfit = [status.path or "@root" for status in statuses if strict and _ran_eager(status)]
+        lines = [*as_text(said).splitlines(), *(f"error: {error}" for error in errors), *verdict]
         lines += [f"--strict: fell back or ran eager: {', '.join(unfit):.300}"] * bool(unfit)
         if stream := sys.__stderr__:
             print("".join(f"[compile-explorer] {line}\n" for line in lines), end="", file=stream, flush=True)
@@ -74,6 +79,10 @@ class Watch:
         run = finished_run(self._script, models, function_statuses()) if is_complete else None
         # Without a model, no monitor has asked the process group.
         rank = str(max(each.rank for each in digests)) if digests else os.getenv("RANK", "0")
-        lines, code = self._gate.judge(run, is_first_rank=rank == "0")
+        verdict, code = self._gate.judge(run, is_first_rank=rank == "0")
         is_shared = rank != "0" or any(each.ranks > 1 for each in digests)
-        return [f"rank {rank}: {line}" if is_shared else line for line in lines], code
+        return [f"rank {rank}: {line}" if is_shared else line for line in as_text(verdict).splitlines()], code
+
+
+def _ran_eager(status: RegionStatus) -> bool:
+    return status.state in ("fell_back", "no_graph") or status.eager_calls > 0

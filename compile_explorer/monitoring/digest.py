@@ -54,6 +54,13 @@ class Digest:
     """For those of `points` that a card timed: index, and the host's milliseconds."""
 
     @property
+    def compiles_by_step(self) -> dict[int, list[Compile]]:
+        by_step = defaultdict(list)
+        for found in self.compiles:
+            by_step[found.step].append(found)
+        return by_step
+
+    @property
     def main_pace(self) -> Pace | None:
         """Under the latest plan that has any; of training, if that has any."""
         return max(self.paces, key=lambda pace: (pace.plan, pace.kind != "eval", pace.steps), default=None)

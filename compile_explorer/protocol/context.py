@@ -107,7 +107,7 @@ class Context:
     def progress(self, stage: str) -> None:
         self.check_cancelled()
         self._stage = stage
-        self.emit(Progress(stage))
+        self.emit(Progress(stage, is_waiting=stage == WAITING))
 
     def notice(self, text: str) -> None:
         if text not in self.notes:

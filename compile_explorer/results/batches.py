@@ -8,11 +8,12 @@ from pydantic import NonNegativeFloat
 
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.plan import Plan
-from compile_explorer.results import wording
+from compile_explorer.present.document import Table
+from compile_explorer.present.wording import count, duration, duration_ms
 
 Shapes = dict[str, tuple[int, ...]]
 
-TITLES = ["Batch", "Shapes", "Step", "Eager", "Compile", "What it caused"]
+_TITLES = ["Batch", "Shapes", "Step", "Eager", "Compile", "What it caused"]
 _SHOWN_TENSORS = 3
 
 
@@ -33,7 +34,7 @@ class Batch:
     """Whether a region ran it eager, because it was at its `recompile_limit`."""
 
 
-def batch_rows(batches: Sequence[Batch], most: int) -> list[list[str]]:
+def batch_table(batches: Sequence[Batch], most: int) -> Table:
     """Batches of the same shapes share a row, unless one caused something. Those that did are kept first."""
     groups: dict[object, list[int]] = {}
     for index, batch in enumerate(batches):
@@ -44,13 +45,13 @@ def batch_rows(batches: Sequence[Batch], most: int) -> list[list[str]]:
     rows = [_row(group, [batches[index] for index in group], names) for group in sorted(kept)]
     if left_out := len(batches) - sum(map(len, kept)):
         rows.append([f"{left_out:,} more", "", "", "", "", ""])
-    return rows
+    return Table(_TITLES, rows)
 
 
 def batches_in_words(batches: Sequence[Batch]) -> str:
     kinds = len({tuple(batch.shapes.items()) for batch in batches})
     recompiled, eager = sum(b.recompiled for b in batches), sum(b.ran_eager for b in batches)
-    words = f"{wording.count(len(batches), 'batch', 'batches')} of {wording.count(kinds, 'shape')}"
+    words = f"{count(len(batches), 'batch', 'batches')} of {count(kinds, 'shape')}"
     words += f"; {recompiled or 'none'} caused a recompile"
     return words + (f", and {eager} ran eager at the recompile limit" if eager else "")
 
@@ -69,14 +70,14 @@ def _row(numbers: list[int], alike: list[Batch], names: list[str]) -> list[str]:
     shown = [f"{name} {list(first.shapes[name])}".strip() for name in names if name in first.shapes]
     more = f"\nand {len(shown) - _SHOWN_TENSORS} more" if len(shown) > _SHOWN_TENSORS else ""
     caused = [f"recompile in {cause}" for cause in first.recompiles[:1]]
-    caused += [f"and {wording.count(len(first.recompiles) - 1, 'other cause')}"] * (len(first.recompiles) > 1)
+    caused += [f"and {count(len(first.recompiles) - 1, 'other cause')}"] * (len(first.recompiles) > 1)
     caused += ["ran eager at the recompile limit"] * first.ran_eager
     return [
         str(numbers[0]) if len(numbers) == 1 else f"{numbers[0]} and {len(numbers) - 1:,} alike",
         ",\n".join(shown[:_SHOWN_TENSORS]) + more or "no tensors",
-        wording.milliseconds(median(batch.step_ms for batch in alike)),
-        wording.milliseconds(median(batch.eager_step_ms for batch in alike)),
-        wording.seconds(first.compile_s) if first.compile_s else "",
+        duration_ms(median(batch.step_ms for batch in alike)),
+        duration_ms(median(batch.eager_step_ms for batch in alike)),
+        duration(first.compile_s) if first.compile_s else "",
         ", ".join(caused) or ("first compile" if first.compile_s else ""),
     ]
 

@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING
 from compile_explorer.errors import TrialError
 from compile_explorer.file_kinds import Kind, save
 from compile_explorer.files import FilePath
-from compile_explorer.results import comparison_file, comparison_table, ranking
+from compile_explorer.present.document import Document
+from compile_explorer.present.shown import Shown
+from compile_explorer.results import comparison_file, comparison_report, ranking
+from compile_explorer.results.break_even import break_even_figure
 from compile_explorer.results.conditions import why_incomparable
 from compile_explorer.results.result import Result
 from compile_explorer.results.result_file import why_impossible
-from compile_explorer.results.text import printable, text_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class Comparison(Mapping[str, Result]):
+class Comparison(Shown, Mapping[str, Result]):
     """Results of one model and workload, by name. In a notebook it shows as a table and a plot."""
 
     def __init__(self, results: Mapping[str, Result], failures: Mapping[str, str] | None = None) -> None:
@@ -52,13 +54,13 @@ class Comparison(Mapping[str, Result]):
 
     def plot(self, steps: int | None = None) -> "Figure":
         """Total time against number of steps, with the crossings marked. `steps` marks a job's length."""
-        from compile_explorer.reports.break_even import break_even_figure
+        from compile_explorer.present.drawing import drawn
 
         if not self:
             raise TrialError(
                 "No trial finished, so there is nothing to plot. See this comparison's failures."
             )
-        return break_even_figure(self, steps=None if steps is None else ranking.require_steps(steps))
+        return drawn(break_even_figure(self, None if steps is None else ranking.require_steps(steps)))
 
     def save(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write it as versioned JSON."""
@@ -78,15 +80,17 @@ class Comparison(Mapping[str, Result]):
 
     def save_html(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Write a report that needs no other file and no network."""
-        from compile_explorer.reports.html_report import page
+        from compile_explorer.present.markup import page
 
-        save(path, page(self, self.failures), Kind.COMPARISON_REPORT, overwrite)
+        workload = next((result.workload for result in self.values()), "")
+        html = page(workload, "Is it worth compiling?", comparison_report.report(self, self.failures))
+        save(path, html, Kind.COMPARISON_REPORT, overwrite)
 
-    def __repr__(self) -> str:
-        sentences = [comparison_table.conclusion(self), *comparison_table.remarks(self, self.failures)]
-        return "\n".join(filter(None, [text_table(comparison_table.rows(self)), *map(printable, sentences)]))
+    def document(self) -> Document:
+        return comparison_report.overview(self, self.failures)
 
     def _repr_html_(self) -> str:
-        from compile_explorer.reports.html_report import overview
+        from compile_explorer.present.markup import as_html
 
-        return overview(self, self.failures)
+        # The classes keep a notebook from typesetting a name such as $a$.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{as_html(self.document())}</div>'

@@ -7,15 +7,17 @@ from typing import Any, Literal
 
 from compile_explorer.errors import CheckFailed, TrialError
 from compile_explorer.files import FilePath
-from compile_explorer.results import speed_change, wording
+from compile_explorer.present.document import Document, Fact, Facts, Section
+from compile_explorer.present.shown import Shown, as_text
+from compile_explorer.present.wording import duration, duration_ms, memory
+from compile_explorer.results import speed_change
 from compile_explorer.results.conditions import why_incomparable
 from compile_explorer.results.diagnoses.baseline import Layout, baseline_of, saved_break
-from compile_explorer.results.diagnoses.check_report import LOSS, Problem, grouped
+from compile_explorer.results.diagnoses.check_report import LOSS
 from compile_explorer.results.diagnoses.regressions import Changes
-from compile_explorer.results.findings import regions_in_words
-from compile_explorer.results.result import Result
+from compile_explorer.results.findings import Problem, grouped, regions_in_words
+from compile_explorer.results.result import OUTPUTS, Result
 from compile_explorer.results.result_file import why_impossible
-from compile_explorer.results.text import memory
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.workloads.environment import differences
 
@@ -25,14 +27,13 @@ SLOWDOWN_TO_FIND = 1.1
 COMPILE_FACTOR, COMPILE_MARGIN_S = 3.0, 5.0
 """A compile is timed once, so only one that exceeds both counts as longer."""
 
-_OUTPUTS = {True: "match eager", False: "DIFFER FROM EAGER", None: "not compared"}
 _SHARPER = (
     "For a sharper answer, measure both again with a larger sampling_s (--sampling-s), on one quiet machine."
 )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Difference:
+class Difference(Shown):
     """Two results side by side. It is true unless it has `regressed`."""
 
     old: Result
@@ -76,15 +77,13 @@ class Difference:
         """Raise `CheckFailed`, with the printed form and every regression, if it has `regressed`."""
         __tracebackhide__ = True
         if self.regressed:
-            lines = map(wording.printable, self.regressions)
-            raise CheckFailed("\n".join([repr(self), "Regressions:", *lines]))
+            raise CheckFailed(as_text([*self.document(), "Regressions:", *self.regressions]))
 
     def __bool__(self) -> bool:
         return not self.regressed
 
-    def __repr__(self) -> str:
-        lines = [f"  {title:<13}{wording.one_line(text)}" for title, text in self._rows()]
-        return "\n".join(map(wording.printable, [f"Difference for {self.new.workload}", *lines]))
+    def document(self) -> Document:
+        return [Section(f"Difference for {self.new.workload}", [Facts(list(self._rows()))])]
 
     @property
     def _both(self) -> tuple[Result, Result]:
@@ -115,7 +114,7 @@ class Difference:
         expected_s = old.compile_s * max(1.0, new.eager_step_ms / old.eager_step_ms)
         if expected_s and new.compile_s > max(COMPILE_FACTOR * expected_s, expected_s + COMPILE_MARGIN_S):
             yield Problem(
-                None, "compile time", f"It rose from {old.compile_s:.1f} s to {new.compile_s:.1f} s."
+                None, "compile time", f"It rose from {duration(old.compile_s)} to {duration(new.compile_s)}."
             )
 
     def _why_untimed(self) -> str:
@@ -146,16 +145,16 @@ class Difference:
         )
         return f"{ratio - 1:+.1%} ({low - 1:+.1%} to {high - 1:+.1%}) in {name} steps"
 
-    def _rows(self) -> Iterator[tuple[str, str]]:
+    def _rows(self) -> Iterator[Fact]:
         old, new = self._both
         yield "verdict", self._verdict()
         yield "speed-up", f"{old.speedup:.2f}× → {new.speedup:.2f}×, {self._speed_in_words()}"
-        eager = f"eager: {old.eager_step_ms:.2f} ms → {new.eager_step_ms:.2f} ms"
-        yield "step", f"{old.step_ms:.2f} ms → {new.step_ms:.2f} ms ({eager})"
-        yield "compile", f"{old.compile_s:.1f} s → {new.compile_s:.1f} s"
+        eager = f"eager: {duration_ms(old.eager_step_ms)} → {duration_ms(new.eager_step_ms)}"
+        yield "step", f"{duration_ms(old.step_ms)} → {duration_ms(new.step_ms)} ({eager})"
+        yield "compile", f"{duration(old.compile_s)} → {duration(new.compile_s)}"
         if old.peak_memory_bytes and new.peak_memory_bytes:
             yield "memory", _change(memory(old.peak_memory_bytes), memory(new.peak_memory_bytes))
-        yield "outputs", _change(_OUTPUTS[old.matches_eager], _OUTPUTS[new.matches_eager])
+        yield "outputs", _change(OUTPUTS[old.matches_eager], OUTPUTS[new.matches_eager])
         yield (
             "regions",
             _change(*(regions_in_words([s for _, s in sorted(_statuses(r).items())]) for r in self._both)),

@@ -15,6 +15,8 @@ class Event:
 class Progress(Event):
     stage: str
     """What is happening now, as in "Compiling"."""
+    is_waiting: bool = False
+    """For another trial to leave the device."""
 
 
 @dataclass(frozen=True)

@@ -1,53 +1,95 @@
-"""What kept regions from running one graph each, in a few lines."""
+"""What kept regions from running one graph each: as typed problems, and in a few lines."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from compile_explorer.results import wording
+from compile_explorer.present.document import Details, Document, Fact, Table
+from compile_explorer.present.wording import clipped, count, duration, one_line, some
 from compile_explorer.runtime.status import RegionStatus
 
-_SHOWN = 3
+RegionKind = Literal[
+    "fell back",
+    "graph break",
+    "ran eager",
+    "no graph",
+    "not reached",
+    "never called",
+    "recompile",
+    "not linked",
+]
+CheckKind = Literal["needs values", "quantised", "left eager", "more graphs", "no code"]
+ChangeKind = Literal["outputs", "slower", "compile time", "state", "break gone"]
 _LONGEST_CAUSE = 300
+
+
+@dataclass(frozen=True)
+class Problem:
+    path: str | None
+    """None where it is no single region's."""
+    kind: RegionKind | CheckKind | ChangeKind
+    detail: str
+
+    def __str__(self) -> str:
+        place = "" if self.path is None else f"{self.path or '@root'}: "
+        return f"{place}{self.kind}: {one_line(self.detail)}"
+
+
+def grouped(problems: Iterable[Problem], rest: str = "", most: int = 12) -> list[Fact]:
+    """Regions with the same problem share a line. `rest` says where to find those past `most`."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for problem in problems:
+        paths = places.setdefault((problem.kind, one_line(problem.detail)), [])
+        paths += [] if problem.path is None else [problem.path]
+    rows = [
+        (kind, f"{some(paths)}: {detail}" if paths else detail) for (kind, detail), paths in places.items()
+    ]
+    if len(rows) > most:
+        rows[most:] = [("", f"and {len(rows) - most:,} more{rest and f'; see {rest}'}")]
+    return rows
+
+
+def findings(statuses: Sequence[RegionStatus], rest: str = "") -> list[Fact]:
+    """The first few of each kind."""
+    unexplained = [s for s in statuses if s.state in ("partial", "no_graph") and not s.breaks]
+    causes: dict[RegionKind, list[tuple[str, str]]] = {
+        "fell back": [(s.path, s.reason) for s in statuses if s.state == "fell_back"],
+        "graph break": [(s.path, str(found)) for s in statuses for found in s.breaks],
+        "ran eager": [(s.path, s.reason) for s in unexplained],
+        "not reached": [(s.path, s.reason) for s in statuses if s.state == "pending" and s.reason],
+        "recompile": [(s.path, found.cause) for s in statuses for found in s.recompiles],
+    }
+    rows = []
+    for kind, found in causes.items():
+        rows += grouped((Problem(path, kind, clipped(why, _LONGEST_CAUSE)) for path, why in found), rest, 3)
+    return rows
+
+
+def as_sentences(rows: Iterable[Fact]) -> list[str]:
+    return [f"{title}: {text}" if title else text for title, text in rows]
 
 
 def regions_in_words(statuses: Sequence[RegionStatus]) -> str:
     """Such as "2 of 3 ran compiled (inductor): 1 compiled, 1 partial, 1 fell back"."""
-    compiled = [status for status in statuses if status.ran_compiled]
-    backends = ", ".join(sorted({status.backend for status in compiled}))
-    states = Counter(_state(status) for status in statuses)
-    each = ", ".join(f"{number} {state}" for state, number in states.items())
-    return f"{len(compiled)} of {len(statuses)} ran compiled{backends and f' ({backends})'}{each and f': {each}'}"
+    compiled = sum(status.ran_compiled for status in statuses)
+    backends, states = backends_in_words(statuses), states_in_words(statuses)
+    return (
+        f"{compiled} of {len(statuses)} ran compiled{backends and f' ({backends})'}{states and f': {states}'}"
+    )
 
 
-def findings(statuses: Sequence[RegionStatus]) -> list[tuple[str, str]]:
-    """A title and a line for each graph break, recompile and fallback. Alike regions share a line."""
-    unexplained = [s for s in statuses if s.state in ("partial", "no_graph") and not s.breaks]
-    return [
-        *_lines("fell back", ((s, s.reason) for s in statuses if s.state == "fell_back")),
-        *_lines("graph break", ((s, str(found)) for s in statuses for found in s.breaks)),
-        *_lines("ran eager", ((s, s.reason) for s in unexplained)),
-        *_lines("not reached", ((s, s.reason) for s in statuses if s.state == "pending" and s.reason)),
-        *_lines("recompile", ((s, found.cause) for s in statuses for found in s.recompiles)),
-    ]
+def states_in_words(statuses: Iterable[RegionStatus], uncalled: str = "never called") -> str:
+    def word(status: RegionStatus) -> str:
+        if status.state == "pending":
+            return "not reached" if status.reason else uncalled
+        return status.state.replace("_", " ")
+
+    return ", ".join(f"{number} {state}" for state, number in Counter(map(word, statuses)).items())
 
 
-def _state(status: RegionStatus) -> str:
-    if status.state == "pending":
-        return "not reached" if status.reason else "never called"
-    return status.state.replace("_", " ")
-
-
-def _lines(title: str, causes: Iterable[tuple[RegionStatus, str]]) -> list[tuple[str, str]]:
-    places: dict[str, dict[str, None]] = {}
-    for status, cause in causes:
-        places.setdefault(wording.one_line(cause), {})[status.path or "@root"] = None
-    lines = []
-    for cause, (first, *others) in list(places.items())[:_SHOWN]:
-        where = f"{first} and {len(others)} more" if others else first
-        lines.append(f"{where}: {cause[:_LONGEST_CAUSE]}{'…' * (len(cause) > _LONGEST_CAUSE)}")
-    if hidden := len(places) - len(lines):
-        lines.append(f"and {wording.count(hidden, 'other cause')}; see .regions")
-    return [(title, line) for line in lines]
+def backends_in_words(statuses: Iterable[RegionStatus]) -> str:
+    return ", ".join(sorted({status.backend for status in statuses if status.ran_compiled}))
 
 
 def cuda_graphs_in_words(statuses: Iterable[RegionStatus]) -> str:
@@ -56,3 +98,20 @@ def cuda_graphs_in_words(statuses: Iterable[RegionStatus]) -> str:
         return ""
     whole = sum(each.replayed and not each.why_not for each in found)
     return f"{sum(each.recorded for each in found):,} recorded, {whole} of {len(found)} regions replay whole"
+
+
+def region_details(statuses: Iterable[RegionStatus]) -> Document:
+    titles = ("Region", "State", "Backend", "Compile", "Calls", "Eager calls", "Why")
+    rows = [
+        (
+            s.path or "@root",
+            s.state,
+            s.backend,
+            duration(s.compile_s),
+            f"{s.calls:,}",
+            f"{s.eager_calls:,}",
+            s.reason,
+        )
+        for s in statuses
+    ]
+    return [Details(count(len(rows), "region"), [Table(titles, rows)])] if rows else []

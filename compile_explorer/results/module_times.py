@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from compile_explorer.file_kinds import Kind, save
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
-from compile_explorer.results.text import one_line, printable, text_table
+from compile_explorer.present.document import Document, Table
+from compile_explorer.present.shown import Shown, as_text
+from compile_explorer.present.wording import duration_ms
 from compile_explorer.results.trace import Cost
 from compile_explorer.runtime.status import RegionStatus
 
@@ -14,7 +16,7 @@ _SHOWN_ROWS = 20
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Profile:
+class Profile(Shown):
     plan: Plan
     workload: str
     eager: dict[str, Cost]
@@ -34,6 +36,9 @@ class Profile:
 
     def table(self, rows: int = _SHOWN_ROWS) -> str:
         """The modules that take longest in eager, in the model's order."""
+        return as_text(self.document(rows))
+
+    def document(self, rows: int = _SHOWN_ROWS) -> Document:
         paths = self.eager | self.planned
         longest = set(sorted(paths, key=lambda path: -(self.eager.get(path) or self.planned[path]).ms)[:rows])
         sides = {"Eager": self.eager} | ({"Plan": self.planned} if self.planned else {})
@@ -48,18 +53,15 @@ class Profile:
             ]
             table.append([path or "@root", *cells, self.regions[path].state if path in self.regions else ""])
         more = [f"… and {len(paths) - rows:,} quicker modules"] * (len(paths) > rows)
-        planned = "" if self.step_ms is None else f" and {self.step_ms:,.3f} ms with the plan"
+        planned = "" if self.step_ms is None else f" and {duration_ms(self.step_ms)} with the plan"
         eager = [s for s in self.regions.values() if not s.ran_compiled]
         notes = [f"{len(eager)} of {len(self.regions)} regions ran eager. {eager[0].reason}"] if eager else []
-        return "\n".join(
-            [
-                f"Profile of {printable(self.workload)}",
-                text_table([row if self.regions else row[:-1] for row in table]),
-                *more,
-                f"Host times are scaled to a step without the profiler: {self.eager_step_ms:,.3f} ms eager{planned}.",
-                *(printable(one_line(note)) for note in (*notes, *self.notes)),
-            ]
-        )
-
-    def __repr__(self) -> str:
-        return self.table()
+        titles, *lines = (row if self.regions else row[:-1] for row in table)
+        return [
+            f"Profile of {self.workload}",
+            Table(titles, lines),
+            *more,
+            f"Host times are scaled to a step without the profiler: {duration_ms(self.eager_step_ms)} eager{planned}.",
+            *notes,
+            *self.notes,
+        ]

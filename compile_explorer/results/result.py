@@ -1,5 +1,6 @@
 """What one trial found."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -7,8 +8,10 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
-from compile_explorer.results import wording
-from compile_explorer.results.batches import Batch, advice, batch_rows, batches_in_words
+from compile_explorer.present.document import Document, Fact, Facts, Section
+from compile_explorer.present.shown import Shown
+from compile_explorer.present.wording import count, duration, duration_ms, one_line
+from compile_explorer.results.batches import Batch, advice, batch_table, batches_in_words
 from compile_explorer.results.events import Sample
 from compile_explorer.results.findings import cuda_graphs_in_words, findings, regions_in_words
 from compile_explorer.runtime.status import RegionStatus
@@ -17,6 +20,7 @@ from compile_explorer.workloads.model_identity import ModelIdentity
 
 Verdict = Literal["faster", "slower", "no clear difference"]
 WRONG_OUTPUTS = "wrong outputs"
+OUTPUTS = {True: "match eager", False: "DIFFER FROM EAGER", None: "not compared"}
 _SHOWN_BATCHES = 5
 _Amount = Annotated[int, Field(ge=0, lt=2**128)]
 
@@ -31,7 +35,7 @@ class Generation:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Result:
+class Result(Shown):
     """A plan measured against eager. Fields that start with `eager_` are the baseline's."""
 
     plan: Plan
@@ -104,60 +108,72 @@ class Result:
 
         return SavedResult.load(path).result()
 
-    def __repr__(self) -> str:
-        statuses = [*self.regions.values(), *([self.loss] if self.loss else ())]
-        outputs = {True: "match eager", False: "DIFFER FROM EAGER", None: "not compared"}
-        rows = [
-            *self._verdict_rows(),
-            ("step", f"{self.step_ms:.2f} ms (eager: {self.eager_step_ms:.2f} ms)"),
-            *self._generation_rows(),
-            ("compile", f"{self.compile_s:.1f} s"),
-            ("break-even", "none" if self.break_even_steps is None else f"{self.break_even_steps:,} steps"),
-            ("regions", regions_in_words(statuses)),
-            *findings(statuses),
-            *self._batch_rows(),
-            *_cuda_graph_rows(statuses),
-            ("outputs", outputs[self.matches_eager]),
-            *(("setting", setting) for setting in settings_in_words(self.environment)),
-            *(("note", note) for note in self.notes),
-        ]
-        lines = [f"Result for {self.workload}", *(f"  {a:<13}{wording.one_line(b)}" for a, b in rows)]
-        return "\n".join(map(wording.printable, lines))
-
-    def _verdict_rows(self) -> list[tuple[str, str]]:
-        if self.matches_eager is False:
-            return [("verdict", f"{WRONG_OUTPUTS}. Do not use this plan, whatever its speed.")]
-        low, high = self.speedup_interval
-        return [
-            ("verdict", self.verdict or f"none. {self.reason}"),
-            ("speed-up", f"{self.speedup:.2f}× ({low:.2f} to {high:.2f})"),
-        ]
-
-    def _batch_rows(self) -> list[tuple[str, str]]:
-        rows = []
-        if len(self.batches) > 1:
-            rows.append(("batches", batches_in_words(self.batches)))
-            for number, shapes, step, eager, _, caused in batch_rows(self.batches, _SHOWN_BATCHES):
-                details = f"{shapes}, {step} (eager: {eager}){caused and f'; {caused}'}"
-                rows.append(("", f"{number}: {details}" if shapes else f"and {number}; see .batches"))
-        if self.suggested_plan:
-            rows.append(("suggested", advice(self.plan, self.suggested_plan)))
-        return rows
-
-    def _generation_rows(self) -> list[tuple[str, str]]:
-        plan, eager = self.generation, self.eager_generation
-        if not (plan and eager):
-            return []
-        return [
-            ("first token", f"{plan.first_token_ms:.2f} ms (eager: {eager.first_token_ms:.2f} ms)"),
-            ("tokens/s", f"{plan.tokens_per_s:,.1f} (eager: {eager.tokens_per_s:,.1f})"),
-        ]
+    def document(self) -> Document:
+        return [Section(f"Result for {self.workload}", [result_facts(self)])]
 
 
-def _cuda_graph_rows(statuses: list[RegionStatus]) -> list[tuple[str, str]]:
+def result_facts(result: Result) -> Facts:
+    statuses = [*result.regions.values(), *([result.loss] if result.loss else ())]
+    rows = [
+        *_speed(result),
+        ("regions", regions_in_words(statuses)),
+        *findings(statuses, ".regions"),
+        *_batches(result),
+        *_cuda_graphs(statuses),
+        ("outputs", OUTPUTS[result.matches_eager]),
+        *(("setting", setting) for setting in settings_in_words(result.environment)),
+        *(("note", note) for note in result.notes),
+    ]
+    return Facts(rows)
+
+
+def _speed(result: Result) -> Iterator[Fact]:
+    low, high = result.speedup_interval
+    if result.matches_eager is False:
+        yield "verdict", f"{WRONG_OUTPUTS}. Do not use this plan, whatever its speed."
+    else:
+        yield "verdict", result.verdict or f"none. {result.reason}"
+        yield "speed-up", f"{result.speedup:.2f}× ({low:.2f} to {high:.2f})"
+    yield "step", f"{duration_ms(result.step_ms)} (eager: {duration_ms(result.eager_step_ms)})"
+    if (plan := result.generation) and (eager := result.eager_generation):
+        yield (
+            "first token",
+            f"{duration_ms(plan.first_token_ms)} (eager: {duration_ms(eager.first_token_ms)})",
+        )
+        yield "tokens/s", f"{plan.tokens_per_s:,.1f} (eager: {eager.tokens_per_s:,.1f})"
+    yield "compile", duration(result.compile_s)
+    yield "break-even", break_even_in_words(result) or "none"
+
+
+def _batches(result: Result) -> Iterator[Fact]:
+    if len(result.batches) > 1:
+        yield "batches", batches_in_words(result.batches)
+        for number, shapes, step, eager, _, caused in batch_table(result.batches, _SHOWN_BATCHES).rows:
+            details = f"{shapes}, {step} (eager: {eager}){caused and f'; {caused}'}"
+            yield "", f"{number}: {details}" if shapes else f"and {number}; see .batches"
+    if result.suggested_plan:
+        yield "suggested", advice(result.plan, result.suggested_plan)
+
+
+def _cuda_graphs(statuses: list[RegionStatus]) -> list[Fact]:
     why_not = next((s.cuda_graphs.why_not for s in statuses if s.cuda_graphs and s.cuda_graphs.why_not), "")
     words = cuda_graphs_in_words(statuses)
-    return [("CUDA graphs", f"{words}. {why_not}".strip())] if words else []
+    return [("CUDA graphs", f"{words}. {why_not}")] if words else []
+
+
+def headline(result: Result) -> str:
+    if result.matches_eager is False:
+        return "its outputs differ from eager"
+    if result.verdict is None:
+        return one_line(result.reason)
+    unchecked = ", outputs not compared" * (result.matches_eager is None)
+    return f"{result.verdict} ({result.speedup:.2f}×), {duration(result.compile_s)} to compile{unchecked}"
+
+
+def break_even_in_words(result: Result) -> str | None:
+    """None unless the outputs matched, whatever a file of an earlier release says."""
+    steps = result.break_even_steps
+    return count(steps, "step") if steps is not None and result.matches_eager else None
 
 
 def shown_verdict(result: Result) -> str | None:

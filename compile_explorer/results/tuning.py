@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from compile_explorer.plans.plan import Plan
+from compile_explorer.present.document import Code, Document, Table
+from compile_explorer.present.shown import Shown
+from compile_explorer.present.wording import duration
 from compile_explorer.results.ranking import is_sound
-from compile_explorer.results.result import Result
-from compile_explorer.results.text import duration, headline, printable, text_table
+from compile_explorer.results.result import Result, headline
 
 EAGER = "eager"
 YOURS = "your plan"
@@ -14,7 +16,7 @@ Stopped = Literal["finished", "budget", "cancelled"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Tuning:
+class Tuning(Shown):
     name: str
     """The winner: a key of `results`, or `"eager"`. Unless `confirmed`, it only names what you had."""
     reason: str
@@ -43,7 +45,7 @@ class Tuning:
         """The winner's trial; None for eager."""
         return self.results.get(self.name)
 
-    def __repr__(self) -> str:
+    def document(self) -> Document:
         rows = [
             (name, duration(total), headline(self.results[name]) if name in self.results else "")
             for name, total in sorted(self.total_s.items(), key=lambda entry: entry[1])
@@ -55,5 +57,5 @@ class Tuning:
             if not is_sound(block)
         ]
         rows += [(name, "failed", failure.splitlines()[0]) for name, failure in self.failures.items()]
-        table = [text_table([("Plan", "Whole job", "Measured"), *rows])] if rows else []
-        return "\n".join([printable(self.reason), *table, f"plan = {self.plan!r}"])
+        table = [Table(("Plan", "Whole job", "Measured"), rows)] if rows else []
+        return [self.reason, *table, Code(f"plan = {self.plan!r}")]

@@ -77,7 +77,7 @@ class Pool:
 
     def _pass_on(self, name: str, event: Event) -> None:
         if isinstance(event, Progress):
-            self.emit(Progress(f"{name}: {event.stage}"))
+            self.emit(Progress(f"{name}: {event.stage}", event.is_waiting))
         elif isinstance(event, Notice):
             self.emit(event)
 

@@ -5,20 +5,21 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich import progress
-from rich.console import Console
-from rich.table import Column
-
 from compile_explorer.errors import ExplorerWarning
-from compile_explorer.protocol.context import WAITING
+from compile_explorer.present.shown import import_rich
+from compile_explorer.present.wording import printable
 from compile_explorer.results.events import Event, Notice, Progress
-from compile_explorer.results.text import printable
 from compile_explorer.sessions.pool import Advance, Listener
 
 
 @contextmanager
 def shown_progress(show: bool, stacklevel: int = 4) -> Iterator[Listener]:
     """Gives a listener for events. Notices become warnings at the end, in the caller's thread, after an error too."""
+    import_rich()
+    from rich import progress
+    from rich.console import Console
+    from rich.table import Column
+
     # A notebook paints standard error red.
     file = sys.stdout if Console().is_jupyter else sys.stderr
     console = Console(file=file, force_jupyter=False, markup=False, emoji=False, highlight=False)
@@ -38,8 +39,8 @@ def shown_progress(show: bool, stacklevel: int = 4) -> Iterator[Listener]:
 
     def listen(event: Event) -> None:
         match event:
-            case Progress(text):
-                if text.endswith(WAITING):  # It may last for as long as another explorer's job does.
+            case Progress(text, is_waiting):
+                if is_waiting:  # It may last for as long as another explorer's job does.
                     console.print(f"{printable(text)}.", soft_wrap=True)
                 bar.update(task, description=printable(text))
             case Advance(done, total, text) if show:

@@ -18,6 +18,7 @@ import torch
 from torch import fx
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+UNSUPPORTED_GPU = "Triton does not support this GPU"
 
 
 def registered(name: str) -> Callable[..., Any]:
@@ -76,7 +77,7 @@ def why_inductor_cannot_run(device_type: str) -> str | None:
         compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
         if device_type == "cuda" and sys.platform != "win32" and not any(map(shutil.which, compilers)):
             return f"Triton needs a C compiler, and {' or '.join(compilers)} is not on PATH; install one, or set CC"
-        return None if has_triton() else "Triton does not support this GPU"
+        return None if has_triton() else UNSUPPORTED_GPU
     from torch._inductor import config
 
     return _why_no_cpp_compiler(tuple(config.cpp.cxx))

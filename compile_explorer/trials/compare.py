@@ -6,10 +6,10 @@ from functools import partial
 
 from compile_explorer.errors import Cancelled, ExplorerError, ExplorerWarning, PlanError
 from compile_explorer.plans.plan import Plan
-from compile_explorer.results import comparison_table
+from compile_explorer.present.wording import one_line
+from compile_explorer.results import comparison_report
 from compile_explorer.results.comparison import Comparison
-from compile_explorer.results.result import Result
-from compile_explorer.results.text import headline, one_line
+from compile_explorer.results.result import Result, headline
 from compile_explorer.sessions.executors import Executor, open_sessions
 from compile_explorer.sessions.pool import Advance, Pool, start_on, wait_or_interrupt
 from compile_explorer.sessions.progress import shown_progress
@@ -43,7 +43,7 @@ def compare(
         open_sessions(workload, executor, in_process, time_limit_s) as sessions,
     ):
         results, failures = wait_or_interrupt(start_on(sessions, partial(measure_each, jobs), show))
-    for remark in comparison_table.remarks({}, failures):
+    for remark in comparison_report.remarks({}, failures):
         warnings.warn(remark, ExplorerWarning, stacklevel=2)
     return Comparison(results, failures)
 

@@ -68,7 +68,7 @@ def test_a_real_process_measures_a_model_from_a_file_and_prints_json_alone(tmp_p
 
 
 def test_tree_folds_repeats_and_lists_matches(llama):
-    rows = [line.strip("│├└─ ").split() for line in run("tree", llama).stdout.splitlines()]
+    rows = [line.strip("+ ").split() for line in run("tree", llama).stdout.splitlines()]
     assert ["0", "…", "2", "(×3)", "LlamaDecoderLayer", "30.8K", "@repeated"] in rows
     data = json.loads(run("tree", llama, "--select", "**.mlp", "--json").stdout)
     assert [module["path"] for module in data["modules"]] == [f"model.layers.{i}.mlp" for i in range(3)]

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import compile_explorer as ce
 from compile_explorer.cli.main import app
 from compile_explorer.errors import WorkloadError
-from compile_explorer.results.batches import batch_rows
+from compile_explorer.results.batches import batch_table
 from tests.models import build, tokens
 from tests.planted import backend, spend, waiting_stack
 from tests.ui.widgets import QUICK, click, effect, form, set_field, text
@@ -79,7 +79,7 @@ def test_batches_past_the_limit_are_marked_and_alike_ones_share_a_row():
         changing([2, 3, 4, 4, 2]), ce.Plan.regional(backend="eager", dynamic=False, recompile_limit=2)
     )
     assert [batch.ran_eager for batch in result.batches] == [False, False, True, True, False]
-    assert [(row[0], row[1]) for row in batch_rows(result.batches, 3)] == [
+    assert [(row[0], row[1]) for row in batch_table(result.batches, 3).rows] == [
         ("0", "input [2, 8]"),
         ("1", "input [3, 8]"),
         ("2 and 1 alike", "input [4, 8]"),

@@ -15,7 +15,7 @@ def test_an_earlier_plan_keeps_its_step_time_however_long_live_goes_on():
         for step_ms in times:
             activity, index = activity.after(Sample(index, 7.0, step_ms), tree), index + 1
     assert len(activity.samples) == KEPT_SAMPLES
-    assert [(line[0], line[2]) for line in live_plans(activity)[1]] == [
+    assert [(line[0], line[2]) for line in live_plans(activity).rows] == [
         ("3", "5 ms"),
         ("2", "–"),
         ("1", "2 ms"),

@@ -3,12 +3,13 @@
 import pytest
 
 import compile_explorer as ce
-from compile_explorer.ui.plots import still
+from compile_explorer.present.sheet import Sheet
+from compile_explorer.ui.plots.still import still_document
 from tests.ui.widgets import QUICK, Block, stack
 
 
 def drawn(ex):
-    figure = still.figure("Title", ex._store.outline, ex._store.state)
+    figure = Sheet("Title", still_document(ex._store.outline, ex._store.state)).canvas
     return [text.get_text().strip() for text in figure.texts], len(figure.axes)
 
 
@@ -30,7 +31,8 @@ def test_a_profile_joins_the_trial_and_figures_of_another_plan_say_so(explore):
     ex.profile()
     ex.wait(120)
     texts, plots = drawn(ex)
-    assert {"Measured, with this plan:", "Verdict", "Profiled, with this plan:", "Share"} <= set(texts)
+    assert {"Measured, with this plan:", "Verdict", "Profiled, with this plan:"} <= set(texts)
+    assert any("Share" in text for text in texts)
     assert plots == 2
     ex.preset("full")
     assert {"Plan: @root → eager", "Measured, with another plan: @repeated → eager"} <= set(drawn(ex)[0])

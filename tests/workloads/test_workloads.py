@@ -11,6 +11,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import ModelError, WorkloadError
+from compile_explorer.present.wording import duration_ms
 from compile_explorer.workloads.subject import load_subject
 from tests.models import build, tokens
 from tests.toys import TRACED, Log, changing_outputs, rows, stack, stack_workload, states
@@ -38,7 +39,7 @@ def test_generate_gives_first_token_time_and_tokens_a_second(measured):
         (result.eager_generation, result.eager_step_ms),
     ]:
         assert 0 < figures.first_token_ms < step_ms
-    assert f"first token  {result.generation.first_token_ms:.2f} ms" in repr(result)
+    assert f"first token  {duration_ms(result.generation.first_token_ms)}" in repr(result)
     assert f"tokens/s     {result.generation.tokens_per_s:,.1f}" in repr(result)
     steady = [sample.plan_ms for sample in result.samples if not sample.recompiled]
     assert result.generation.tokens_per_s == pytest.approx(numpy.median([6000 / ms for ms in steady]))

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from compile_explorer.plans.plan import Plan
-from compile_explorer.results import wording
+from compile_explorer.present.document import Document, Fact, Facts, Section
+from compile_explorer.present.shown import Shown
+from compile_explorer.present.wording import count, some
 from compile_explorer.runtime.status import RegionStatus
 
 Cause = Literal["backend", "tracing", "unknown"]
@@ -36,7 +38,7 @@ class Fault:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Blame:
+class Blame(Shown):
     workload: str
     faults: dict[str, Fault]
     """For each culprit."""
@@ -63,9 +65,8 @@ class Blame:
         """Some region was compared, none is wrong, and the whole step matches eager."""
         return bool(self.errors and not self.faults and self.matches_eager)
 
-    def __repr__(self) -> str:
-        lines = [f"Blame for {self.workload}", *(f"  {title:<13}{text}" for title, text in rows_of(self))]
-        return "\n".join(map(wording.printable, lines))
+    def document(self) -> Document:
+        return [Section(f"Blame for {self.workload}", [Facts(rows_of(self))])]
 
 
 def error_in_words(error: float) -> str:
@@ -73,7 +74,7 @@ def error_in_words(error: float) -> str:
 
 
 def verdict_of(blame: Blame) -> str:
-    compared = wording.count(len(blame.errors), "region")
+    compared = count(len(blame.errors), "region")
     if blame.faults:
         return f"{len(blame.faults):,} of {compared} wrong"
     if not blame.errors:
@@ -82,8 +83,7 @@ def verdict_of(blame: Blame) -> str:
     return f"no culprit among {compared}{whole[blame.matches_eager]}"
 
 
-def rows_of(blame: Blame) -> list[tuple[str, str]]:
-    """A title and a line each."""
+def rows_of(blame: Blame) -> list[Fact]:
     whole = {True: "matches eager", False: "DIFFERS FROM EAGER", None: "not compared"}
     rows = [("verdict", verdict_of(blame)), ("whole step", whole[blame.matches_eager])]
     for path, fault in list(blame.faults.items())[:_SHOWN]:
@@ -94,19 +94,15 @@ def rows_of(blame: Blame) -> list[tuple[str, str]]:
         worst = max(sound, key=sound.__getitem__)
         largest = f"the largest error is {error_in_words(sound[worst])}, in {worst or '@root'}"
         largest = largest if sound[worst] else "equal to eager in every digit"
-        rows.append(("sound", f"{wording.count(len(sound), 'region')}; {largest}"))
-    if blame.not_compared:
-        (first, why), *others = blame.not_compared.items()
-        rows.append(("not compared", f"{first or '@root'}{f' and {len(others)} more' * bool(others)}: {why}"))
+        rows.append(("sound", f"{count(len(sound), 'region')}; {largest}"))
+    if why := next(iter(blame.not_compared.values()), ""):
+        rows.append(("not compared", f"{some(blame.not_compared)}: {why}"))
     if blame.faults or blame.plan_matches_eager != blame.matches_eager:
-        rows += [
-            ("proposal", wording.one_line(repr(blame.plan))),
-            ("with that", whole[blame.plan_matches_eager]),
-        ]
-    return [(title, wording.one_line(text)) for title, text in (*rows, *(("note", n) for n in blame.notes))]
+        rows += [("proposal", repr(blame.plan)), ("with that", whole[blame.plan_matches_eager])]
+    return [*rows, *(("note", note) for note in blame.notes)]
 
 
-def fault_rows(path: str, fault: Fault) -> list[tuple[str, str]]:
+def fault_rows(path: str, fault: Fault) -> list[Fact]:
     inside = fault.submodule if fault.submodule != path else "no part of it is wrong when compiled alone"
     also = f" (also {', '.join(fault.also_in[:3])}{'…' * (len(fault.also_in) > 3)})" if fault.also_in else ""
     return [

@@ -1,35 +1,23 @@
 """What tracing a plan found."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from compile_explorer.errors import CheckFailed, FileError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
-from compile_explorer.results import wording
+from compile_explorer.present.document import Document, Fact, Facts, Section
+from compile_explorer.present.shown import Shown, as_text
+from compile_explorer.present.wording import count
 from compile_explorer.results.diagnoses.baseline import Baseline, Layout, baseline_of, save_baseline
-from compile_explorer.results.findings import regions_in_words
+from compile_explorer.results.findings import Problem, grouped, states_in_words
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 LOSS = "@loss"
-UNLINKED = "not linked"
-_SHOWN = 12
-
-
-@dataclass(frozen=True)
-class Problem:
-    path: str | None
-    """None where it is no single region's."""
-    kind: str
-    detail: str
-
-    def __str__(self) -> str:
-        place = "" if self.path is None else f"{self.path or '@root'}: "
-        return f"{place}{self.kind}: {wording.one_line(self.detail)}"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Check:
+class Check(Shown):
     """True if it is `ok`."""
 
     plan: Plan
@@ -73,14 +61,13 @@ class Check:
         """Raise `CheckFailed`, with the report and every problem, unless it is `ok`."""
         __tracebackhide__ = True
         if not self.ok:
-            raise CheckFailed("\n".join([repr(self), "Problems:", *map(wording.printable, self.problems)]))
+            raise CheckFailed(as_text([*self.document(), "Problems:", *self.problems]))
 
     def __bool__(self) -> bool:
         return self.ok
 
-    def __repr__(self) -> str:
-        lines = [f"Check of {self.workload}", *(f"  {title:<13}{text}" for title, text in rows_of(self))]
-        return "\n".join(map(wording.printable, lines))
+    def document(self) -> Document:
+        return [Section(f"Check of {self.workload}", [Facts(rows_of(self))])]
 
     def _statuses(self) -> dict[str, RegionStatus]:
         return self.regions | ({LOSS: self.loss} if self.loss else {})
@@ -115,7 +102,7 @@ def quantisation_problems(check: Check) -> list[Problem]:
 
 
 def link_problems(path: str, status: RegionStatus) -> list[Problem]:
-    return [Problem(path, UNLINKED, status.not_linked)] if status.not_linked else []
+    return [Problem(path, "not linked", status.not_linked)] if status.not_linked else []
 
 
 def problems_of(path: str, status: RegionStatus) -> Iterator[Problem]:
@@ -152,38 +139,24 @@ def verdict_of(check: Check) -> str:
         return "ok" if check.regressions is None else "ok: nothing is worse than in the baseline"
     if check._problems() == quantisation_problems(check):
         return "incomplete: the quantised layers were not traced"
-    number = wording.count(len(check.problems), "problem")
+    number = count(len(check.problems), "problem")
     return number if check.regressions is None else f"worse than the baseline: {number}"
 
 
-def rows_of(check: Check) -> list[tuple[str, str]]:
-    """A title and a line each. Regions with the same finding share a line."""
+def rows_of(check: Check) -> list[Fact]:
     statuses = check._statuses()
     recompiles = [
         Problem(path, "recompile", found.cause) for path, s in statuses.items() for found in s.recompiles
     ]
     notes = dict.fromkeys([*check.notes, *(note for status in statuses.values() for note in status.notes)])
     among_problems = {status.not_linked for status in statuses.values() if check.regressions is None}
-    states = regions_in_words(list(statuses.values())).partition(": ")[2] or "none"
+    states = states_in_words(statuses.values(), "not reached" if check.needs_values else "never called")
     return [
         ("verdict", verdict_of(check)),
         ("traced on", f"{'fake' if check.on_fake_tensors else 'real'} tensors, without generating code"),
-        ("regions", states.replace("never called", "not reached") if check.needs_values else states),
+        ("regions", states or "none"),
         ("graphs", f"{check.graphs:,}"),
         *grouped(check._problems(), ".problems"),
         *grouped([found for found in recompiles if found not in (check.regressions or ())], ".regions"),
-        *(("note", wording.one_line(note)) for note in notes if note not in among_problems),
+        *(("note", note) for note in notes if note not in among_problems),
     ]
-
-
-def grouped(problems: Iterable[Problem], rest: str) -> list[tuple[str, str]]:
-    places: dict[tuple[str, str], dict[str | None, None]] = {}
-    for problem in problems:
-        places.setdefault((problem.kind, wording.one_line(problem.detail)), {})[problem.path] = None
-    rows = []
-    for (kind, detail), (first, *others) in list(places.items())[:_SHOWN]:
-        where = f"{first or '@root'} and {len(others)} more" if others else first or "@root"
-        rows.append((kind, detail if first is None else f"{where}: {detail}"))
-    if hidden := len(places) - len(rows):
-        rows.append(("", f"and {hidden:,} more; see {rest}"))
-    return rows

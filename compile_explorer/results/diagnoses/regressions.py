@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
 
-from compile_explorer.results import wording
+from compile_explorer.present.wording import count
 from compile_explorer.results.diagnoses.baseline import (
     ROOT,
     Baseline,
@@ -17,19 +17,17 @@ from compile_explorer.results.diagnoses.baseline import (
     with_parents,
 )
 from compile_explorer.results.diagnoses.check_report import (
-    UNLINKED,
     Check,
-    Problem,
     break_problem,
     link_problems,
     quantisation_problems,
     state_problems,
 )
+from compile_explorer.results.findings import Problem
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 _RANKS = {"compiled": 0, "partial": 1, "no_graph": 2, "fell_back": 2, "never_called": 2}
 _NUMBER = re.compile(r"(?<![\w.])(?<!dimension )-?\d[\d.]*(?:e[-+]?\d+)?")
-_LESS = "left eager"
 
 
 def compared(check: Check, baseline: Baseline) -> Check:
@@ -78,19 +76,23 @@ class Changes:
         for path in self._was_linked:
             inside = (region for inner, region in self._old.items() if path in with_parents(inner))
             if not self._is_covered(path) and not all(region.not_linked for region in inside):
-                yield Problem(path, UNLINKED, "It ran as one linked graph, and the plan no longer links it.")
+                yield Problem(
+                    path, "not linked", "It ran as one linked graph, and the plan no longer links it."
+                )
         has_more_eager = self._now.eager_modules > self._before.eager_modules
         for path in self._uncovered():
             if any(path in with_parents(inner) for inner in self._new):
                 yield Problem(
-                    path, _LESS, "It ran compiled as a whole, and now only parts of it are compiled."
+                    path, "left eager", "It ran compiled as a whole, and now only parts of it are compiled."
                 )
             elif path in self._modules:
-                yield Problem(path, _LESS, "It ran compiled, and is no longer selected for compiling.")
+                yield Problem(path, "left eager", "It ran compiled, and is no longer selected for compiling.")
             elif not any(parent in self._modules for parent in with_parents(path)):
-                yield Problem(path, _LESS, "It ran compiled, and now does not, or has another name.")
+                yield Problem(path, "left eager", "It ran compiled, and now does not, or has another name.")
             elif has_more_eager if self._before.version > 1 else not self._now.graphs:
-                yield Problem(path, _LESS, "It has left the model, and other modules run eager in its place.")
+                yield Problem(
+                    path, "left eager", "It has left the model, and other modules run eager in its place."
+                )
 
     def notes(self) -> list[str]:
         before, now = self._before, self._now
@@ -168,7 +170,7 @@ class Changes:
             yield Problem(path, "ran eager", f"{status.eager_calls:,} of its calls did, and none did before.")
         if self._has_same_pieces(path) and (skipped := sorted(set(new.skipped) - self._known_skips)):
             detail = f"Dynamo now skips {', '.join(skipped)}, where it cannot resume after a known break."
-            yield Problem(path, _LESS, detail)
+            yield Problem(path, "left eager", detail)
 
     def _more_graphs(self, path: str) -> Iterator[Problem]:
         old, new = self._old[path], self._new[path]
@@ -176,7 +178,7 @@ class Changes:
             yield from self._first_recompiles(path, [old])
         elif new.graphs > old.graphs and not self._goes_on_recompiling(path):
             causes = "; ".join(cause for cause in new.recompiles if cause not in old.recompiles)
-            detail = f"It runs {wording.count(new.graphs, 'graph')}, and ran {old.graphs:,}"
+            detail = f"It runs {count(new.graphs, 'graph')}, and ran {old.graphs:,}"
             yield Problem(path, "more graphs", f"{detail}: {causes}." if causes else f"{detail}.")
         elif self._before.of == "run" and self._before.torch == self._now.torch:
             # A new recompile may take the place of one that was mended, or that a shorter run does not reach.

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from compile_explorer.errors import Cancelled, ExplorerError, TrialError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
+from compile_explorer.present.wording import count, duration, duration_ms, memory, one_line
 from compile_explorer.results import ranking
 from compile_explorer.results.events import Notice
-from compile_explorer.results.result import Result
-from compile_explorer.results.text import duration, headline, memory, one_line
+from compile_explorer.results.result import Result, headline
 from compile_explorer.results.tuning import EAGER, YOURS, Stopped, Tuning
 from compile_explorer.sessions.pool import Advance, Pool
 from compile_explorer.trials.tuner.candidates import (
@@ -106,7 +106,7 @@ class Search:
                     self._total += (
                         trials + len(outcome.scopes) if outcome.variants else trials * len(outcome.scopes)
                     )
-                self._advance(EAGER, f"{outcome.eager_step_ms:.2f} ms a step")
+                self._advance(EAGER, f"{duration_ms(outcome.eager_step_ms)} a step")
             elif not isinstance(outcome, Cancelled):
                 raise outcome
 
@@ -321,10 +321,7 @@ class Search:
     def _reason(self, name: str) -> str:
         assert self._survey is not None
         totals, limit = self._totals_s(), self._goal.max_memory
-        job, eager = (
-            f"a job of {self._goal.steps:,} step{'s' * (self._goal.steps > 1)}",
-            duration(totals[EAGER]),
-        )
+        job, eager = f"a job of {count(self._goal.steps, 'step')}", duration(totals[EAGER])
         within = "" if limit is None else f" within {memory(limit)}"
         if name != EAGER:
             return (

@@ -9,9 +9,9 @@ from compile_explorer.files import FilePath, require_within
 from compile_explorer.formats.parsing import decode, parse, read_text
 from compile_explorer.plans.file_format import SavedPlan
 from compile_explorer.plans.plan import Plan
+from compile_explorer.present import wording
 from compile_explorer.recipes import loading
 from compile_explorer.recipes.detection import is_own_file, system_of
-from compile_explorer.results import wording
 from compile_explorer.ui.editing import editor
 from compile_explorer.ui.editing.store import Store, action
 

@@ -11,6 +11,7 @@ import torch
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.plans.plan import Plan
+from compile_explorer.present.figure import Figure
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.ui.model import marks
 from compile_explorer.ui.model.outline import Outline
@@ -29,8 +30,8 @@ class Store(ABC):
         # Clicks, cells and the session each arrive on a thread of their own.
         self.lock = threading.RLock()
         self.on_redraw: Callable[[Urgency], None] = lambda urgency: None
-        self.own_plot: Callable[[Any], None] | None = None
-        """Draws on the axes below the tree in the saved picture, for a monitor."""
+        self.own_figures: Callable[[], list[Figure]] = list
+        """What a monitor has below the tree in the saved picture."""
         self.unraised: Exception | None = None
         """An error that had no caller to reach. The next `wait()` raises it."""
 

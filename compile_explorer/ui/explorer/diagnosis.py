@@ -1,13 +1,10 @@
-"""In the Results tab: what a check or a blame found, and the click that follows from wrong outputs."""
+"""In the Results tab: the clicks that follow from wrong outputs."""
 
-from compile_explorer.reports.markup import note, tag
-from compile_explorer.results.diagnoses import blame_report, check_report
 from compile_explorer.ui.editing import editor
 from compile_explorer.ui.explorer import jobs
 from compile_explorer.ui.explorer.explorer_store import ExplorerStore
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit, set_visible
-from compile_explorer.ui.widgets.panels.module_tab import diagnosis_rows
 
 _FIND = "Find the wrong layer"
 
@@ -40,14 +37,3 @@ class DiagnosisPanel:
     def _accept(self) -> None:
         if found := self.kit.store.state.blame:
             editor.set_plan(self.kit.store, found.plan)
-
-
-def diagnosis_text(found: check_report.Check | blame_report.Blame) -> str:
-    if isinstance(found, check_report.Check):
-        title, (_, verdict), *rows = "Check", *check_report.rows_of(found)
-        is_fine = found.ok
-    else:
-        title, (_, verdict), *rows = "Blame", *blame_report.rows_of(found)
-        is_fine = found.ok
-    headline = note(f"{'✓' if is_fine else '✕'} {title}: {verdict}", "plain" if is_fine else "error")
-    return headline + diagnosis_rows(rows) + tag("p", found.workload, "ce-soft ce-facts")

@@ -1,7 +1,7 @@
 """Going back to finished trials, and picking those to compare."""
 
 from compile_explorer.errors import TrialError
-from compile_explorer.results import wording
+from compile_explorer.present import wording
 from compile_explorer.ui.editing import editor
 from compile_explorer.ui.editing.store import Store, action
 from compile_explorer.ui.model.activity import Activity

@@ -4,16 +4,18 @@ from typing import Any
 
 import ipywidgets
 
-from compile_explorer.reports.break_even import break_even_png
-from compile_explorer.reports.markup import tag
-from compile_explorer.results import wording
-from compile_explorer.results.result import Result, shown_verdict
+from compile_explorer.present.document import Aside, Section
+from compile_explorer.present.drawing import png
+from compile_explorer.results import comparison_report
+from compile_explorer.results.break_even import break_even_figure
+from compile_explorer.results.result import Result
 from compile_explorer.trials.tune import TUNE_BUDGET_S, TUNE_STEPS
 from compile_explorer.ui.explorer import history, jobs
 from compile_explorer.ui.explorer.explorer_store import ExplorerStore
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit, set_visible
+from compile_explorer.ui.widgets.texts import html_of
 
 
 class HistoryPanel:
@@ -32,7 +34,7 @@ class HistoryPanel:
         )
         about = "Try plans, and take the one that ends your job soonest, compile time included."
         form = kit.stack(
-            kit.html(tag("h4", "Tune") + tag("p", about, "ce-soft")),
+            kit.html(html_of(Section("Tune", [Aside(about)]))),
             steps,
             budget,
             self.tune,
@@ -59,7 +61,7 @@ class HistoryPanel:
                 for index, result in enumerate(results)
             ]
         if results and self.kit.changed("break-even", len(results), state.unticked, state.job_steps, theme):
-            self.plot.value = break_even_png(summary.compared(state), theme, state.job_steps)
+            self.plot.value = png(break_even_figure(summary.compared(state), state.job_steps), theme)
 
     def _on_message(self, message: dict[str, Any]) -> None:
         if message["action"] == "restore":
@@ -69,13 +71,7 @@ class HistoryPanel:
 
 
 def _cells(result: Result) -> list[str]:
-    low, high = result.speedup_interval
-    return [
-        summary.short_plan(result.plan),
-        shown_verdict(result) or "no verdict",
-        "–" if result.matches_eager is False else f"{result.speedup:.2f}× ({low:.2f}–{high:.2f})",
-        wording.milliseconds(result.step_ms),
-        wording.seconds(result.compile_s),
-        "–" if result.break_even_steps is None else wording.count(result.break_even_steps, "step"),
-        summary.OUTPUTS[result.matches_eager],
-    ]
+    """Those that history.js has titles for."""
+    cells = comparison_report.cells(result)
+    titles = ("Verdict", "Speed-up", "Step", "Compile", "Break-even", "Outputs")
+    return [summary.short_plan(result.plan), *(cells[title] for title in titles)]

@@ -5,7 +5,7 @@ from functools import partial
 
 import ipywidgets
 
-from compile_explorer.results import wording
+from compile_explorer.present import wording
 from compile_explorer.ui.editing import navigator
 from compile_explorer.ui.explorer import jobs
 from compile_explorer.ui.explorer.explorer_store import ExplorerStore

@@ -1,12 +1,13 @@
 """The Shapes tab: each batch of the last trial, and the setting that spares its recompiles."""
 
-from compile_explorer.reports.markup import note, table, tag
+from compile_explorer.present.document import Aside, Document, Note
 from compile_explorer.results import batches
 from compile_explorer.results.result import Result
 from compile_explorer.ui.editing import editor
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.plots import summary
 from compile_explorer.ui.widgets.kit import Kit, set_visible
+from compile_explorer.ui.widgets.texts import html_of
 
 _ROWS = 40
 _EMPTY = "Press Run to see each batch's shapes and times, and the recompile that it caused."
@@ -30,19 +31,19 @@ class ShapesPanel:
         suggested = result and result.suggested_plan
         set_visible(self.offer, suggested is not None and suggested != state.plan)
         if result is None:
-            self.text.value, self.table.value = tag("p", _EMPTY, "ce-soft"), ""
+            self.text.value, self.table.value = html_of(Aside(_EMPTY)), ""
             return
-        parts = [tag("p", f"{batches.batches_in_words(result.batches)}.")]
+        parts: Document = [f"{batches.batches_in_words(result.batches)}."]
         if suggested == state.plan:
             parts.append(
-                note("The plan now has the setting that these batches call for. Press Run to measure it.")
+                Note("The plan now has the setting that these batches call for. Press Run to measure it.")
             )
         elif result.plan != state.plan:
-            parts.append(note(f"These figures are of another plan: {summary.short_plan(result.plan)}"))
-        parts += [tag("p", _ONE_BATCH, "ce-soft")] * (len(result.batches) == 1)
-        self.text.value = "".join(parts)
-        self.advice.value = note(batches.advice(result.plan, suggested)) if suggested else ""
-        self.table.value = table(batches.TITLES, batches.batch_rows(result.batches, _ROWS))
+            parts.append(summary.of_another_plan(result.plan))
+        parts += [Aside(_ONE_BATCH)] * (len(result.batches) == 1)
+        self.text.value = html_of(*parts)
+        self.advice.value = html_of(Note(batches.advice(result.plan, suggested))) if suggested else ""
+        self.table.value = html_of(batches.batch_table(result.batches, _ROWS))
 
     def _take(self) -> None:
         if (result := _shown_result(self.kit.store.state)) and result.suggested_plan:

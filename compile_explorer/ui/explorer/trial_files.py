@@ -5,7 +5,7 @@ from pathlib import Path
 from compile_explorer.errors import FileError, TrialError
 from compile_explorer.file_kinds import Kind, save
 from compile_explorer.files import FilePath
-from compile_explorer.results import wording
+from compile_explorer.present import wording
 from compile_explorer.results.comparison import Comparison
 from compile_explorer.trials import nsys
 from compile_explorer.ui.editing.store import Store, action

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from compile_explorer.present.document import Document, Facts
 from compile_explorer.results.diagnoses.blame_report import error_in_words, fault_rows
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.model.outline import Outline
@@ -22,10 +23,10 @@ def error_cells(outline: Outline, state: State) -> dict[int, tuple[int, str]]:
     return {row: (int(wrong), "✕ " * wrong + error_in_words(error)) for row, (wrong, error) in worst.items()}
 
 
-def findings_at(state: State, nodes: Iterable[Node]) -> list[list[tuple[str, str]]]:
+def findings_at(state: State, nodes: Iterable[Node]) -> Document:
     """For each of these that is a culprit, or a culprit's smallest wrong part."""
     if state.blame is None:
         return []
     paths = {node.path for node in nodes}
     faults = [(path, fault) for path, fault in state.blame.faults.items() if paths & {path, fault.submodule}]
-    return [fault_rows(path, fault) for path, fault in faults[:_MOST_EXPLAINED]]
+    return [Facts(fault_rows(path, fault)) for path, fault in faults[:_MOST_EXPLAINED]]

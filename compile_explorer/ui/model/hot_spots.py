@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from compile_explorer.results import wording
+from compile_explorer.present import wording
+from compile_explorer.present.document import Table
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.trace import Cost
 from compile_explorer.structure.tree import Node
@@ -17,8 +18,8 @@ def by_node(outline: Outline, costs: Mapping[str, Cost]) -> dict[Node, float]:
     return {outline.tree.nodes[path]: cost.ms for path, cost in costs.items()}
 
 
-def table(outline: Outline, profile: Profile) -> tuple[list[str], list[list[str]]]:
-    """Titles and lines, the most expensive first."""
+def table(outline: Outline, profile: Profile) -> Table:
+    """The most expensive first."""
     places: dict[tuple[str, ...], list[Node]] = defaultdict(list)
     for node in by_node(outline, profile.eager):
         if node.has_forward:
@@ -36,7 +37,9 @@ def table(outline: Outline, profile: Profile) -> tuple[list[str], list[list[str]
             _total(nodes, profile.eager),
         ]
         lines.append([*line, _total(nodes, profile.planned)] if profile.planned else line)
-    return ["Modules", "Class", "Share", "Eager", *(["With the plan"] if profile.planned else [])], lines
+    return Table(
+        ["Modules", "Class", "Share", "Eager", *(["With the plan"] if profile.planned else [])], lines
+    )
 
 
 def _place(outline: Outline, node: Node) -> tuple[str, ...]:
@@ -48,6 +51,6 @@ def _place(outline: Outline, node: Node) -> tuple[str, ...]:
 def _total(nodes: list[Node], costs: Mapping[str, Cost]) -> str:
     if any(node.path not in costs for node in nodes):
         return "inside a region"
-    text = wording.milliseconds(sum(costs[node.path].ms for node in nodes))
+    text = wording.duration_ms(sum(costs[node.path].ms for node in nodes))
     kernels = sum(costs[node.path].kernels or 0 for node in nodes)
     return f"{text}, {wording.count(round(kernels), 'kernel')}" if kernels else text

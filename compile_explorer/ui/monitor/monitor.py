@@ -7,6 +7,8 @@ from compile_explorer.files import FilePath
 from compile_explorer.monitoring.digest import digest
 from compile_explorer.monitoring.timeline import Step
 from compile_explorer.plans.plan import Plan
+from compile_explorer.present.document import Document, Section
+from compile_explorer.present.shown import Shown
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.pipelines import Model
 from compile_explorer.ui.editing import editor
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from compile_explorer.ui.monitor.monitor_view import MonitorView
 
 
-class Monitor:
+class Monitor(Shown):
     """Records a model's steps until `close()`. As a context manager, it closes itself."""
 
     def __init__(self, model: Model) -> None:
@@ -80,14 +82,14 @@ class Monitor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __repr__(self) -> str:
+    def document(self) -> Document:
         found = digest(self._recorder)
         statuses = [*found.regions, *self._store.functions()]
-        lines = [*words.region_lines(statuses), *self._recorder.problems]
+        lines: Document = [*words.region_lines(statuses), *self._recorder.problems]
         lines += [words.NO_STEPS] * (not found.step_count)
         if (keeper := self._recorder.keeper).chosen != keeper.plan and not self._recorder.is_closed:
             lines.append(f"Waiting for a step: {keeper.chosen!r}")
-        return "\n".join([f"Monitor of {found.name}: {words.headline(found)}", *lines])
+        return [Section(f"Monitor of {found.name}: {words.headline(found)}", lines)]
 
     def _ipython_display_(self) -> None:
         from IPython.core.getipython import get_ipython

@@ -8,12 +8,11 @@ from IPython.core.getipython import get_ipython
 
 from compile_explorer.monitoring.digest import digest
 from compile_explorer.monitoring.guard import log
-from compile_explorer.reports.theme import LIGHT
 from compile_explorer.ui.editing.store import Urgency
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.monitor.inbox import Inbox
 from compile_explorer.ui.monitor.monitor_store import MonitorStore
-from compile_explorer.ui.monitor.step_plot import draw_steps
+from compile_explorer.ui.monitor.step_plot import steps_figure
 from compile_explorer.ui.monitor.steps_tab import StepsPanel
 from compile_explorer.ui.monitor.trial_toolbar import TrialToolbar
 from compile_explorer.ui.widgets.kit import Kit, Tab
@@ -43,7 +42,7 @@ class MonitorView(View):
         }
         super().__init__(kit, self._trial, tabs)
         self.widget.children += (self._trial.explorer_box,)
-        store.own_plot = lambda axes: draw_steps(axes, digest(recorder), LIGHT)
+        store.own_figures = lambda: [steps_figure(digest(recorder))]
         store.on_cell_end = self._end_cell
         if kernel := getattr(get_ipython(), "kernel", None):
             try:

@@ -3,17 +3,15 @@
 import time
 
 from compile_explorer.monitoring.digest import Digest, digest
-from compile_explorer.reports.markup import note, table, tag
-from compile_explorer.results import wording
-from compile_explorer.ui.explorer.results_tab import tiles_html
+from compile_explorer.present.document import Document, Note, Table
+from compile_explorer.present.drawing import LivePlot
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.monitor import words
 from compile_explorer.ui.monitor.monitor_store import MonitorStore
-from compile_explorer.ui.monitor.step_plot import draw_steps
+from compile_explorer.ui.monitor.step_plot import steps_figure
 from compile_explorer.ui.plots import summary
-from compile_explorer.ui.plots.live_plot import LivePlot
 from compile_explorer.ui.widgets.kit import Kit, set_visible
-from compile_explorer.ui.widgets.texts import by_cell
+from compile_explorer.ui.widgets.texts import html_of
 
 SHOWN_STEPS = 2000
 _SHOWN_LINES = 50
@@ -28,7 +26,7 @@ class StepsPanel:
         self.text, self.tables = kit.html("", "ce-results"), kit.html("", "ce-steps")
         self.plot = kit.image("steps")
         self.widget = kit.stack(self.text, self.plot, self.tables)
-        self._plot = LivePlot(draw_steps, left=0.09, width=0.87)
+        self._plot = LivePlot()
         self._next_plot = 0.0
 
     def draw(self, state: State) -> None:
@@ -41,43 +39,22 @@ class StepsPanel:
         started = time.thread_time()
         found = digest(recorder, SHOWN_STEPS)
         set_visible(self.plot, bool(found.points))
-        self.text.value = tiles_html(_tiles(found)) if found.step_count else note(words.NO_STEPS)
-        self.tables.value = self._tables(found)
+        self.text.value = html_of(*words.tiles(found)) if found.step_count else html_of(Note(words.NO_STEPS))
+        self.tables.value = html_of(*self._tables(found))
         if found.points:
-            self.plot.value = self._plot.png(found, kit.theme)
+            self.plot.value = self._plot.png(steps_figure(found), kit.theme)
         self._next_plot = time.monotonic() + _REST_PER_PLOT * (time.thread_time() - started)
 
-    def _tables(self, found: Digest) -> str:
-        parts = []
-        if found.compiles:
-            titles, lines = words.compiles_table(found)
-            parts.append(table(titles, lines[::-1][:_SHOWN_LINES]))
-        if found.paces:
-            titles, lines = words.paces_table(found)
-            plans = {
-                str(each.number): summary.short_plan(each.plan)
-                for each in self._store.recorder.keeper.changes
-            }
-            parts.append(
-                table([*titles, "Rules"], [[*x, plans.get(x[0], "")] for x in lines[::-1][:_SHOWN_LINES]])
-            )
+    def _tables(self, found: Digest) -> Document:
+        """The newest lines first."""
+        compiles, paces = words.compiles_table(found), words.paces_table(found)
+        plans = {each.number: summary.short_plan(each.plan) for each in self._store.recorder.keeper.changes}
+        with_rules = [
+            [*row, plans.get(pace.plan, "")] for row, pace in zip(paces.rows, found.paces, strict=True)
+        ]
+        tables = [(compiles.titles, compiles.rows), ([*paces.titles, "Rules"], with_rules)]
+        parts: Document = [Table(titles, rows[::-1][:_SHOWN_LINES]) for titles, rows in tables if rows]
         if functions := self._store.functions():
             names = ", ".join(status.path for status in functions)
-            lines_of = "\n".join(words.region_lines(functions))
-            parts.append(note(by_cell(f"Your program compiles {names}.\n{lines_of}")))
-        return "".join([*parts, tag("p", words.NO_VERDICT, "ce-soft") if found.step_count else ""])
-
-
-def _tiles(found: Digest) -> list[summary.Tile]:
-    pace, ms = found.main_pace, wording.milliseconds
-    step = summary.Tile("Step", "–", "none has ended without a compile")
-    if pace:
-        step = summary.Tile(f"Step, plan {pace.plan}", ms(pace.ms), f"{pace.kind}, p95 {ms(pace.p95_ms)}")
-    compiling = len(words.marks(found))
-    return [
-        step,
-        summary.Tile("Steps", f"{found.step_count:,}", wording.count(found.pauses, "pause")),
-        summary.Tile(
-            "Compile time", wording.seconds(found.compile_s), f"in {wording.count(compiling, 'step')}"
-        ),
-    ]
+            parts.append(Note("\n".join([f"Your program compiles {names}.", *words.region_lines(functions)])))
+        return [*parts, words.NO_VERDICT] if found.step_count else parts

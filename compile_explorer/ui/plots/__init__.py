@@ -1,1 +1,1 @@
-"""An explorer's state as figures, sentences and a still picture."""
+"""An explorer's state as documents and figures."""

@@ -1,30 +1,57 @@
-"""A job's figures in words, for the widget and the still picture."""
+"""A job's figures as a document, for the Results tab and the still picture."""
 
 from collections import Counter
 from collections.abc import Iterable
 from statistics import median
-from typing import NamedTuple
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
-from compile_explorer.results import wording
-from compile_explorer.results.findings import cuda_graphs_in_words
-from compile_explorer.results.result import WRONG_OUTPUTS, Result
-from compile_explorer.results.text import memory
+from compile_explorer.present.document import Aside, Document, Facts, Note, Numbered, Table, Tile
+from compile_explorer.present.wording import count, duration, duration_ms, memory
+from compile_explorer.results.diagnoses import blame_report, check_report
+from compile_explorer.results.findings import backends_in_words, cuda_graphs_in_words
+from compile_explorer.results.result import OUTPUTS, WRONG_OUTPUTS, Result, break_even_in_words
+from compile_explorer.ui.model import hot_spots
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.marks import backend_name, other_settings
+from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.plots.figures import CompileBar, Latencies
 from compile_explorer.workloads.environment import settings_in_words
 
-OUTPUTS = {True: "match eager", False: "differ from eager", None: "not compared"}
+_WHY_NO_BREAK_EVEN = {True: "no gain shown", False: "outputs differ", None: "outputs not compared"}
 
 
-class Tile(NamedTuple):
-    title: str
-    value: str
-    detail: str
-    tone: str = "plain"
+def job_document(activity: Activity, outline: Outline, is_current: bool) -> Document:
+    document: Document = [Note(activity.conclusion)] if activity.conclusion else []
+    if not is_current and activity.kind != "tune":
+        document.append(of_another_plan(activity.plan))
+    if activity.kind == "tune":
+        document.append(Numbered(activity.log) if activity.log else Aside("No trial has ended."))
+    elif activity.diagnosis is not None:
+        return [*document, *_diagnosis(activity.diagnosis)]
+    elif activity.profile:
+        document += [
+            hot_spots.table(outline, activity.profile),
+            Aside("Each time includes the modules below it."),
+        ]
+    elif activity.has_plots:
+        document += tiles(activity)
+    document.append(Aside(" · ".join(facts(activity))))
+    if activity.result and activity.result.reason:
+        document.append(Note(f"No verdict. {activity.result.reason}", "warning"))
+    return [*document, *(Note(text, "warning") for text in activity.notices)]
+
+
+def of_another_plan(plan: Plan) -> Note:
+    return Note(f"These figures are of another plan: {short_plan(plan)}")
+
+
+def _diagnosis(found: check_report.Check | blame_report.Blame) -> Document:
+    (_, verdict), *rows = (
+        check_report.rows_of(found) if isinstance(found, check_report.Check) else blame_report.rows_of(found)
+    )
+    headline = f"{'✓' if found.ok else '✕'} {type(found).__name__}: {verdict}"
+    return [Note(headline, "plain" if found.ok else "error"), Facts(rows), Aside(found.workload)]
 
 
 def tiles(activity: Activity) -> list[Tile]:
@@ -38,10 +65,10 @@ def tiles(activity: Activity) -> list[Tile]:
     if samples := activity.current_samples:
         speedup = median(sample.eager_ms / sample.plan_ms for sample in samples)
         plan_ms, eager_ms = median(s.plan_ms for s in samples), median(s.eager_ms for s in samples)
-        ratio = Tile(ratio.title, f"{speedup:.2f}×", f"{wording.count(len(samples), 'step')}, no verdict")
-        step = Tile(step.title, wording.milliseconds(plan_ms), f"eager {wording.milliseconds(eager_ms)}")
+        ratio = Tile(ratio.title, f"{speedup:.2f}×", f"{count(len(samples), 'step')}, no verdict")
+        step = Tile(step.title, duration_ms(plan_ms), f"eager {duration_ms(eager_ms)}")
     later = "when the trial ends" if activity.running and activity.kind == "trial" else "needs a whole Run"
-    compiling = Tile(f"Compile time{which}", wording.seconds(spent), _backends(activity))
+    compiling = Tile(f"Compile time{which}", duration(spent), backends_in_words(activity.statuses.values()))
     return [ratio, step, compiling, Tile("Break-even", "–", later), Tile("Outputs", "–", later)]
 
 
@@ -77,13 +104,13 @@ def facts(activity: Activity) -> list[str]:
         found.append(f"the loss: {result.loss.state.replace('_', ' ')}")
     if (plan := result.generation) and (eager := result.eager_generation):
         found.append(f"{plan.tokens_per_s:,.0f} tokens/s (eager {eager.tokens_per_s:,.0f})")
-        found.append(f"first token in {wording.milliseconds(plan.first_token_ms)}")
+        found.append(f"first token in {duration_ms(plan.first_token_ms)}")
     if result.peak_memory_bytes and result.eager_peak_memory_bytes:
         found.append(
             f"peak memory {memory(result.peak_memory_bytes)} (eager {memory(result.eager_peak_memory_bytes)})"
         )
     if result.toolchain_s:
-        found.append(f"compiler start {wording.seconds(result.toolchain_s)}, counted apart")
+        found.append(f"compiler start {duration(result.toolchain_s)}, counted apart")
     return found
 
 
@@ -99,7 +126,7 @@ def tally(activity: Activity, paths: Iterable[str]) -> str:
     states = Counter(map(activity.state, paths))
     graphs = {graph for path in paths for graph in activity.status(path).graphs}
     text = ", ".join(f"{number} {state.replace('_', ' ')}" for state, number in states.items())
-    return f"{text}; {wording.count(len(graphs), 'graph')}" if graphs else text
+    return f"{text}; {count(len(graphs), 'graph')}" if graphs else text
 
 
 def rule_texts(plan: Plan) -> list[tuple[str, str]]:
@@ -125,65 +152,24 @@ def short_plan(plan: Plan) -> str:
     return "; ".join(map(" → ".join, rule_texts(plan))) or "nothing compiled"
 
 
-def live_plans(activity: Activity) -> tuple[list[str], list[list[str]]]:
-    """Titles, and a line for each plan that a live job has numbered, the newest first."""
-    lines = []
-    for number, (change, step_ms) in enumerate(zip(activity.changes, activity.steps_ms, strict=True), 1):
-        step = "–" if step_ms is None else wording.milliseconds(step_ms)
-        lines.append([str(number), short_plan(change.plan), step])
-    return ["Plan", "Rules", "Step"], lines[::-1]
-
-
-def compile_bars(activity: Activity | None) -> list[CompileBar]:
-    if activity is None:
-        return []
-    return [CompileBar(path, activity.state(path), activity.compile_s(path)) for path in activity.regions]
-
-
-def latencies(activity: Activity | None) -> Latencies:
-    if activity is None:
-        return Latencies()
-    samples = activity.samples
-    return Latencies(
-        steps=tuple(sample.index + 1 for sample in samples),
-        eager_ms=tuple(sample.eager_ms for sample in samples),
-        plan_ms=tuple(sample.plan_ms for sample in samples),
-        changes=tuple(
-            (change.index + 1, f"plan {n}" if n == len(activity.changes) else str(n))
-            for n, change in enumerate(activity.changes, 1)
-        ),
-    )
+def live_plans(activity: Activity) -> Table:
+    """A line for each plan that a live job has numbered, the newest first."""
+    plans = enumerate(zip(activity.changes, activity.steps_ms, strict=True), 1)
+    lines = [[str(number), short_plan(change.plan), duration_ms(ms)] for number, (change, ms) in plans]
+    return Table(["Plan", "Rules", "Step"], lines[::-1])
 
 
 def _result_tiles(result: Result) -> list[Tile]:
-    backends = ", ".join(
-        sorted({status.backend for status in result.regions.values() if status.ran_compiled})
-    )
-    warm = "" if result.warm_compile_s is None else f"cached {wording.seconds(result.warm_compile_s)}"
-    even = result.break_even_steps
-    why_never = {True: "no gain shown", False: "outputs differ", None: "outputs not compared"}[
-        result.matches_eager
-    ]
+    warm = "" if result.warm_compile_s is None else f"cached {duration(result.warm_compile_s)}"
+    backends, matches = backends_in_words(result.regions.values()), result.matches_eager
+    even = break_even_in_words(result)
     difference = "" if result.largest_difference is None else f"largest gap {result.largest_difference:.1g}"
     return [
         verdict_tile(result),
-        Tile(
-            "Step",
-            wording.milliseconds(result.step_ms),
-            f"eager {wording.milliseconds(result.eager_step_ms)}",
-        ),
-        Tile("Compile time", wording.seconds(result.compile_s), ", ".join(filter(None, [backends, warm]))),
-        Tile(
-            "Break-even",
-            "–" if even is None else wording.count(even, "step"),
-            "until compiling has paid" if even is not None else why_never,
-        ),
-        Tile(
-            "Outputs",
-            OUTPUTS[result.matches_eager],
-            difference,
-            "bad" if result.matches_eager is False else "plain",
-        ),
+        Tile("Step", duration_ms(result.step_ms), f"eager {duration_ms(result.eager_step_ms)}"),
+        Tile("Compile time", duration(result.compile_s), ", ".join(filter(None, [backends, warm]))),
+        Tile("Break-even", even or "–", "until compiling has paid" if even else _WHY_NO_BREAK_EVEN[matches]),
+        Tile("Outputs", OUTPUTS[matches].lower(), difference, "bad" if matches is False else "plain"),
     ]
 
 
@@ -192,7 +178,3 @@ def _live_compile_s(activity: Activity) -> float:
     change = activity.changes[-1]
     since = (activity.compile_s(path) - status.compile_s for path, status in change.regions.items())
     return change.compile_s + sum(max(0.0, seconds) for seconds in since)
-
-
-def _backends(activity: Activity) -> str:
-    return ", ".join(sorted({status.backend for status in activity.statuses.values() if status.ran_compiled}))

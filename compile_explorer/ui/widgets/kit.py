@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import ipywidgets
 
-from compile_explorer.reports.theme import LIGHT
+from compile_explorer.present.drawing import LIGHT
 from compile_explorer.runtime.backends import backends
 from compile_explorer.ui.editing.store import Store
 from compile_explorer.ui.model.state import State

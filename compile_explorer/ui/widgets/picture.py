@@ -6,9 +6,10 @@ from typing import Any
 
 from IPython.display import display
 
+from compile_explorer.present.sheet import Sheet
 from compile_explorer.ui.editing.store import Store
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.plots import still
+from compile_explorer.ui.plots.still import still_document
 from compile_explorer.ui.plots.text_tree import text_tree
 from compile_explorer.ui.widgets.kit import Kit
 
@@ -55,5 +56,5 @@ def _text(store: Store) -> str:
 
 
 def _picture(store: Store) -> dict[str, str]:
-    png = still.picture(store.name, store.outline, store.state, store.own_plot)
+    png = Sheet(store.name, [*still_document(store.outline, store.state), *store.own_figures()]).png()
     return {"text/plain": "<A picture of the explorer>", "image/png": b64encode(png).decode()}

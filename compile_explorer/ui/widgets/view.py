@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from compile_explorer.reports.theme import DARK, LIGHT
+from compile_explorer.present.drawing import DARK, LIGHT
 from compile_explorer.ui.editing import navigator
 from compile_explorer.ui.editing.store import Urgency
 from compile_explorer.ui.model.state import State

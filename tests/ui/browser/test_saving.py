@@ -12,9 +12,8 @@ from tests.ui.browser.page import button, rules, shown
 
 pytestmark = pytest.mark.browser
 
-PICTURE_NOW = """import base64
-from compile_explorer.ui.plots import still
-print(base64.b64encode(still.picture(ex.workload.name, ex._store.outline, ex._store.state)).decode())"""
+PICTURE_NOW = """from compile_explorer.ui.widgets import picture
+print(picture._picture(ex._store)["image/png"])"""
 
 
 def saved_picture(jupyter):

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from compile_explorer.errors import ExplorerError
+from compile_explorer.present.document import Block, Code, Details, Note, Section
 from compile_explorer.recipes.loading import MAX_BYTES, SYSTEMS
-from compile_explorer.reports.markup import note, tag
 from compile_explorer.ui.editing import exporter, importer
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
-from compile_explorer.ui.widgets.texts import copyable, folded_code
+from compile_explorer.ui.widgets.texts import html_of
 
 
 class File(NamedTuple):
@@ -50,15 +50,20 @@ class ExportPanel:
         self.link.unready = [
             label for label, file in self._files.items() if getattr(state, file.needs) in (None, ())
         ]
-        self.command.value = copyable(state.nsys[1]) if state.nsys[0] == state.plan else ""
+        self.command.value = (
+            html_of(Code(state.nsys[1], is_copyable=True)) if state.nsys[0] == state.plan else ""
+        )
         if not self.kit.changed("export", state.plan):
             return
         exact = f"import compile_explorer as ce\n\nplan = {state.plan!r}\napplied = ce.apply(model, plan)"
         try:
-            plain = folded_code("With plain PyTorch", state.plan.to_code(self.kit.outline.tree.root.module))
+            code = state.plan.to_code(self.kit.outline.tree.root.module)
+            plain: Block = Details("With plain PyTorch", [Code(code, is_copyable=True)])
         except ExplorerError as error:
-            plain = note(f"There is no plain PyTorch for this plan. {error}", "warning")
-        self.code.value = tag("h4", "In your script, exactly as here") + copyable(exact) + plain
+            plain = Note(f"There is no plain PyTorch for this plan. {error}", "warning")
+        self.code.value = html_of(
+            Section("In your script, exactly as here", [Code(exact, is_copyable=True)]), plain
+        )
 
     def _on_message(self, message: dict[str, Any]) -> None:
         exporter.after_asking(self.kit.store, self._files[message["label"]].save, message["path"])

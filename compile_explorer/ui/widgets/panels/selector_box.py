@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from compile_explorer.results import wording
+from compile_explorer.present import wording
 from compile_explorer.ui.editing import editor, navigator
 from compile_explorer.ui.model import exclusions
 from compile_explorer.ui.model.completion import completions

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from compile_explorer.plans.presets import PRESETS
-from compile_explorer.reports.markup import tag
-from compile_explorer.results import wording
+from compile_explorer.present import wording
+from compile_explorer.present.markup import tag
 from compile_explorer.structure.repeats import repeated_nodes
 from compile_explorer.ui.editing import editor, navigator
 from compile_explorer.ui.model.state import State

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from compile_explorer.results import wording
+from compile_explorer.present import wording
 from compile_explorer.runtime.backends import BackendInfo
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.editing import editor, navigator
@@ -120,7 +120,7 @@ def _backend_choices(known: Mapping[str, BackendInfo]) -> list[list[str]]:
 
 def _bars(outline: Outline, state: State) -> list[dict[str, Any]]:
     def column(title: str, kind: str, values: Mapping[Node, float], most: float = 0) -> dict[str, Any]:
-        text = wording.seconds if kind == "compile" else wording.milliseconds
+        text = wording.duration if kind == "compile" else wording.duration_ms
         totals = marks.totals(outline, values)
         most = most or max(totals.values(), default=1)
         return {

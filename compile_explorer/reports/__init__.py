@@ -1,1 +1,0 @@
-"""Results as plots and HTML. It needs matplotlib, and no widget."""
