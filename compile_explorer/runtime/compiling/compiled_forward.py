@@ -26,7 +26,8 @@ class CompiledForward:
     def __init__(self, region: AppliedRegion, entry: Entry, forward: Callable[..., Any]) -> None:
         self.region = region
         self.entry = entry
-        self._shortcut: Any = None
+        self._shortcuts: tuple[Any, ...] = ()
+        """Into the graphs that it has run, the latest first."""
         self._may_take_shortcut = True
         if frames.is_set("caching_precompile"):
             note = "Dynamo's precompile cache is not used for regions, so each process traces anew."
@@ -82,7 +83,8 @@ class CompiledForward:
         graphs, last = tuple(dict.fromkeys(call.graphs) if len(call.graphs) > 1 else call.graphs), ledger.last
         ran = Ran(graphs) if graphs else Ran((), call.why_eager or frames.why_dynamo_is_off() or "")
         if len(graphs) == 1 and ran != last and self._may_take_shortcut:
-            self._shortcut = self.entry.shortcuts.get(graphs[0])
+            latest = self.entry.shortcuts.get(graphs[0])
+            self._shortcuts = tuple(dict.fromkeys(filter(None, (latest, *self._shortcuts))))
         if ran in ledger.calls and not call.built:
             ledger.count(ran)
             return bool(graphs) != bool(last.graphs) and not ledger.limit
@@ -96,16 +98,16 @@ class CompiledForward:
     def _way_in(self, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
         if modes.stance() != "default":
             return self.entry.run_despite_stance
-        shortcut = self._shortcut
         try:
-            if shortcut is not None and shortcut.holds(self._function, args, kwargs):
-                return shortcut.run  # type: ignore[no-any-return]
+            for shortcut in self._shortcuts:
+                if shortcut.holds(self._function, args, kwargs):
+                    return shortcut.run  # type: ignore[no-any-return]
         except Exception as error:  # noqa: BLE001 - it becomes a note, and Dynamo runs the same guards
             self._give_up_shortcut(f"it failed with {support.one_line(error)}")
         return self.entry.run
 
     def _give_up_shortcut(self, why: str) -> None:
-        self._shortcut, self._may_take_shortcut = None, False
+        self._shortcuts, self._may_take_shortcut = (), False
         self.region.ledger.add(Noted(support.stepped_aside("shortcut", why)))
 
 
