@@ -11,13 +11,14 @@ from dataclasses import dataclass
 import torch
 
 import compile_explorer as ce
+from compile_explorer.plans.plan import named_plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context
 from compile_explorer.results import ranking
 from compile_explorer.results.tuning import EAGER
 from compile_explorer.sessions.session import Session
 from compile_explorer.trials.tune import start_tune
-from compile_explorer.trials.tuner.candidates import by_name, default_candidates, given_candidates, plan_for
+from compile_explorer.trials.tuner.candidates import by_name, default_candidates, given_candidates
 from compile_explorer.trials.tuner.search import MODEL_SAMPLING_S
 from compile_explorer.worker.jobs.block_jobs import SurveyJob
 from compile_explorer.worker.jobs.measure_job import MeasureJob
@@ -44,7 +45,7 @@ def contest(session: Session, steps: int, backends: list[str]) -> list[str]:
     tuning = start_tune(session, steps=steps, budget_s=3600, candidates=given).wait()
     tune_s, began = time.monotonic() - began, time.monotonic()
     plans = {
-        f"{scope} {name}": plan_for(scope, settings)
+        f"{scope} {name}": named_plan(scope, settings)
         for scope in survey.scopes
         for name, settings in by_name(candidates).items()
     }

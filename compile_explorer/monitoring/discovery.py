@@ -48,7 +48,6 @@ class Discovery:
         self.left_out = 0
         self._known: dict[int, None] = {}
         """The modules that have been called, whose later calls need no listener."""
-        self._seen: dict[int, weakref.ref[nn.Module]] = {}
         self._lock = threading.RLock()
 
     @contextmanager
@@ -83,23 +82,14 @@ class Discovery:
         try:
             if not modes.is_replay():
                 with self._lock:
-                    self._remember(module)
+                    self._known[id(module)] = None
+                    weakref.finalize(module, self._known.pop, id(module), None)
                     self._consider(module)
         except Exception:
             log.exception("The monitor could not follow a %s. Your program goes on.", type(module).__name__)
 
     def leave(self, entered: None, output: Any) -> None:
         """Only the start of a call matters."""
-
-    def _remember(self, module: nn.Module) -> None:
-        key = id(module)
-
-        def forget(_: object) -> None:
-            self._known.pop(key, None)
-            self._seen.pop(key, None)
-
-        self._known[key] = None
-        self._seen[key] = weakref.ref(module, forget)
 
     def _consider(self, module: nn.Module) -> None:
         following = [recorder for each in self.found if (recorder := each.ranks.recorder())]

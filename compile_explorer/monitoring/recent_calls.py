@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from compile_explorer.errors import WorkloadError
 from compile_explorer.monitoring.timeline import Shapes, Step
 from compile_explorer.torch_private.modules import CALL_IMPLS
-from compile_explorer.workloads.inputs import Call, fresh_copy, innermost, tensors_in
+from compile_explorer.workloads.inputs import Call, autocast_dtype, fresh_copy, innermost, tensors_in
 from compile_explorer.workloads.workload import Workload
 
 KEPT_SHAPES, KEPT_BYTES, KEPT_CALLS = 8, 256 * 2**20, 16
@@ -119,13 +119,8 @@ class RecentCalls:
             del self._kept[next((old for old in self._kept if old[0] == key[0]), next(iter(self._kept)))]
         # A streamer would send the trial's tokens to the user's reader.
         call = Call(call.args, {name: value for name, value in call.kwargs.items() if name != "streamer"})
-        self._kept[key] = _Kept(callee, fresh_copy(call), _autocast(tensors), size)
-
-
-def _autocast(tensors: list[Tensor]) -> torch.dtype | None:
-    kind = tensors[0].device.type if tensors else "cpu"
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_on else None
+        autocast = autocast_dtype(tensors[0].device if tensors else torch.device("cpu"))
+        self._kept[key] = _Kept(callee, fresh_copy(call), autocast, size)
 
 
 @torch.no_grad()

@@ -203,7 +203,7 @@ class Recorder:
         self._tell(self.between_steps)
         if self.keeper.requested is not None:
             self._switch_if_free(self.keeper.requested)
-        return self.timeline.start(kind, self.keeper.changes[-1].number, {}, perf_counter())
+        return self.timeline.start(kind, self.keeper.changes[-1].number, perf_counter())
 
     def _switch_if_free(self, plan: Plan) -> None:
         keeper = self.keeper

@@ -69,8 +69,8 @@ class Timeline:
         self._reading = threading.Lock()
         self._gaps_ms: dict[Kind, deque[float]] = {}
 
-    def start(self, kind: Kind, plan: int, shapes: Shapes, now: float) -> Step:
-        self.open = step = Step(self.count, kind, plan, shapes)
+    def start(self, kind: Kind, plan: int, now: float) -> Step:
+        self.open = step = Step(self.count, kind, plan)
         self.count += 1
         self._started = now
         step.is_on_card = self.card.start(step)

@@ -119,6 +119,12 @@ def with_rules(plan: Plan, rules: tuple[Rule, ...]) -> Plan:
     return replace(plan, rules=rules, is_linked=plan.is_linked and is_linkable(Plan(rules)))
 
 
+def settings_of(plan: Plan) -> list[Settings]:
+    """Those of its rules and for functions, each once."""
+    held = (*(rule.settings for rule in plan.rules), plan.function_settings)
+    return list(dict.fromkeys(filter(None, held)))
+
+
 def with_each_settings(plan: Plan, change: Callable[[Settings], Settings]) -> Plan:
     """`plan`, with the settings of every rule that compiles, and those for functions, passed through `change`."""
     rules = tuple(replace(rule, settings=rule.settings and change(rule.settings)) for rule in plan.rules)

@@ -33,6 +33,17 @@ class Job(Protocol[T_co]):
 
 
 @dataclass(frozen=True)
+class PlanJob:
+    """The base of a job that runs one plan."""
+
+    plan: Plan
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return (self.plan,)
+
+
+@dataclass(frozen=True)
 class Mailbox:
     """What the caller tells a running job."""
 
@@ -147,9 +158,8 @@ class Context:
                 self.progress(WAITING)
 
         with ExitStack() as locks:
-            for device in sorted(
-                self.subject.devices, key=lock_name
-            ):  # One order, so that no two trials deadlock.
+            # One order, so that no two trials deadlock.
+            for device in sorted(self.subject.devices, key=lock_name):
                 locks.enter_context(device_lock(device, while_waiting))
             if stage and self._stage != stage:
                 self.progress(stage)

@@ -3,8 +3,8 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import filelock
@@ -26,27 +26,17 @@ def lock_name(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else device.type
 
 
-@contextmanager
-def device_lock(device: torch.device, while_waiting: Callable[[], None]) -> Iterator[None]:
-    """`while_waiting()` is called twice a second. The system frees the lock of a process that dies."""
-    name = lock_name(device)
-    turn, lock = (filelock.FileLock(lock_folder() / f"{name}.{part}") for part in ("next", "lock"))
+def device_lock(device: torch.device, while_waiting: Callable[[], None]) -> AbstractContextManager[object]:
+    """Blocks, and calls `while_waiting()` twice a second. The system frees the lock of a process that dies."""
 
-    def acquire(wanted: filelock.BaseFileLock) -> None:
+    def acquired(part: str) -> AbstractContextManager[object]:
+        lock = filelock.FileLock(lock_folder() / f"{lock_name(device)}.{part}")
         while True:
             try:
-                wanted.acquire(timeout=_PATIENCE_S, poll_interval=0.01)
-                return
+                return lock.acquire(timeout=_PATIENCE_S, poll_interval=0.01)
             except filelock.Timeout:
                 while_waiting()
 
-    # Whoever waits holds `turn`, so a live job that lets go for a moment cannot jump the queue.
-    acquire(turn)
-    try:
-        acquire(lock)
-    finally:
-        turn.release()
-    try:
-        yield
-    finally:
-        lock.release()
+    # Whoever waits holds the first, so a live job that lets go for a moment cannot jump the queue.
+    with acquired("next"):
+        return acquired("lock")

@@ -20,8 +20,8 @@ def explained(error: BaseException) -> ExplorerError:
             f"The trial ran out of memory: {summary(error)}\nUse a smaller batch or dtype, or free the memory "
             "that other programs hold. The next trial starts afresh."
         )
-    elif is_full_disk(error):
-        result = full_disk(error)
+    elif no_room := full_disk(error):
+        result = no_room
     elif advice := missing_library(error):
         result = TrialError(f"The trial failed: {advice}")
     else:
@@ -41,16 +41,15 @@ def ran_out_of_memory(error: BaseException) -> bool:
     return any(map(is_out_of_memory, _chain(error)))
 
 
-def is_full_disk(error: BaseException) -> bool:
-    return any(isinstance(cause, OSError) and cause.errno in _NO_ROOM for cause in _chain(error))
-
-
-def full_disk(error: BaseException) -> TrialError:
-    cause = next(cause for cause in _chain(error) if isinstance(cause, OSError) and cause.errno in _NO_ROOM)
-    return TrialError(
-        f"There is no room in the temporary folder ({cause.strerror}). Free some disk space, or start Python "
-        "with TMPDIR set to a folder on another disk."
-    )
+def full_disk(error: BaseException) -> TrialError | None:
+    """The error to raise, if a full disk is the cause."""
+    for cause in _chain(error):
+        if isinstance(cause, OSError) and cause.errno in _NO_ROOM:
+            return TrialError(
+                f"There is no room in the temporary folder ({cause.strerror}). Free some disk space, or start "
+                "Python with TMPDIR set to a folder on another disk."
+            )
+    return None
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

@@ -167,9 +167,8 @@ def _is_new_entry(patch: Patch, holder: Any, now: str) -> bool:
     if not callable(patch.value):
         return False
     if isinstance(holder, dict):
-        return (
-            package_of(patch.holder[0]) != "torch"
-        )  # Other libraries sign up with torch as they are imported.
+        # Other libraries sign up with torch as they are imported.
+        return package_of(patch.holder[0]) != "torch"
     return not patch.name.startswith("_") and _is_foreign(now, patch.holder)
 
 

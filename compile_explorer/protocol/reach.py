@@ -66,18 +66,9 @@ _HANDLES = (
 )
 """These hold no value of the user's, and only work as themselves."""
 _CONTAINERS = (list, dict, set, deque, bytearray, numpy.ndarray)
-_TORCH_STATE = (Tensor, nn.Module, torch.optim.Optimizer)
-_WRAPPERS = (
-    tuple,
-    frozenset,
-    MethodType,
-    partial,
-    partialmethod,
-    staticmethod,
-    classmethod,
-    property,
-    cached_property,
-)
+TORCH_STATE = (Tensor, nn.Module, torch.optim.Optimizer)
+_CALLABLES = (MethodType, partial, partialmethod, staticmethod, classmethod, property, cached_property)
+_WRAPPERS = (tuple, frozenset, *_CALLABLES)
 _CLASS_NAMES = {"type", "cls", "__class__"}
 _DEEPEST = 8
 
@@ -131,7 +122,7 @@ class Reach:
             self._never_copied[id(kind)] = kind
         if kind is FunctionType or issubclass(kind, type | ModuleType) or is_cached_function(value):
             return not self.leads_to_state(value)
-        if id(value) in self._libraries_own and not issubclass(kind, (*_WRAPPERS, *_TORCH_STATE)):
+        if id(value) in self._libraries_own and not issubclass(kind, (*_WRAPPERS, *TORCH_STATE)):
             return kind is BuiltinMethodType or not is_users(kind)
         return is_never_copied(kind)
 
@@ -172,23 +163,18 @@ class Reach:
         """None for state."""
         kind = type(value)
         if kind is FunctionType:
-            return (
-                self._parts_of_function(value)
-                if is_users(value)
-                else None
-                if self.enclosed_state(value)
-                else []
-            )
+            if is_users(value):
+                return self._parts_of_function(value)
+            return None if self.enclosed_state(value) else []
         if issubclass(kind, type):
             if not is_users(value):
                 return []
             if issubclass(value, Enum | tuple):
                 self._never_copied[id(value)] = value
                 return []
+            # A copy of the class does without, since it would release what the original uses.
             if "__del__" in vars(value):
-                return (
-                    None  # A copy of the class does without, since it would release what the original uses.
-                )
+                return None
             own = attributes_of_class(value).items()
             return [
                 *value.__bases__,
@@ -233,11 +219,8 @@ class Reach:
         sets_its_class = _sets_attributes(code) and not _CLASS_NAMES.isdisjoint(
             (*code.co_names, *code.co_varnames)
         )
-        return (
-            None
-            if sets_its_class or takes_its_globals(function) or not places.isdisjoint(self._assigned)
-            else parts
-        )
+        writes = sets_its_class or takes_its_globals(function) or not places.isdisjoint(self._assigned)
+        return None if writes else parts
 
     def _leads_to_the_users(self, start: Any, function: FunctionType) -> bool:
         level, seen = [start], {id(start), id(function)}
@@ -245,7 +228,7 @@ class Reach:
             following: list[Any] = []
             for value in level:
                 kind = type(value)
-                if id(value) in self._copied or issubclass(kind, _TORCH_STATE):
+                if id(value) in self._copied or issubclass(kind, TORCH_STATE):
                     return True
                 if _is_users_code(value):
                     if self._leads_to_state_once(value):
@@ -318,9 +301,7 @@ def _looks_up_modules(code: CodeType) -> bool:
 def is_bookkeeping(name: str, value: object) -> bool:
     """Python's own data in a class, such as its annotations."""
     return (
-        name.startswith("__")
-        and name.endswith("__")
-        and not isinstance(value, (FunctionType, *_WRAPPERS[2:]))
+        name.startswith("__") and name.endswith("__") and not isinstance(value, (FunctionType, *_CALLABLES))
     )
 
 
@@ -331,7 +312,7 @@ def is_never_copied(kind: type) -> bool:
     # An operator or a kernel.
     is_callable = any("__call__" in vars(base) for base in kind.__mro__)
     is_from_torch = package_of(kind.__module__) in ("torch", "triton")
-    return is_callable and is_from_torch and not issubclass(kind, _TORCH_STATE)
+    return is_callable and is_from_torch and not issubclass(kind, TORCH_STATE)
 
 
 def _is_users_code(value: Any) -> bool:

@@ -20,13 +20,13 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from compile_explorer.protocol.cached_functions import cached_calls, caches_users_code, is_cached_function
 from compile_explorer.protocol.closures import attributes_of_class
 from compile_explorer.protocol.imported_code import OURS, home_of, package_of
 from compile_explorer.protocol.patches import Patch, in_force
-from compile_explorer.protocol.reach import ids_of_library_globals, imported_by, is_never_copied
+from compile_explorer.protocol.reach import TORCH_STATE, ids_of_library_globals, imported_by, is_never_copied
 from compile_explorer.protocol.user_code import (
     attributes_named_in,
     computes_global_names,
@@ -49,7 +49,6 @@ CodeInPickle = Callable[[Any, str], list[Any]]
 _SCALARS = (bool, int, float, str, type(None), torch.dtype, torch.device, Enum)
 _CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_TORCH_STATE = (Tensor, nn.Module, torch.optim.Optimizer)
 _DEEPEST_DATA = 8
 _installed = ExitStack()
 
@@ -282,7 +281,7 @@ def _is_importable(cls: Any) -> bool:
 
 
 def _is_data(value: object, depth: int = 0) -> bool:
-    if isinstance(value, (*_SCALARS, *_TORCH_STATE)):
+    if isinstance(value, (*_SCALARS, *TORCH_STATE)):
         return True
     if isinstance(value, SimpleNamespace | Namespace) or is_dataclass(value):
         value = getattr(value, "__dict__", None)
@@ -294,7 +293,7 @@ def _is_data(value: object, depth: int = 0) -> bool:
 def _is_same(own: object, sent: object) -> bool:
     """An equal value stays, since other modules may hold that very object."""
     try:
-        return not (isinstance(sent, _TORCH_STATE) or is_cached_function(sent)) and pickle.dumps(
+        return not (isinstance(sent, TORCH_STATE) or is_cached_function(sent)) and pickle.dumps(
             own
         ) == pickle.dumps(sent)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, ValueError):

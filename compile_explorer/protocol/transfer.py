@@ -20,10 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import TrialError
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, settings_of
 from compile_explorer.protocol.cached_functions import reduce_cached_function
 from compile_explorer.protocol.closures import reduce_cell, reduce_function
-from compile_explorer.protocol.failures import full_disk, is_full_disk, ran_out_of_memory
+from compile_explorer.protocol.failures import full_disk, ran_out_of_memory
 from compile_explorer.protocol.imported_code import Holder, contents_of, describe, holder_at, home_of
 from compile_explorer.protocol.namespaces import Namespace
 from compile_explorer.protocol.patches import Patch
@@ -59,11 +59,8 @@ def write_workload(workload: Workload, path: Path, patches: tuple[Patch, ...] = 
 
     pickle_module = SimpleNamespace(__name__="cloudpickle", Pickler=WithCells)
     with refusing("The workload cannot be sent to another process"), path.open("wb") as file:
-        content = (
-            workload,
-            Surroundings.of(workload, model, code_in_pickle, patches),
-            cells,
-        )  # Pickling the workload fills `cells`.
+        # Pickling the workload fills `cells`.
+        content = workload, Surroundings.of(workload, model, code_in_pickle, patches), cells
         torch.save(content, file, pickle_module=pickle_module, pickle_protocol=pickle.HIGHEST_PROTOCOL)
 
 
@@ -161,12 +158,7 @@ class Courier:
         self._backends: dict[int, Callable[..., Any]] = {}
 
     def dumps(self, value: Any, *plans: Plan) -> bytes:
-        backends = [
-            settings.backend
-            for plan in plans
-            for settings in (*(rule.settings for rule in plan.rules), plan.function_settings)
-            if settings is not None
-        ]
+        backends = [settings.backend for plan in plans for settings in settings_of(plan)]
         named = {
             b: own for b in backends if isinstance(b, str) and (own := private.backend_registered_by_user(b))
         }
@@ -219,9 +211,7 @@ class WorkloadPickler(cloudpickle.Pickler):
         if type(value) is CellType:
             return reduce_cell(value)
         if isinstance(value, ModuleType) and type(value) is not ModuleType and _is_imported(value):
-            return import_module, (
-                value.__name__,
-            )  # Such as torch.backends.cudnn, which cloudpickle refuses.
+            return import_module, (value.__name__,)  # Such as torch.backends.cudnn: cloudpickle refuses it.
         if type(value) is weakref.ref and isinstance(value(), nn.Module | torch.optim.Optimizer):
             return weakref.ref, (value(),)  # As a scheduler leaves on its optimizer.
         return special_recipe(value) or super().reducer_override(value)
@@ -271,6 +261,4 @@ def refusing(problem: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, NotTransferable) or ran_out_of_memory(error):
             raise
-        if is_full_disk(error):
-            raise full_disk(error) from error
-        raise NotTransferable(f"{problem} ({type(error).__name__}: {error}).") from error
+        raise full_disk(error) or NotTransferable(f"{problem} ({type(error).__name__}: {error}).") from error

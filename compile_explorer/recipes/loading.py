@@ -11,7 +11,7 @@ from torch import nn
 from compile_explorer.errors import BackendError, ExplorerWarning, PlanError, RecipeError, did_you_mean
 from compile_explorer.files import require_within
 from compile_explorer.formats.parsing import parse, read_text
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, settings_of
 from compile_explorer.plans.regions import resolve
 from compile_explorer.recipes import (
     accelerate,
@@ -119,6 +119,5 @@ def _read(config: Any, system: str, model: nn.Module | ModuleTree | None) -> Pla
 def _check_backends(plan: Plan, tree: ModuleTree | None) -> None:
     weights = () if tree is None else tree.root.module.parameters()
     device = next((weight.device for weight in weights if not weight.is_meta), default_device())
-    for settings in (plan.function_settings, *(rule.settings for rule in plan.rules)):
-        if settings is not None:
-            check_settings(settings, device)
+    for settings in settings_of(plan):
+        check_settings(settings, device)

@@ -24,8 +24,7 @@ from compile_explorer.sessions.in_process import InProcess
 from compile_explorer.sessions.run import Request
 from compile_explorer.sessions.spare_worker import keep_as_spare, take_spare
 from compile_explorer.sessions.worker_process import WorkerProcess, search_path
-from compile_explorer.worker.execution import ImportJob, LoadJob, UnloadJob
-from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
+from compile_explorer.worker.execution import ImportJob, LoadJob, UnloadJob, WarmUpJob
 from compile_explorer.workloads.subject import device_of
 
 CANCEL_GRACE_S = 1.0

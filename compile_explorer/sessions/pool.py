@@ -11,7 +11,6 @@ from compile_explorer.errors import Cancelled, ExplorerError, ModelError, Worklo
 from compile_explorer.protocol.context import Job, Outcome
 from compile_explorer.protocol.failures import explained
 from compile_explorer.results.events import Event, Notice, Progress
-from compile_explorer.results.result import Result
 from compile_explorer.sessions.run import Run
 from compile_explorer.torch_private.measuring.trials import changed_compiler_configs, compiler_configs
 
@@ -27,9 +26,6 @@ class Advance(Event):
     done: int
     total: int
     text: str
-    name: str = ""
-    result: Result | None = None
-    """Set if the trial measured the whole model."""
 
 
 class DeviceSession(Protocol):
@@ -100,15 +96,6 @@ def start_on(
 
     threading.Thread(target=serve, name="compile-explorer-pool", daemon=True).start()
     return run
-
-
-def wait_or_interrupt(run: Run[T]) -> T:
-    """Ctrl-C, or a notebook's stop button, ends the run with what it has so far."""
-    try:
-        return run.wait()
-    except KeyboardInterrupt:
-        run.cancel()
-        return run.wait()
 
 
 def _outcome(run: Run[T]) -> T | ExplorerError:

@@ -3,10 +3,10 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -24,8 +24,7 @@ from compile_explorer.sessions.run import Request, Run
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.compilers import make_tracing_safe_for_threads
 from compile_explorer.torch_private.measuring.trials import active_modes, allow_cuda_graphs_in_this_thread
-from compile_explorer.worker.execution import UnloadJob
-from compile_explorer.worker.jobs.warm_up_job import WarmUpJob
+from compile_explorer.worker.execution import UnloadJob, WarmUpJob
 from compile_explorer.workloads.contexts import Contexts
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload
@@ -34,7 +33,7 @@ T = TypeVar("T")
 TIME_LIMIT_S = 1800.0
 
 
-class Session:
+class Session(AbstractContextManager["Session"]):
     """Returns at once, and starts the worker in the background. A worker that is lost is replaced.
 
     Args:
@@ -105,9 +104,6 @@ class Session:
         self._requests.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -56,9 +56,7 @@ class WorkerProcess:
         """The patches that it has ever run under, by their identity in this process."""
         environment = os.environ | dict.fromkeys(_PRIVATE_FOLDERS, str(self.folder))
         environment |= {FOLDER_VARIABLE: str(lock_folder()), "PYTHONFAULTHANDLER": "1"}
-        environment |= {
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1"
-        }  # They would bury the cause of a crash in the log.
+        environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # They would bury the cause of a crash in the log.
         try:
             with (self.folder / "worker.log").open("wb") as log:
                 command = ["-c", _BOOTSTRAP, preload, *search_path()]

@@ -81,10 +81,10 @@ def rest_nodes(tree: ModuleTree, top: Node | None = None) -> set[Node]:
     return reached - repeated - holds_repeated
 
 
-def holders(tree: ModuleTree, nodes: Container[Node], root: Node | None = None) -> set[Node]:
+def holders(tree: ModuleTree, nodes: Container[Node], root: Node) -> set[Node]:
     """The nodes that have any of `nodes` below them."""
     found: set[Node] = set()
-    for node in reversed(_parents_first(tree, root or tree.root.inner)):
+    for node in reversed(_parents_first(tree, root)):
         if any(child in nodes or child in found for child in node.children.values()):
             found.add(node)
     return found

@@ -1,7 +1,7 @@
 """`ce.check`: will this plan compile, and does it still?"""
 
 from compile_explorer.files import FilePath
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, settings_of
 from compile_explorer.plans.regions import require_plan
 from compile_explorer.results.diagnoses.baseline import load_baseline
 from compile_explorer.results.diagnoses.check_report import Check
@@ -29,9 +29,8 @@ def check(
         baseline: A file that an earlier check's `save` wrote. Only what has got worse is then a problem.
     """
     known = None if baseline is None else load_baseline(baseline)
-    for settings in (*(rule.settings for rule in require_plan(plan).rules), plan.function_settings):
-        if settings is not None:
-            check_settings(settings, None)
+    for settings in settings_of(require_plan(plan)):
+        check_settings(settings, None)
     if isinstance(require_workload(workload).model, str) and not in_process:
         start_spare()
     return run_job(CheckJob(plan, known), for_tracing(workload), progress, in_process, time_limit_s)

@@ -10,9 +10,8 @@ from compile_explorer.present.wording import one_line
 from compile_explorer.results import comparison_report
 from compile_explorer.results.comparison import Comparison
 from compile_explorer.results.result import Result, headline
-from compile_explorer.sessions.executors import Executor, open_sessions
-from compile_explorer.sessions.pool import Advance, Pool, start_on, wait_or_interrupt
-from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.executors import Executor, run_on_pool
+from compile_explorer.sessions.pool import Advance, Pool
 from compile_explorer.sessions.session import TIME_LIMIT_S, plan_checker, require_workload
 from compile_explorer.worker.jobs.measure_job import SAMPLING_S, MeasureJob
 from compile_explorer.workloads.workload import Workload
@@ -38,11 +37,8 @@ def compare(
         progress: Print a line for each trial.
     """
     jobs = jobs_for(require_workload(workload), plans, sampling_s, warm_compile)
-    with (
-        shown_progress(progress) as show,
-        open_sessions(workload, executor, in_process, time_limit_s) as sessions,
-    ):
-        results, failures = wait_or_interrupt(start_on(sessions, partial(measure_each, jobs), show))
+    work = partial(measure_each, jobs)
+    results, failures = run_on_pool(work, workload, executor, progress, in_process, time_limit_s)
     for remark in comparison_report.remarks({}, failures):
         warnings.warn(remark, ExplorerWarning, stacklevel=2)
     return Comparison(results, failures)
@@ -73,10 +69,10 @@ def measure_each(jobs: Mapping[str, MeasureJob], pool: Pool) -> tuple[dict[str, 
     for done, (name, outcome) in enumerate(pool.run(jobs.items()), 1):
         if isinstance(outcome, Result):
             results[name] = outcome
-            pool.emit(Advance(done, len(jobs), f"{name}: {headline(outcome)}", name, outcome))
+            pool.emit(Advance(done, len(jobs), f"{name}: {headline(outcome)}"))
         elif not isinstance(outcome, Cancelled):
             failures[name] = "\n".join([str(outcome), *getattr(outcome, "__notes__", ())])
-            pool.emit(Advance(done, len(jobs), f"{name}: {one_line(outcome)}", name))
+            pool.emit(Advance(done, len(jobs), f"{name}: {one_line(outcome)}"))
     return (
         {name: results[name] for name in jobs if name in results},
         {name: failures.get(name, CANCELLED) for name in jobs if name not in results},

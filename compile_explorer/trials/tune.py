@@ -8,17 +8,16 @@ from typing import Any
 import pydantic
 
 from compile_explorer.errors import ExplorerWarning, TrialError
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, named_plan
 from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.ranking import require_steps
 from compile_explorer.results.result import Result
 from compile_explorer.results.tuning import Tuning
-from compile_explorer.sessions.executors import Executor, open_sessions
-from compile_explorer.sessions.pool import Listener, start_on, wait_or_interrupt
-from compile_explorer.sessions.progress import shown_progress
+from compile_explorer.sessions.executors import Executor, run_on_pool
+from compile_explorer.sessions.pool import Listener, start_on
 from compile_explorer.sessions.run import Run
 from compile_explorer.sessions.session import TIME_LIMIT_S, Session, plan_checker, require_workload
-from compile_explorer.trials.tuner.candidates import given_candidates, plan_for
+from compile_explorer.trials.tuner.candidates import given_candidates
 from compile_explorer.trials.tuner.search import Goal, Search
 from compile_explorer.workloads.workload import Workload
 
@@ -55,11 +54,9 @@ def tune(
     model = require_workload(workload).model
     own_plan = Plan() if isinstance(model, str) else Plan.from_model(model)
     goal = _goal(workload, steps, budget_s, max_memory, candidates, own_plan, {})
-    with (
-        shown_progress(progress) as show,
-        open_sessions(workload, executor, in_process, time_limit_s) as sessions,
-    ):
-        tuning = wait_or_interrupt(start_on(sessions, lambda pool: Search(goal, pool).run(), show))
+    tuning = run_on_pool(
+        lambda pool: Search(goal, pool).run(), workload, executor, progress, in_process, time_limit_s
+    )
     if not (tuning.within_memory and tuning.confirmed):
         warnings.warn(tuning.reason, ExplorerWarning, stacklevel=2)
     return tuning
@@ -93,7 +90,7 @@ def _goal(
     check = plan_checker(require_workload(workload))
     given = None if candidates is None else given_candidates(candidates)
     for settings in given or ():
-        check(plan_for("full", settings))
+        check(named_plan("full", settings))
     limit = None if max_memory is None else as_bytes(max_memory)
     return Goal(require_steps(steps), require_seconds("budget_s", budget_s), limit, given, own_plan, earlier)
 

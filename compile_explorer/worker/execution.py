@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from compile_explorer.errors import TrialError
+from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context, Host, Job, Outcome
 from compile_explorer.protocol.failures import explained, ran_out_of_memory
 from compile_explorer.protocol.fingerprint import fingerprint
@@ -26,6 +27,7 @@ from compile_explorer.torch_private.measuring.trials import (
     compiler_configs,
     reset_compiler,
 )
+from compile_explorer.worker.stepping.toolchain import start_toolchains
 from compile_explorer.worker.stepping.toolchain_cache import ToolchainCache, cache_folder
 from compile_explorer.workloads.randomness import own_randomness
 from compile_explorer.workloads.room import require_room_for_copy
@@ -66,6 +68,17 @@ class LoadJob:
         _unload(context.host)
         require_room_for_copy(self.name, self.needs)
         _load(context.host, self.source)
+
+
+@dataclass(frozen=True)
+class WarmUpJob:
+    """Starts the default toolchain before anybody waits for it."""
+
+    plans = ()
+
+    def run(self, context: Context) -> None:
+        with context.exclusive():
+            start_toolchains(context, [Settings()])
 
 
 @dataclass(frozen=True)
@@ -115,10 +128,11 @@ def _load(host: Host, source: Workload | Path) -> None:
 
 def _unload(host: Host) -> None:
     had_one, host.subject, host.loaded, host.is_touched = host.subject is not None, None, None, False
-    if not host.in_process:
-        forget_surroundings()  # Even a load that failed may have installed them.
-        forget_namespaces()
-    if had_one and not host.in_process:
+    if host.in_process:
+        return
+    forget_surroundings()  # Even a load that failed may have installed them.
+    forget_namespaces()
+    if had_one:
         reset_compiler()
         gc.collect()  # Two models may not fit.
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Generator, Tensor, nn
 
 from compile_explorer.errors import WorkloadError
@@ -89,6 +90,12 @@ def describe_batches(batches: Sequence[Any]) -> str:
     counts = sorted(Counter(map(describe_inputs, batches)).items())
     kinds = [f"{count} of {shapes}" for shapes, count in counts]
     return f"{len(batches)} batches: {_abridged(kinds, '; ')}"
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What this thread autocasts to on that kind of device, if it does."""
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_on else None
 
 
 def innermost(model: nn.Module) -> Any:

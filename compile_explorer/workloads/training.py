@@ -10,14 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import WorkloadError
-from compile_explorer.workloads.inputs import (
-    Call,
-    as_call,
-    fresh_copy,
-    innermost,
-    is_hugging_face,
-    tensors_in,
-)
+from compile_explorer.structure.arguments import tensors_in
+from compile_explorer.workloads.inputs import Call, as_call, fresh_copy, innermost, is_hugging_face
 from compile_explorer.workloads.workload import Workload
 
 LEARNING_RATE = 1e-5

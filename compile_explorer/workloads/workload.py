@@ -14,15 +14,16 @@ from torch import Tensor, nn
 
 from compile_explorer.errors import ModelError, WorkloadError, did_you_mean
 from compile_explorer.runtime.backends import default_device
+from compile_explorer.structure.arguments import tensors_in
 from compile_explorer.structure.pipelines import Model, Pipeline, as_module
 from compile_explorer.torch_private.modules import is_compiled, method_compiled_in
 from compile_explorer.workloads.inputs import (
     Call,
     as_call,
+    autocast_dtype,
     fresh_copy,
     innermost,
     is_hugging_face,
-    tensors_in,
 )
 from compile_explorer.workloads.named.pretrained import load_skeleton
 from compile_explorer.workloads.pipeline_calls import is_diffusers
@@ -112,9 +113,8 @@ class Workload:
         def record(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             _require_room(Call(args, kwargs), len(kept))
             kept.append(fresh_copy(Call(args, kwargs)))
-            device_type = next(module.parameters(), torch.empty(0)).device.type
-            if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-                keywords.setdefault("autocast", torch.get_autocast_dtype(device_type))
+            if dtype := autocast_dtype(next(module.parameters(), torch.empty(0)).device):
+                keywords.setdefault("autocast", dtype)
             if len(kept) >= calls:
                 raise _Captured
 

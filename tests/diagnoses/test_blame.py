@@ -6,7 +6,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import TrialError
-from compile_explorer.worker.diagnosing import eager_calls, replaying
+from compile_explorer.worker.diagnosing import eager_calls, judging
 from compile_explorer.worker.jobs.blame_job import BlameJob
 from compile_explorer.worker.stepping import scratch
 from tests.diagnoses import faults
@@ -248,6 +248,6 @@ def test_gradients_are_drawn_on_the_models_device_and_a_fault_in_them_is_found(d
     model = stack(Plain, Plain).to(DEVICE, dtype)
     job = ce.Workload(model, rows().detach().to(DEVICE, dtype), "train", loss=torch.sum)
     assert ce.blame(job, planted(model, ["1"], scaled(1.5)), in_process=True).culprits == ["1"]
-    drawn = replaying._upstream(torch.empty(1000, device=DEVICE, dtype=dtype), 0)
+    drawn = judging._upstream(torch.empty(1000, device=DEVICE, dtype=dtype), 0)
     assert (drawn.device.type, drawn.dtype) == (DEVICE, dtype)
-    assert torch.equal(drawn.double(), replaying._upstream(drawn.double(), 0))
+    assert torch.equal(drawn.double(), judging._upstream(drawn.double(), 0))

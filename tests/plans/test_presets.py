@@ -4,10 +4,10 @@ import pytest
 
 import compile_explorer as ce
 from compile_explorer.cli.plan_options import load_plan
+from compile_explorer.plans.plan import named_plan
 from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
-from compile_explorer.trials.tuner.candidates import plan_for
 from tests.models import build, tokens
 
 BLOCKS = {"model.layers.0", "model.layers.1"}
@@ -25,7 +25,7 @@ def test_the_explorer_the_command_line_and_tuning_agree(name):
     model = build("llama", num_hidden_layers=2)
     with ce.explore(model, tokens(), in_process=True) as ex:
         ex.preset(name)
-    plans = [ex.plan, load_plan(name, {}), *([plan_for(name, Settings())] if ex.plan.rules else [])]
+    plans = [ex.plan, load_plan(name, {}), *([named_plan(name, Settings())] if ex.plan.rules else [])]
     assert [set(resolve(model, plan)) for plan in plans] == [REGIONS[name]] * len(plans)
     assert {plan.is_linked for plan in plans} == {name == "linked"}
 

@@ -66,7 +66,7 @@ def test_the_tree_tells_what_is_compiled_or_repeated_and_what_holds_such_modules
     assert paths(lambda node: node.compiled_by_user) == ["model.layers.1"]
     assert paths(lambda node: node.holds_compiled) == ["", "model", "model.layers"]
     assert paths(repeated.__contains__) == ["model.layers.0", "model.layers.1"]
-    assert paths(holders(tree, repeated).__contains__) == ["", "model", "model.layers"]
+    assert paths(holders(tree, repeated, tree.root).__contains__) == ["", "model", "model.layers"]
 
 
 def test_only_modules_that_are_called_have_a_forward():

@@ -27,6 +27,10 @@ class Head(Waiting):
     pass
 
 
+def ended_trials(events):
+    return [event.text.partition(": ")[0] for event in events if isinstance(event, Advance)]
+
+
 def tuned(backends, steps=LONG, workload=None, **keywords):
     candidates = [{"backend": one} for one in backends]
     return ce.tune(workload or waiting_workload(), steps, candidates=candidates, in_process=True, **keywords)
@@ -183,7 +187,7 @@ def test_cancel_and_the_budget_end_a_compile_and_give_the_best_so_far():
         )
         found = run.wait(200)
         assert (found.stopped, found.name) == ("cancelled", "regional endless_on_the_whole")
-        assert [event.result for event in events if isinstance(event, Advance)] == [None, None, found.result]
+        assert ended_trials(events) == ["eager", "endless_on_the_whole on one block", found.name]
         assert isinstance(events[-1], Finished)
 
         session.start(SurveyJob()).wait()
@@ -285,7 +289,7 @@ def test_a_leader_is_confirmed_before_other_candidates_and_late_screening_is_nev
     events = []
     found = searched([QUICK, late, backend("too late")], on_event=events.append)
 
-    ended = [event.name for event in events if isinstance(event, Advance)]
+    ended = ended_trials(events)
     assert ended[:4] == ["eager", "quick on one block", "regional quick", "late on one block"]
     assert (list(found.blocks), found.stopped, found.confirmed) == (["quick", "late"], "budget", True)
 

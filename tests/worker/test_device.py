@@ -130,7 +130,7 @@ def test_training_in_the_worker_leaves_the_users_weights_alone(measured):
 def test_only_what_a_step_writes_is_copied(session):
     def copied_bytes(context):
         with steps.prepared_steps(context) as prepared:
-            return prepared.state.copied_bytes
+            return sum(p.nbytes for p in prepared.model.parameters() if prepared.state.is_written(p))
 
     def writes_a_bias(model, x):
         model[1].linear.bias.data.add_(1)

@@ -47,10 +47,7 @@ def default_candidates(survey: Survey) -> list[Settings]:
             modes = [None, "max-autotune-no-cudagraphs"]
         found = [Settings(backend="inductor", mode=mode) for mode in modes]
     else:
-        found = [
-            Settings(backend="inductor"),
-            Settings(backend="inductor", mode="max-autotune-no-cudagraphs"),
-        ]
+        found = [Settings(backend="inductor", mode=mode) for mode in (None, "max-autotune-no-cudagraphs")]
         if device_type == "cpu":
             found.insert(1, Settings(backend="inductor", options={"cpp_wrapper": True}))
     return found + [Settings(backend="thunder")] * ("thunder" in survey.backends and survey.has_nvfuser)
@@ -58,16 +55,15 @@ def default_candidates(survey: Survey) -> list[Settings]:
 
 def left_out(survey: Survey) -> list[str]:
     """Notes on what is installed, and yet no default candidate."""
-    notes = [
-        f"The modes with CUDA graphs are left out of the search. {RECORDS_EACH_LENGTH}"
-    ] * survey.cache_grows
-    if "thunder" not in survey.backends or survey.has_nvfuser:
-        return notes
-    return [
-        *notes,
-        "Thunder is left out of the search: without nvFuser, which needs CUDA, it fuses nothing. "
-        'candidates=[{"backend": "thunder"}] tries it all the same.',
-    ]
+    notes = []
+    if survey.cache_grows:
+        notes.append(f"The modes with CUDA graphs are left out of the search. {RECORDS_EACH_LENGTH}")
+    if "thunder" in survey.backends and not survey.has_nvfuser:
+        notes.append(
+            "Thunder is left out of the search: without nvFuser, which needs CUDA, it fuses nothing. "
+            'candidates=[{"backend": "thunder"}] tries it all the same.'
+        )
+    return notes
 
 
 def given_candidates(candidates: Iterable[Mapping[str, Any]]) -> list[Settings]:
@@ -94,10 +90,6 @@ def by_name(candidates: Iterable[Settings]) -> dict[str, Settings]:
     return named
 
 
-def plan_for(scope: str, settings: Settings) -> Plan:
-    return named_plan(scope, settings)
-
-
 def forecasts(
     survey: Survey, candidates: Mapping[str, Settings], screened: Mapping[str, Sequence[Result]], steps: int
 ) -> list[Forecast]:
@@ -116,25 +108,25 @@ def forecasts(
     def change(index: int, block: Result) -> Line:
         return Line(block.compile_s, shares[index] * (1 / block.speedup - 1))
 
-    def regional(name: str, plan: Plan, changes: Sequence[Line]) -> Forecast:
+    def regional(changes: Sequence[Line]) -> tuple[Line, Line]:
         line = Line(sum(c.start_s for c in changes), eager_s + sum(c.step_s for c in changes))
-        hoped = Line(line.start_s * _REGIONAL_DOUBT, line.step_s * _REGIONAL_DOUBT)
-        return Forecast(name, "regional", plan, line, hoped)
+        return line, Line(line.start_s * _REGIONAL_DOUBT, line.step_s * _REGIONAL_DOUBT)
 
     found = []
+
+    def add(scope: str, name: str, expected: Line, hoped: Line) -> None:
+        found.append(Forecast(f"{scope} {name}", scope, named_plan(scope, candidates[name]), expected, hoped))
+
     for name, blocks in usable.items():
         if not all(block.matches_eager for block in blocks):
             continue
-        changes = [change(index, block) for index, block in enumerate(blocks)]
-        found.append(regional(f"regional {name}", plan_for("regional", candidates[name]), changes))
-        line = found[-1].expected
+        line, hoped = regional([change(index, block) for index, block in enumerate(blocks)])
+        add("regional", name, line, hoped)
         if "regional+rest" in survey.scopes:
-            rest_s, scope = eager_s - sum(shares), "regional+rest"
+            rest_s = eager_s - sum(shares)
             expected = Line(line.start_s + blocks[0].compile_s, line.step_s - _REST_EXPECTED_GAIN * rest_s)
             hoped = Line(line.start_s, line.step_s - _REST_HOPED_GAIN * rest_s)
-            found.append(
-                Forecast(f"{scope} {name}", scope, plan_for(scope, candidates[name]), expected, hoped)
-            )
+            add("regional+rest", name, expected, hoped)
         further_s = sum(
             b.compile_s * (len(v.paths) - 1) for v, b in zip(survey.variants, blocks, strict=True)
         )
@@ -142,16 +134,11 @@ def forecasts(
         hoped = Line(
             line.start_s + _FULL_HOPED_COMPILE * further_s, min(line.step_s, eager_s) * _FULL_HOPED_STEP
         )
-        found.append(Forecast(f"full {name}", "full", plan_for("full", candidates[name]), expected, hoped))
+        add("full", name, expected, hoped)
         if "linked" in survey.scopes:
             start_s = line.start_s + _LINKED_COMPILE * further_s
-            expected, hoped = (
-                Line(start_s + blocks[0].compile_s, expected.step_s),
-                Line(start_s, hoped.step_s),
-            )
-            found.append(
-                Forecast(f"linked {name}", "linked", plan_for("linked", candidates[name]), expected, hoped)
-            )
+            expected = Line(start_s + blocks[0].compile_s, expected.step_s)
+            add("linked", name, expected, Line(start_s, hoped.step_s))
 
     rules, changes = [], []
     for index, variant in enumerate(survey.variants):
@@ -161,5 +148,5 @@ def forecasts(
             rules.append(Rule(variant.paths, candidates[name]))
             changes.append(options[name])
     if rules and (len(rules) < len(survey.variants) or len({rule.settings for rule in rules}) > 1):
-        found.append(regional("regional, mixed", Plan(tuple(rules)), changes))
+        found.append(Forecast("regional, mixed", "regional", Plan(tuple(rules)), *regional(changes)))
     return sorted(found, key=lambda forecast: forecast.expected.total_s(steps))

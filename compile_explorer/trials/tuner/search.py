@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from compile_explorer.errors import Cancelled, ExplorerError, TrialError
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, named_plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.present.wording import count, duration, duration_ms, memory, one_line
 from compile_explorer.results import ranking
@@ -20,7 +20,6 @@ from compile_explorer.trials.tuner.candidates import (
     default_candidates,
     forecasts,
     left_out,
-    plan_for,
 )
 from compile_explorer.worker.jobs.block_jobs import BlocksJob, Survey, SurveyJob
 from compile_explorer.worker.jobs.measure_job import MeasureJob
@@ -147,9 +146,8 @@ class Search:
 
     def _first_leader(self, survey: Survey) -> list[Forecast]:
         """A regional plan, since that is quick to measure."""
-        return [f for f in self._forecasts(survey) if f.scope == "regional" and self._is_worth_confirming(f)][
-            :1
-        ]
+        regional = (forecast for forecast in self._forecasts(survey) if forecast.scope == "regional")
+        return list(filter(self._is_worth_confirming, regional))[:1]
 
     def _last_resort(self, survey: Survey) -> Iterator[tuple[str, MeasureJob]]:
         """Forecasts alone may rule for eager only where no compile would end before the eager job does."""
@@ -188,7 +186,7 @@ class Search:
     def _everything(self, survey: Survey) -> Iterator[tuple[str, MeasureJob]]:
         for scope in survey.scopes:
             for name, settings in self._candidates.items():
-                if not self._has_tried(plan := plan_for(scope, settings)):
+                if not self._has_tried(plan := named_plan(scope, settings)):
                     yield f"{scope} {name}", _trial(plan)
 
     def _with_dimensions(self) -> Iterator[tuple[str, MeasureJob]]:
@@ -235,16 +233,16 @@ class Search:
                 self._fail(name, outcome)
                 continue
             self._results[name] = outcome
-            self._advance(name, headline(outcome), outcome)
+            self._advance(name, headline(outcome))
 
     def _fail(self, name: str, error: ExplorerError) -> None:
         if not isinstance(error, Cancelled):
             self._failures[name] = "\n".join([str(error), *getattr(error, "__notes__", ())])
             self._advance(name, one_line(error))
 
-    def _advance(self, name: str, text: str, result: Result | None = None) -> None:
+    def _advance(self, name: str, text: str) -> None:
         self._done += 1
-        self._pool.emit(Advance(self._done, max(self._done, self._total), f"{name}: {text}", name, result))
+        self._pool.emit(Advance(self._done, max(self._done, self._total), f"{name}: {text}"))
 
     def _elapsed_s(self) -> float:
         return time.monotonic() - self._began

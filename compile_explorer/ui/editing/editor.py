@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from compile_explorer.plans.plan import Plan, Rule, with_rules
+from compile_explorer.plans.plan import Plan, Rule, settings_of, with_rules
 from compile_explorer.plans.regions import resolve
 from compile_explorer.runtime.backends import check_settings
 from compile_explorer.structure.selector_syntax import Selector
@@ -115,9 +115,8 @@ def edit(store: Store, plan: Plan) -> None:
 def adopt(store: Store, plan: Plan, **history: tuple[Plan, ...]) -> None:
     """Hand `plan` to its owner. One that does not fit the model is refused, and the old one stays."""
     resolve(store.outline.tree, plan)
-    for settings in {*(rule.settings for rule in plan.rules), plan.function_settings}:
-        if settings is not None:
-            check_settings(settings, store.device)
+    for settings in settings_of(plan):
+        check_settings(settings, store.device)
     store.put_plan(plan, **history)
     store.drop_user_error()
 

@@ -13,7 +13,7 @@ from compile_explorer.worker.stepping.comparing import OUTPUT
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.observing import Observer
 from compile_explorer.worker.stepping.pairing import Pairing
-from compile_explorer.workloads.inputs import Call, map_tensors, tensors_in
+from compile_explorer.workloads.inputs import Call, autocast_dtype, map_tensors, tensors_in
 from compile_explorer.workloads.room import free_bytes
 
 MOST_BYTES = 2**30
@@ -108,10 +108,8 @@ class _Recorder:
         if self.kept and self._room <= 0:
             self.is_full = True
             return
-        kind, copy = self._device.type, map_tensors(alike_copy, call)
-        is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        copy, autocast = map_tensors(alike_copy, call), autocast_dtype(self._device)
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        autocast = torch.get_autocast_dtype(kind) if is_cast else None
         self._running = Recorded(path, self._numbers[path], copy, *modes, autocast)
         self.kept.append(self._running)
         self._numbers[path] += 1

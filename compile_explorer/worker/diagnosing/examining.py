@@ -40,13 +40,13 @@ def examine(pairing: Pairing, plan: Plan, rtol: float | None) -> Findings:
         if path in found.faults or path in found.not_compared:
             continue
         try:
-            judgement = judge(pairing, module, recorded, rtol)
+            error, fault = judge(pairing, module, recorded, rtol)
         except Incomparable as obstacle:
             found.not_compared[path] = str(obstacle)
             continue
-        found.errors[path] = max(found.errors.get(path, 0.0), judgement.error)
-        if judgement.fault:
-            found.faults[path] = judgement.fault
+        found.errors[path] = max(found.errors.get(path, 0.0), error)
+        if fault:
+            found.faults[path] = fault
     for path, status in pairing.applied.status().items():
         if not status.graphs and path not in found.faults:
             why = f"It ran eager. {status.reason}" if status.calls else "The step never calls it."
@@ -94,9 +94,8 @@ def with_causes(
         )
         found = examine(pairing, Plan(tuple(rules)), rtol)
         for path, status in pairing.applied.status().items():
-            if (
-                status.state in ("fell_back", "partial") and not status.breaks
-            ):  # The wrong call may have run eager.
+            # The wrong call may have run eager.
+            if status.state in ("fell_back", "partial") and not status.breaks:
                 found.not_compared[path] = status.reason
         return found
 

@@ -10,19 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.protocol.context import Context
-from compile_explorer.runtime.apply import plans_set_aside
-from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
 from compile_explorer.runtime.compiling.explain import users_frames
 from compile_explorer.runtime.status import GraphBreak
-from compile_explorer.structure.pipelines import as_given
 from compile_explorer.torch_private.measuring.fakes import Fakes, without_inductor
 from compile_explorer.torch_private.modules import own_tensors
-from compile_explorer.worker.stepping.scratch import Scratch, scratch
-from compile_explorer.worker.stepping.steps import Steps
-from compile_explorer.workloads.generation import FixedTokens, keep_generate_eager
+from compile_explorer.worker.stepping.scratch import Scratch
+from compile_explorer.worker.stepping.steps import Steps, all_eager
+from compile_explorer.workloads.generation import FixedTokens
 from compile_explorer.workloads.inputs import map_tensors
-from compile_explorer.workloads.pipeline_calls import without_progress_bar
-from compile_explorer.workloads.randomness import own_randomness
 
 
 class FakeSteps(Steps):
@@ -41,18 +36,15 @@ class _Dictation(FixedTokens):
 def fake_steps(context: Context) -> Iterator[FakeSteps]:
     """Not yet prepared. On leaving, the model is on the meta device again."""
     subject, fakes = context.subject, Fakes()
-    model, loss = subject.model, subject.workload.loss
-    stateful = nn.ModuleList([model, loss]) if isinstance(loss, nn.Module) else model
-    with own_randomness(), plans_set_aside(model), without_user_compiles(model), scratch(stateful):
-        keep_generate_eager(model)
-        _swap_in_fakes(stateful, fakes, subject.device)
+    with all_eager(subject) as state:
+        _swap_in_fakes(state.model, fakes, subject.device)
         batches, targets = map_tensors(
             lambda tensor: fakes.like(tensor, subject.device if tensor.is_meta else tensor.device),
             (subject.batches, subject.targets),
         )
         host = replace(context.host, subject=replace(subject, batches=batches, targets=targets))
-        with without_progress_bar(as_given(model)), without_inductor(), fakes.mode:
-            yield FakeSteps(replace(context, host=host), _NothingToKeep(model))
+        with without_inductor(), fakes.mode:
+            yield FakeSteps(replace(context, host=host), _NothingToKeep(subject.model))
 
 
 def line_of(error: BaseException) -> GraphBreak:

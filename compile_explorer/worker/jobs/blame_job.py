@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from compile_explorer.errors import ExplorerError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
-from compile_explorer.protocol.context import Context
+from compile_explorer.protocol.context import Context, PlanJob
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.protocol.limits import require_tolerance
 from compile_explorer.results.diagnoses.blame_report import Blame
@@ -28,18 +28,13 @@ _BETWEEN_REGIONS = (
 
 
 @dataclass(frozen=True)
-class BlameJob:
+class BlameJob(PlanJob):
     """See `ce.blame`."""
 
-    plan: Plan
     rtol: float | None = None
 
     def __post_init__(self) -> None:
         require_tolerance(self.rtol)
-
-    @property
-    def plans(self) -> tuple[Plan, ...]:
-        return (self.plan,)
 
     def run(self, context: Context) -> Blame:
         with context.exclusive(), prepared_steps(context) as steps, empty_compile_caches():

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from statistics import median
@@ -27,7 +26,7 @@ from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.memory import peak_memory_bytes
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps
 from compile_explorer.workloads.environment import Environment, describe_environment
-from compile_explorer.workloads.inputs import Call, fresh_copy, tensors_in
+from compile_explorer.workloads.inputs import Call, autocast_dtype, fresh_copy, tensors_in
 from compile_explorer.workloads.model_identity import ModelIdentity, identify_model
 from compile_explorer.workloads.subject import Subject
 from compile_explorer.workloads.workload import Workload
@@ -82,7 +81,7 @@ class SurveyJob:
                 peak_memory_bytes(steps),
                 str(device),
                 tuple(usable),
-                _scopes(steps.model, variants),
+                _scopes(steps.tree, variants),
                 variants,
                 device.type == "cuda" and any(map(find_spec, ("nvfuser_direct", "nvfuser"))),
                 steps.subject.describe(),
@@ -124,11 +123,10 @@ class BlocksJob:
 
 
 def _called_variants(steps: Steps) -> tuple[Variant, ...]:
-    tree = ModuleTree(steps.model)
-    regions = resolve(tree, Plan.regional()) if repeated_nodes(tree) else {}
+    regions = resolve(steps.tree, Plan.regional()) if repeated_nodes(steps.tree) else {}
     calls: Counter[str] = Counter()
     blocks = {path: region.node.module for path, region in regions.items()}
-    with intercepting(blocks, lambda path, call: nullcontext(calls.update([path]))):
+    with intercepting(blocks, lambda path, call: calls.update([path])):
         steps.timed_pass()
     alike = defaultdict(list)
     for path in filter(calls.__contains__, regions):
@@ -139,10 +137,10 @@ def _called_variants(steps: Steps) -> tuple[Variant, ...]:
     )
 
 
-def _scopes(model: nn.Module, variants: Sequence[Variant]) -> tuple[str, ...]:
+def _scopes(tree: ModuleTree, variants: Sequence[Variant]) -> tuple[str, ...]:
     if not variants:
         return ("full",)
-    has_rest = any(node.has_forward for top in rest_nodes(ModuleTree(model)) for node in top.walk())
+    has_rest = any(node.has_forward for top in rest_nodes(tree) for node in top.walk())
     return ("regional", "regional+rest", "linked", "full") if has_rest else ("regional", "linked", "full")
 
 
@@ -153,21 +151,19 @@ def _alone(steps: Steps, variants: Sequence[Variant]) -> Iterator[Context]:
     wanted = {v.paths[0]: {v.first_calls * n // _KEPT_CALLS for n in range(_KEPT_CALLS)} for v in variants}
     seen: Counter[str] = Counter()
     kept: dict[str, list[tuple[Call, bool]]] = defaultdict(list)
-    autocast: dict[str, torch.dtype] = {}
+    autocast: dict[str, torch.dtype | None] = {}
 
-    def keep(path: str, call: Call) -> AbstractContextManager[None]:
+    def keep(path: str, call: Call) -> None:
         if seen[path] in wanted[path]:
             kept[path].append((fresh_copy(call), torch.is_grad_enabled()))
-            if torch.is_autocast_enabled(device.type):
-                autocast[path] = torch.get_autocast_dtype(device.type)
+            autocast[path] = autocast_dtype(device) or autocast.get(path)
         seen[path] += 1
-        return nullcontext()
 
     def emit(event: Event) -> None:
         if not isinstance(event, Sample | RegionUpdate | Notice):
             context.emit(event)
 
-    nodes = ModuleTree(steps.model).nodes
+    nodes = steps.tree.nodes
     with intercepting({path: nodes[path].module for path in wanted}, keep):
         steps.timed_pass()
     for path in wanted:

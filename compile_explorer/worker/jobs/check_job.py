@@ -1,26 +1,29 @@
 """Tracing a plan: steps run until nothing compiles any more, and none is timed."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from compile_explorer.errors import WorkloadError
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, with_each_settings
 from compile_explorer.plans.regions import resolve
+from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context
 from compile_explorer.results.diagnoses.baseline import Baseline, Layout
 from compile_explorer.results.diagnoses.check_report import LOSS, Check
 from compile_explorer.results.diagnoses.regressions import compared
-from compile_explorer.results.events import RegionUpdate
-from compile_explorer.runtime.status import GraphBreak, RegionStatus
+from compile_explorer.runtime.backends import GUARD_FILTER, IN_PLACE_OF
+from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.measuring.fakes import needs_values
 from compile_explorer.torch_private.measuring.trials import own_shape_history
 from compile_explorer.worker.diagnosing.fake_steps import fake_steps, line_of
-from compile_explorer.worker.diagnosing.tracing_plans import only_tracing
 from compile_explorer.worker.stepping.pairing import MOST_RECOMPILES, Pairing, forget_compiled
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps, rejections_explained
 from compile_explorer.workloads.randomness import own_randomness, seed_step
 from compile_explorer.workloads.subject import load_subject
 from compile_explorer.workloads.weightless import Weightless, with_weights
+
+_THROUGH_AOT_AUTOGRAD = ("auto", "inductor", "aot_eager", "cudagraphs")
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class CheckJob:
 
     @property
     def plans(self) -> tuple[Plan, ...]:
-        return (only_tracing(self.plan),)
+        return (with_each_settings(self.plan, _only_tracing),)
 
     def run(self, context: Context) -> Check:
         workload = context.subject.workload
@@ -52,16 +55,11 @@ class CheckJob:
         context, stopped_at = steps.context, None
         context.progress("Tracing")
         forget_compiled(context)
-
-        def tell(status: RegionStatus, compiling: bool) -> None:
-            context.emit(RegionUpdate(status, compiling))
-
-        with own_shape_history(), Pairing(steps, report=False) as pairing:
+        with own_shape_history(), Pairing(steps) as pairing:
             try:
                 if on_fakes:
                     steps.prepare()
                 pairing.use(self.plans[0])
-                pairing.applied.watch(tell)
                 _run_until_steady(pairing)
             except WorkloadError as error:
                 if not (on_fakes and (stopped_at := _line_that_needs_values(error))):
@@ -94,14 +92,23 @@ class CheckJob:
         )
 
 
+def _only_tracing(settings: Settings) -> Settings:
+    """They give the same regions and the same graphs, for which no code is generated."""
+    # Settings that differed must go on differing, or their regions would merge and share graphs.
+    options: dict[str, Any] = {IN_PLACE_OF: settings}
+    options |= {name: value for name, value in (settings.options or {}).items() if name == GUARD_FILTER}
+    backend = "aot_eager" if settings.backend in _THROUGH_AOT_AUTOGRAD else "eager"
+    changes = {"backend": backend, "mode": None, "options": options, "on_error": "fallback"}
+    return settings.model_copy(update=changes)
+
+
 def _run_until_steady(pairing: Pairing) -> None:
     """A guard that fails in every step only shows as a fallback after several."""
     steps = pairing.steps
     for number in range(MOST_RECOMPILES):
         before = pairing.compilations()
-        seed_step(
-            number, steps.subject.device
-        )  # Layers may be dropped at random, and a baseline has to be stable.
+        # Layers may be dropped at random, and a baseline has to be stable.
+        seed_step(number, steps.subject.device)
         for index in range(len(steps.batches)):
             steps.context.check_cancelled()
             with rejections_explained(steps, index):

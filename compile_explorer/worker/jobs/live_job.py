@@ -2,11 +2,10 @@
 
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from typing import NoReturn
 
 from compile_explorer.plans.plan import Plan
-from compile_explorer.protocol.context import Context
+from compile_explorer.protocol.context import Context, PlanJob
 from compile_explorer.results.events import PlanChange, Sample
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled, settings_in
@@ -20,16 +19,10 @@ class _Superseded(Exception):
     """A new plan is waiting, so the pair under way is dropped."""
 
 
-@dataclass(frozen=True)
-class LiveJob:
+class LiveJob(PlanJob):
     """Sends `Sample`s until it is cancelled, and a `PlanChange` for `plan` and after each `Run.switch`."""
 
-    plan: Plan
     takes_plans = True
-
-    @property
-    def plans(self) -> tuple[Plan, ...]:
-        return (self.plan,)
 
     def run(self, context: Context) -> NoReturn:
         with ExitStack() as stack:

@@ -6,7 +6,7 @@ from statistics import median
 
 from compile_explorer.errors import CompileError, FileError
 from compile_explorer.plans.plan import Plan
-from compile_explorer.protocol.context import Context
+from compile_explorer.protocol.context import Context, PlanJob
 from compile_explorer.protocol.limits import require_seconds, require_tolerance
 from compile_explorer.results.events import Compiled
 from compile_explorer.results.result import Generation, Result
@@ -40,10 +40,9 @@ _PROFILED = (
 
 
 @dataclass(frozen=True)
-class MeasureJob:
+class MeasureJob(PlanJob):
     """See `ce.measure`. Another job may call `run` with its own context, as often as it likes."""
 
-    plan: Plan
     sampling_s: float = SAMPLING_S
     warm_compile: bool = True
     for_ranking: bool = False
@@ -56,10 +55,6 @@ class MeasureJob:
     def __post_init__(self) -> None:
         require_seconds("sampling_s", self.sampling_s)
         require_tolerance(self.rtol)
-
-    @property
-    def plans(self) -> tuple[Plan, ...]:
-        return (self.plan,)
 
     def run(self, context: Context) -> Result:
         earlier_notes = list(context.notes)

@@ -14,9 +14,8 @@ import torch
 from torch.profiler import ProfilerActivity, record_function, supported_activities
 
 from compile_explorer.errors import TrialError
-from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
-from compile_explorer.protocol.context import Context, Host
+from compile_explorer.protocol.context import Context, Host, PlanJob
 from compile_explorer.results import trace
 from compile_explorer.results.events import Sample
 from compile_explorer.results.module_times import Profile
@@ -35,21 +34,16 @@ _LABEL = "compile_explorer#"
 
 
 @dataclass(frozen=True)
-class ProfileJob:
-    plan: Plan
+class ProfileJob(PlanJob):
     repeats: int = REPEATS
 
     def __post_init__(self) -> None:
         if type(self.repeats) is not int or not 1 <= self.repeats <= MOST_REPEATS:
             raise TrialError(f"repeats is a whole number from 1 to {MOST_REPEATS}, not {self.repeats!r:.40}.")
 
-    @property
-    def plans(self) -> tuple[Plan, ...]:
-        return (self.plan,)
-
     def run(self, context: Context) -> Profile:
         with context.exclusive(), prepared_steps(context) as steps, Pairing(steps) as pairing:
-            tree = ModuleTree(steps.model)
+            tree = steps.tree
             start_toolchains(context, settings_in(steps, self.plan))
             context.progress("Compiling")
             pairing.use(self.plan)

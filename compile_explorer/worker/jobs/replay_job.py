@@ -1,12 +1,10 @@
 """The steps that Nsight Systems records."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
 
 import torch
 
-from compile_explorer.plans.plan import Plan
-from compile_explorer.protocol.context import Context
+from compile_explorer.protocol.context import Context, PlanJob
 from compile_explorer.runtime import nvtx_ranges
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.worker.stepping.pairing import Pairing
@@ -16,14 +14,7 @@ from compile_explorer.workloads.clocks import synchronize
 REPEATS = 5
 
 
-@dataclass(frozen=True)
-class ReplayJob:
-    plan: Plan
-
-    @property
-    def plans(self) -> tuple[Plan, ...]:
-        return (self.plan,)
-
+class ReplayJob(PlanJob):
     def run(self, context: Context) -> dict[str, RegionStatus]:
         device = context.subject.device
         with context.exclusive(), prepared_steps(context) as steps, Pairing(steps) as pairing:

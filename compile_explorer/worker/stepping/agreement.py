@@ -37,11 +37,11 @@ def compare_with_eager(
     steps, largest = pairing.steps, 0.0
     for index in range(len(steps.batches)):
         observer = Observer(steps, index)
-        is_final = partial(_is_final, pairing, index, draws_as_eager)
+        has_own_draws = None if draws_as_eager else partial(_draws_in_compiled_code, pairing, index)
         for seed in _SEEDS:
             try:
                 found, has_drawn = compare_runs(
-                    pairing, partial(observer.observe, seed), seed, rtol, is_final
+                    pairing, partial(observer.observe, seed), seed, rtol, has_own_draws
                 )
             except Incomparable as obstacle:
                 note = f"Outputs were not compared. {obstacle}"
@@ -71,10 +71,6 @@ def compare_with_eagers_draws(steps: Steps, plan: Plan, compiled: set[str], rtol
         why = f"{lost[0].path or 'The model'} does not compile with eager's random numbers. {lost[0].reason}"
         return Agreement(None, None, f"Outputs were not compared. {why}")
     return replace(found, note=found.note or BUILT_AGAIN)
-
-
-def _is_final(pairing: Pairing, index: int, draws_as_eager: bool) -> bool:
-    return draws_as_eager or not _draws_in_compiled_code(pairing, index)
 
 
 def _draws_in_compiled_code(pairing: Pairing, index: int) -> bool:

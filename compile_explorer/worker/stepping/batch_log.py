@@ -1,8 +1,8 @@
 """Which batch made the regions compile."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from statistics import median
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import nn
 
 from compile_explorer.results.batches import Batch, Shapes
 from compile_explorer.structure.arguments import by_name, signature_of, tensors_in
+from compile_explorer.torch_private.patching import replaced
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.pairing import Pair, Pairing
 from compile_explorer.worker.stepping.steps import Steps
@@ -26,14 +27,8 @@ class BatchLog:
         self._causes: dict[int, dict[str, str]] = defaultdict(dict)
         self._ran_eager: set[int] = set()
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        steps = self._pairing.steps
-        earlier, steps.after_batch = steps.after_batch, self._after
-        try:
-            yield
-        finally:
-            steps.after_batch = earlier
+    def recording(self) -> AbstractContextManager[None]:
+        return replaced(self._pairing.steps, "after_batch", self._after)
 
     def batches(self, steady: Sequence[Pair]) -> tuple[Batch, ...]:
         steps = self._pairing.steps
@@ -56,11 +51,10 @@ class BatchLog:
         modules = {node.path: node.module for node in steps.tree.components if node.has_forward}
         found: dict[str, Shapes] = {}
 
-        def record(path: str, call: Call) -> AbstractContextManager[None]:
+        def record(path: str, call: Call) -> None:
             if path not in found:
                 named = by_name(signature_of(modules[path].forward), call.args, call.kwargs)
                 found[path] = _shapes_of(named, path if steps.tree.is_pipeline else "")
-            return nullcontext()
 
         with self._pairing.eager(), intercepting(modules, record):
             steps.run(index)

@@ -1,6 +1,5 @@
 """Whether a step decodes with a KV cache that grows, for which CUDA graphs are recorded again at each length."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from compile_explorer.runtime.compiling.inlined_methods import cache_parts
@@ -18,10 +17,9 @@ def cache_grows(steps: Steps) -> bool:
     """The model has to be eager."""
     found: list[Any] = []
 
-    def look(path: str, call: Call) -> AbstractContextManager[None]:
+    def look(path: str, call: Call) -> None:
         caches = (part for part in cache_parts((call.args, call.kwargs)) if hasattr(part, "layers"))
         found.extend(cache for cache in caches if not cache.is_compileable and cache.get_seq_length())
-        return nullcontext()
 
     modules = steps.model.named_modules()
     decoders = {path: module for path, module in modules if hasattr(module, "prepare_inputs_for_generation")}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from compile_explorer.plans.plan import Plan, Rule, is_linkable
@@ -26,30 +25,33 @@ def suggested_plan(pairing: Pairing, plan: Plan, statuses: Mapping[str, RegionSt
     """None unless a size caused a recompile, and naming dimensions would change that."""
     tree = pairing.steps.tree
     regions = resolve(tree, plan)
-    upset = {
+    recompiled = {
         _kind(region)
         for path, region in regions.items()
-        if region.settings.dynamic is not True and _was_upset_by_a_size(statuses[path])
+        if region.settings.dynamic is not True and _recompiled_for_a_size(statuses[path])
     }
-    if not (changes := upset and _changes(pairing, [r for r in regions.values() if _kind(r) in upset])):
+    if not (
+        changes := recompiled and _changes(pairing, [r for r in regions.values() if _kind(r) in recompiled])
+    ):
         return None
-    if plan.is_linked and is_linkable(
-        plan
-    ):  # Names of the blocks' arguments would keep it from being linked.
-        settings = next(iter(regions.values())).settings
-        return replace(
-            plan, rules=(replace(plan.rules[0], settings=settings.model_copy(update={"dynamic": True})),)
-        )
+    # Names of the blocks' arguments would keep it from being linked.
+    if plan.is_linked and is_linkable(plan):
+        settings = next(iter(regions.values())).settings.model_copy(update={"dynamic": True})
+        return replace(plan, rules=(replace(plan.rules[0], settings=settings),))
 
     def reached_by(rule: Rule) -> list[Region]:
         below = {node for selected in select_nodes(tree, rule.selector) for node in selected.walk()}
         return [region for region in regions.values() if region.node in below]
 
-    each = replace(plan, rules=tuple(_mended(rule, reached_by(rule), changes) for rule in plan.rules))
+    each = replace(
+        plan, rules=tuple(_with_dimensions(rule, reached_by(rule), changes) for rule in plan.rules)
+    )
     if regions_of(tree, each).keys() == regions.keys():
         return each
     # Rules that overlap have to keep the same settings, or a region would fall apart.
-    return replace(plan, rules=tuple(_mended(rule, regions.values(), changes) for rule in plan.rules))
+    return replace(
+        plan, rules=tuple(_with_dimensions(rule, regions.values(), changes) for rule in plan.rules)
+    )
 
 
 def _changes(pairing: Pairing, regions: list[Region]) -> _Changes:
@@ -60,7 +62,7 @@ def _changes(pairing: Pairing, regions: list[Region]) -> _Changes:
     }
     sizes: dict[tuple[_Kind, str, int, object], set[int]] = defaultdict(set)
 
-    def record(path: str, call: Call) -> AbstractContextManager[None]:
+    def record(path: str, call: Call) -> None:
         _, signature, variant, kind = parts[path]
         names = argument_names(signature)
         for name, value in by_name(signature, call.args, call.kwargs).items():
@@ -68,7 +70,6 @@ def _changes(pairing: Pairing, regions: list[Region]) -> _Changes:
                 for index, size in enumerate(() if tensor.is_nested else tensor.shape):
                     if size > 1:  # Torch gives sizes 0 and 1 graphs of their own, whatever is dynamic.
                         sizes[kind, name, index, (variant, place, tensor.ndim)].add(size)
-        return nullcontext()
 
     with pairing.eager(), intercepting({path: part[0] for path, part in parts.items()}, record):
         pairing.steps.timed_pass()
@@ -79,7 +80,7 @@ def _changes(pairing: Pairing, regions: list[Region]) -> _Changes:
     return changes
 
 
-def _mended(rule: Rule, regions: Iterable[Region], changes: _Changes) -> Rule:
+def _with_dimensions(rule: Rule, regions: Iterable[Region], changes: _Changes) -> Rule:
     kinds = dict.fromkeys(_kind(region) for region in regions if region.settings == rule.settings)
     if rule.settings is None or not (found := [pair for kind in kinds for pair in changes.get(kind, ())]):
         return rule
@@ -93,6 +94,6 @@ def _kind(region: Region) -> _Kind:
     return region.settings, region.node.variant
 
 
-def _was_upset_by_a_size(status: RegionStatus) -> bool:
+def _recompiled_for_a_size(status: RegionStatus) -> bool:
     guards = [recompile.guard for recompile in (*status.recompiles, status.refused) if recompile]
     return any("size mismatch" in guard or ".size()" in guard for guard in guards)

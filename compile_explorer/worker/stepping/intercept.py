@@ -1,7 +1,7 @@
 """Seeing a model's calls without hooks, which miss a direct `forward` and switch torch's fast paths off."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -9,7 +9,7 @@ from torch import nn
 from compile_explorer.runtime.attaching.attachment import Attachment
 from compile_explorer.workloads.inputs import Call
 
-Around = Callable[[str, Call], AbstractContextManager[Any]]
+Around = Callable[[str, Call], AbstractContextManager[Any] | None]
 After = Callable[[str, Any], None]
 
 
@@ -17,9 +17,9 @@ After = Callable[[str, Any], None]
 def intercepting(
     modules: Mapping[str, nn.Module], around: Around, after: After | None = None
 ) -> Iterator[None]:
-    """Each call of these modules runs inside `around(path, call)`, and then `after(path, output)` does.
+    """`around(path, call)` comes before each call, and may give a context for it. `after(path, output)` follows.
 
-    None of them may lie within a compiled region.
+    None of the modules may lie within a compiled region.
     """
     with ExitStack() as stack:
         for path, module in modules.items():
@@ -34,7 +34,7 @@ class _Runner:
         self._path, self._forward, self._around, self._after = path, forward, around, after
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._around(self._path, Call(args, kwargs)):
+        with self._around(self._path, Call(args, kwargs)) or nullcontext():
             output = self._forward(*args, **kwargs)
         if self._after:
             self._after(self._path, output)

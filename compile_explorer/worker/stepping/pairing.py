@@ -3,14 +3,14 @@
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from compile_explorer.errors import TrialError
-from compile_explorer.plans.plan import Plan
+from compile_explorer.plans.plan import Plan, settings_of
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context
@@ -36,7 +36,7 @@ class Pair:
     planned: Timing
 
 
-class Pairing:
+class Pairing(AbstractContextManager["Pairing"]):
     """Puts plans on the model of `steps`, one after another. Use it as a context manager."""
 
     def __init__(self, steps: Steps, report: bool = True) -> None:
@@ -46,9 +46,6 @@ class Pairing:
         self._loss: Any = None
         self._order = random.Random()
         self._is_switching = False
-
-    def __enter__(self) -> "Pairing":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.applied.undo()
@@ -171,10 +168,7 @@ class Pairing:
 
 
 def _needs_marks(plan: Plan, device: torch.device) -> bool:
-    used = {
-        settings for settings in (*(rule.settings for rule in plan.rules), plan.function_settings) if settings
-    }
-    return any(s.nvtx or uses_cuda_graphs(s, choose_backend(s, device)[0]) for s in used)
+    return any(s.nvtx or uses_cuda_graphs(s, choose_backend(s, device)[0]) for s in settings_of(plan))
 
 
 def _as_new_function(own: Callable[..., Any]) -> Callable[..., Any]:

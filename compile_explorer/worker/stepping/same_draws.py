@@ -3,12 +3,11 @@
 from collections.abc import Callable
 
 from compile_explorer.torch_private.measuring.precision import Precision
-from compile_explorer.worker.stepping.comparing import Comparer, Finding, Incomparable, Seen
+from compile_explorer.worker.stepping.comparing import Comparer, Finding, Incomparable, RunEager, Seen
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.workloads.environment import main_dtype
 from compile_explorer.workloads.randomness import can_seed, generator_states, seed_step
 
-Run = Callable[[Precision | None], Seen]
 _UNSEEDED = (
     "The step draws random numbers, and an explorer in your own process does not seed your generators. "
     "Use the worker, or ce.measure."
@@ -24,10 +23,10 @@ class OtherDraws(Incomparable):
 
 def compare_runs(
     pairing: Pairing,
-    run: Run,
+    run: RunEager,
     seed: int,
     rtol: float | None,
-    draws_as_eager: Callable[[], bool] = lambda: True,
+    has_own_draws: Callable[[], bool] | None = None,
     run_plan: Callable[[], Seen] | None = None,
 ) -> tuple[Finding, bool]:
     """`run` sets `seed` itself. Also gives whether it draws random numbers."""
@@ -53,6 +52,6 @@ def compare_runs(
             raise Incomparable(_UNSEEDED)
         # A plan that draws nothing has lost its dropout. One that ends where eager does may do so by chance.
         is_thunder = any(status.backend == "thunder" for status in pairing.statuses())
-        if ours != undrawn and (ours != drawn or is_thunder or not draws_as_eager()):
+        if ours != undrawn and (ours != drawn or is_thunder or (has_own_draws and has_own_draws())):
             raise OtherDraws
     return comparer.finding(run_eager), has_drawn

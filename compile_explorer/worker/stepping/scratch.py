@@ -20,7 +20,7 @@ _PROBES = 4
 
 class Scratch:
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self.model = model
         loose = (value for m in model.modules() for value in vars(m).values() if isinstance(value, Tensor))
         self._tensors = list(chain(model.parameters(), model.buffers(), loose))
         self._originals: dict[Tensor, Tensor] = {}
@@ -28,10 +28,6 @@ class Scratch:
         self._slots = [(module, dict(module.named_buffers(recurse=False))) for module in model.modules()]
         self._restorers: list[Callable[[], object]] | None = None
         self._marked: dict[Tensor, Tensor] = {}
-
-    @property
-    def copied_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._originals)
 
     def is_written(self, tensor: Tensor) -> bool:
         return tensor in self._originals
@@ -65,7 +61,7 @@ class Scratch:
                     step()
             except _AboutToWrite as write:
                 self.copy([*write.args[0], *self._with_gradients()])
-                self._model.zero_grad()
+                self.model.zero_grad()
             else:
                 # A later step may update them, as with gradient accumulation.
                 self.copy(self._with_gradients())
@@ -75,8 +71,8 @@ class Scratch:
 
     def mark(self) -> None:
         """`rewind` goes back to the attributes as they are now: without a step's caches, other graphs would run."""
-        self._restorers = attribute_restorers(self._model)
-        held = attribute_tensors(self._model).values()
+        self._restorers = attribute_restorers(self.model)
+        held = attribute_tensors(self.model).values()
         self._marked = {t: t.detach().clone() for t in held if t not in self._originals and _address(t)}
 
     def rewind(self) -> None:
@@ -95,15 +91,15 @@ class Scratch:
         for module, buffers in self._slots:
             for name, buffer in buffers.items():
                 setattr(module, name, buffer)
-        self._model.zero_grad()
+        self.model.zero_grad()
 
     @contextmanager
     def writes(self) -> Iterator[dict[str, Tensor]]:
         """Filled at its end with the state that its body has written, and that which an eager step writes."""
-        before = {name: (t, _address(t), writes_so_far(t)) for name, t in state_of(self._model).items()}
+        before = {name: (t, _address(t), writes_so_far(t)) for name, t in state_of(self.model).items()}
         written: dict[str, Tensor] = {}
         yield written
-        for name, tensor in state_of(self._model).items():
+        for name, tensor in state_of(self.model).items():
             old, address, count = before.get(name, (None, None, None))
             is_kept = old is not None and address == _address(tensor) and count == writes_so_far(old)
             original, marked = self._originals.get(old), self._marked.get(old)  # type: ignore[arg-type]
@@ -139,7 +135,7 @@ class Scratch:
             tensor.data = original.to(self._kept_on_host.get(tensor, original.device))
 
     def _with_gradients(self) -> list[Tensor]:
-        return [parameter for parameter in self._model.parameters() if parameter.grad is not None]
+        return [parameter for parameter in self.model.parameters() if parameter.grad is not None]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from compile_explorer.errors import ExplorerError, WorkloadError
 from compile_explorer.protocol.context import Context
-from compile_explorer.protocol.failures import is_full_disk, ran_out_of_memory, summary
+from compile_explorer.protocol.failures import full_disk, ran_out_of_memory, summary
 from compile_explorer.runtime.apply import plans_set_aside
 from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
 from compile_explorer.structure.pipelines import as_given
@@ -23,10 +23,11 @@ from compile_explorer.worker.stepping.scratch import Scratch, scratch
 from compile_explorer.workloads.clocks import Stopwatch, synchronize
 from compile_explorer.workloads.environment import lacks_bf16, main_dtype
 from compile_explorer.workloads.generation import TokenTimer, generate, keep_generate_eager
-from compile_explorer.workloads.inputs import as_call, describe_inputs, fresh_copy, innermost
+from compile_explorer.workloads.inputs import as_call, autocast_dtype, describe_inputs, fresh_copy, innermost
 from compile_explorer.workloads.named.libraries import missing_library
 from compile_explorer.workloads.pipeline_calls import without_progress_bar
 from compile_explorer.workloads.randomness import own_randomness, users_random_state
+from compile_explorer.workloads.subject import Subject
 from compile_explorer.workloads.training import default_loss, make_optimizer, takes_target, with_labels
 
 
@@ -147,31 +148,35 @@ class _AutocastWatcher(TorchFunctionMode):
         self._steps = steps
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        steps, kind = self._steps, self._steps.subject.device.type
-        if not steps.autocast and torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            steps.autocast = torch.get_autocast_dtype(kind)
+        self._steps.autocast = self._steps.autocast or autocast_dtype(self._steps.subject.device)
         return func(*args, **(kwargs or {}))
 
 
 @contextmanager
+def all_eager(subject: Subject) -> Iterator[Scratch]:
+    """Nothing in the model is compiled. On leaving, the model, the loss and the random state are as they were."""
+    model, loss = subject.model, subject.workload.loss
+    with (
+        own_randomness(),
+        plans_set_aside(model),
+        without_user_compiles(model),
+        without_progress_bar(as_given(model)),
+        scratch(nn.ModuleList([model, loss]) if isinstance(loss, nn.Module) else model) as state,
+    ):
+        keep_generate_eager(model)
+        yield state
+
+
+@contextmanager
 def prepared_steps(context: Context) -> Iterator[Steps]:
-    """Steps that have run once in eager mode. On leaving, the model and the random state are as they were."""
+    """Steps that have run once in eager mode, under `all_eager`."""
     subject = context.subject
     context.host.trials += 1
     context.host.is_touched = True
     if subject.workload.holds_user_compiles():
         context.notice("What you had compiled in this model runs eager here, unless the plan compiles it.")
     context.progress("Running eager")
-    model, loss = subject.model, subject.workload.loss
-    stateful = nn.ModuleList([model, loss]) if isinstance(loss, nn.Module) else model
-    with (
-        own_randomness(),
-        plans_set_aside(model),
-        without_user_compiles(model),
-        without_progress_bar(as_given(model)),
-        scratch(stateful) as state,
-    ):
-        keep_generate_eager(model)
+    with all_eager(subject) as state:
         steps, drawn = Steps(context, state), users_random_state(subject.device)
         steps.prepare()
         context.report_imports()
@@ -180,7 +185,7 @@ def prepared_steps(context: Context) -> Iterator[Steps]:
                 "Random numbers were drawn during the first step. In this process a step draws them from your own "
                 "generators, which move on."
             )
-        if torch.bfloat16 in (main_dtype(model), steps.autocast) and lacks_bf16(subject.device):
+        if torch.bfloat16 in (main_dtype(subject.model), steps.autocast) and lacks_bf16(subject.device):
             context.notice(
                 "This card only emulates bfloat16, which is slow and which Inductor skips. Use float16."
             )
@@ -192,7 +197,7 @@ def rejections_explained(steps: Steps, index: int) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if isinstance(error, ExplorerError) or ran_out_of_memory(error) or is_full_disk(error):
+        if isinstance(error, ExplorerError) or ran_out_of_memory(error) or full_disk(error):
             raise
         if advice := missing_library(error):
             raise WorkloadError(f"With nothing compiled, a step fails: {advice}") from error
