@@ -1,4 +1,7 @@
-"""Which forwards still wait for their backward."""
+"""Which forwards still wait for their backward.
+
+A hook on a forward's outputs tells. Only autograd's graph holds it, so a dropped graph is not waited for.
+"""
 
 import weakref
 from collections import deque

@@ -1,4 +1,8 @@
-"""Which methods of a model the monitor wraps, to see each call."""
+"""Which methods of a model the monitor wraps, to see each call.
+
+Hooks would not do: a module looks up its `forward` before they run, so a change of plan would come one call late,
+and none runs after Ctrl-C.
+"""
 
 import inspect
 import sys

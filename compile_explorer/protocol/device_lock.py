@@ -1,4 +1,4 @@
-"""One trial at a time on a device, across all of a user's processes."""
+"""One trial at a time on a device, across all of a user's processes, since two would slow each other."""
 
 import hashlib
 import os

@@ -1,4 +1,8 @@
-"""Patches: the places where this process has other code than a new one would import."""
+"""Patches: the places where this process has other code than a new one would import.
+
+Nothing in one process tells a patch from the original when it is one library function in place of another, or was
+made before this package was imported.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator

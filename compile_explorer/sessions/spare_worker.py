@@ -1,4 +1,7 @@
-"""At most one idle worker, which holds no model: started ahead of its session, or kept from an earlier one."""
+"""At most one idle worker, which holds no model: started ahead of its session, or kept from an earlier one.
+
+Starting one costs more than most trials.
+"""
 
 import atexit
 import os

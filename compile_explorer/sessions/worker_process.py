@@ -1,4 +1,7 @@
-"""The kernel's end of one worker: its process, its pipes and its private folder."""
+"""The kernel's end of one worker: its process, its pipes and its private folder.
+
+It is a new interpreter, since Windows has no `fork`, and on macOS or with CUDA that is unsafe.
+"""
 
 import os
 import pickle

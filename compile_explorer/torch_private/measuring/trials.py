@@ -38,7 +38,10 @@ def unknown_torch(problem: str) -> TrialError:
 
 @contextmanager
 def empty_compile_caches() -> Iterator[None]:
-    """Compile into a new folder, which is removed afterwards. The user's own cache is not touched."""
+    """Or a plan would look cheap because an earlier trial had paid for it. The user's own cache is not touched.
+
+    A new folder is not enough, since Inductor also caches in memory.
+    """
     from torch._inductor.utils import fresh_cache
 
     with tempfile.TemporaryDirectory(prefix="compile-explorer-", ignore_cleanup_errors=True) as folder:

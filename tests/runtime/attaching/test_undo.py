@@ -252,7 +252,12 @@ def test_closures_and_weak_references_in_a_compiled_copy_lead_to_the_copy():
         torch.nn.utils.parametrizations.weight_norm,
         torch.fx.symbolic_trace,
         lambda layer: torch.export.export(layer, (torch.ones(2, 4),)).module(),
-        torch.jit.script,
+        pytest.param(
+            lambda layer: torch.jit.script(layer),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "script"), reason="This torch has no TorchScript."
+            ),
+        ),
         lambda layer: torch.compile(layer, backend="eager"),
     ],
     ids=["parametrized", "traced", "exported", "scripted", "compiled"],
