@@ -95,15 +95,12 @@ class WatchedMethods:
         holder = as_given(self._model)
         if holder is not self._model and callable(holder):
             self._wrappers.enter_context(wrapped_on_class(holder, "__call__", self._recorder))
-        tops = self._tree.root.children.values() if self._tree.is_pipeline else [self._tree.root]
-        held = (
-            [module for _, module in private.children(self._model)]
-            if self._tree.is_pipeline
-            else [self._model]
-        )
-        for module in dict.fromkeys(
-            [*held, *self._parts, *(level for top in tops for level in _levels(top))]
-        ):
+        tops, held = [self._tree.root], [self._model]
+        if self._tree.is_pipeline:
+            tops = list(self._tree.root.children.values())
+            held = [module for _, module in private.children(self._model)]
+        levels = (level for top in tops for level in _levels(top))
+        for module in dict.fromkeys([*held, *self._parts, *levels]):
             self._open_calls(module, self._recorder)
             for method in ("generate", *USUAL_METHODS):
                 if inspect.isfunction(inspect.getattr_static(type(module), method, None)):

@@ -1,5 +1,6 @@
-"""The caller's global torch settings, which a job has to run under too."""
+"""The caller's torch settings, which a job has to run under too."""
 
+import copy
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
@@ -9,6 +10,8 @@ import torch
 
 from compile_explorer.torch_private.measuring.trials import changed_compiler_configs
 from compile_explorer.workloads.changed_settings import ATTENTION_KERNELS, BACKEND_FLAGS, matmul_precision
+from compile_explorer.workloads.subject import device_of
+from compile_explorer.workloads.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -60,3 +63,28 @@ class TorchSettings:
         torch.backends.mha.set_fastpath_enabled(self.attention_fast_path)
         for name, is_on in self.attention_kernels.items():
             getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_on)
+
+
+@dataclass(frozen=True)
+class Contexts:
+    """Autocast and the default device belong to the caller's thread, so a trial's thread has to be told."""
+
+    autocast: dict[str, torch.dtype]
+    """By the type of device."""
+    default_device: torch.device
+
+    @classmethod
+    def current(cls) -> "Contexts":
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps"))
+        return cls({kind: torch.get_autocast_dtype(kind) for kind in kinds}, torch.get_default_device())
+
+    def around(self, workload: Workload) -> Workload:
+        """A workload whose steps run under them. Its own `autocast=` wins."""
+        if not self.autocast and self.default_device.type == "cpu":
+            return workload
+        inside = copy.copy(workload)
+        inside.skeleton = workload.skeleton
+        inside.autocast = workload.autocast or self.autocast.get(device_of(workload).type)
+        # The meta device is for building a model, and would leave a step nothing to compute.
+        inside.default_device = None if self.default_device.type in ("cpu", "meta") else self.default_device
+        return inside

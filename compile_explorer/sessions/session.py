@@ -16,7 +16,7 @@ from compile_explorer.plans.regions import resolve
 from compile_explorer.protocol.context import Job, Outcome
 from compile_explorer.protocol.failures import explained
 from compile_explorer.protocol.limits import require_seconds
-from compile_explorer.protocol.torch_settings import TorchSettings
+from compile_explorer.protocol.torch_settings import Contexts, TorchSettings
 from compile_explorer.results.events import Event, Progress
 from compile_explorer.runtime.backends import check_settings
 from compile_explorer.sessions.dispatch import Dispatcher, WriteJob
@@ -25,7 +25,6 @@ from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private.compilers import make_tracing_safe_for_threads
 from compile_explorer.torch_private.measuring.trials import active_modes, allow_cuda_graphs_in_this_thread
 from compile_explorer.worker.execution import UnloadJob, WarmUpJob
-from compile_explorer.workloads.contexts import Contexts
 from compile_explorer.workloads.subject import device_of
 from compile_explorer.workloads.workload import Workload
 

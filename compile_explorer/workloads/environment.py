@@ -44,7 +44,8 @@ def describe_environment(
         card=card_names(devices_of(model, device)) or platform.processor() or platform.machine(),
         dtype=_name(main_dtype(model)),
         autocast=_name(autocast) if autocast else None,
-        tf32=uses_tf32() if device.type == "cuda" else None,
+        # The older `allow_tf32` raises once this newer setting has been used; this one reflects both.
+        tf32=torch.backends.cuda.matmul.fp32_precision == "tf32" if device.type == "cuda" else None,
         threads=torch.get_num_threads(),
         cores=os.cpu_count() or 1,
         system=platform.platform(terse=True),
@@ -70,11 +71,6 @@ def settings_in_words(environment: Environment) -> list[str]:
     if environment.settings is None:
         return ["not recorded"]
     return [f"{name} = {value}" for name, value in environment.settings.items()]
-
-
-def uses_tf32() -> bool:
-    # The older `allow_tf32` raises once this newer setting has been used; this one reflects both.
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def main_dtype(model: nn.Module) -> torch.dtype:

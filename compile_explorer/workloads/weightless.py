@@ -13,14 +13,14 @@ class Weightless(Workload):
 
 def for_tracing(workload: Workload) -> Workload:
     """`workload` itself, if its weights are here anyway."""
-    return _recast(workload, Weightless) if lacks_weights(workload) else workload
+    return _recast(workload, Weightless) if _lacks_weights(workload) else workload
 
 
 def with_weights(workload: Workload) -> Workload:
     return _recast(workload, Workload)
 
 
-def lacks_weights(workload: Workload) -> bool:
+def _lacks_weights(workload: Workload) -> bool:
     if isinstance(workload.model, str):
         return True
     # Accelerate keeps offloaded weights on the meta device between calls.

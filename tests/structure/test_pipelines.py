@@ -10,7 +10,7 @@ from torch import nn
 import compile_explorer as ce
 from compile_explorer.errors import ModelError, SelectorError
 from compile_explorer.structure.tree import ModuleTree
-from compile_explorer.ui.model.completion import completions
+from compile_explorer.ui.model.selector_help import completions
 from tests.pipelines import stable_diffusion
 
 

@@ -9,7 +9,7 @@ from compile_explorer.plans.plan import Rule
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import ModuleTree
-from compile_explorer.ui.model import exclusions, plan_edits, switching
+from compile_explorer.ui.model import plan_edits, selector_help, switching
 from compile_explorer.ui.model.outline import Outline
 from tests.models import build
 from tests.ui.widgets import answer, click, effect, form, messages, on_row, send, set_field, switch
@@ -143,7 +143,7 @@ def test_matches_inside_regions_say_so_and_can_be_compiled_alone(explore):
     ],
 )
 def test_an_exclusion_that_takes_nothing_out_is_explained(selector, cause, matches_instead):
-    hint = exclusions.hint(LLAMA, selector)
+    hint = selector_help.hint(LLAMA, selector)
     assert cause in hint.text
     assert (len(select_nodes(LLAMA.tree, hint.selector)) if hint.selector else None) == matches_instead
 

@@ -9,9 +9,9 @@ from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import ModuleTree
-from compile_explorer.ui.model.completion import completions
 from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.plan_edits import describe, with_rule
+from compile_explorer.ui.model.selector_help import completions
 from tests.models import build
 
 LLAMA = Outline(ModuleTree(build("llama", num_hidden_layers=6)))

@@ -11,7 +11,7 @@ from compile_explorer.structure.selector_syntax import Selector
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.editing.navigator import target
 from compile_explorer.ui.editing.store import Store, action
-from compile_explorer.ui.model import exclusions, plan_edits
+from compile_explorer.ui.model import plan_edits, selector_help
 from compile_explorer.ui.model.state import Offer
 from compile_explorer.ui.model.switching import switched_on
 
@@ -150,6 +150,6 @@ def _regions_around(store: Store, nodes: set[Node]) -> set[Node]:
 def _mention_idle_exclusion(store: Store, selector: str | tuple[str, ...]) -> None:
     # The selector box explains its own text.
     if isinstance(selector, str) and selector != store.state.selection.text.strip():
-        text, instead = exclusions.hint(store.outline, selector)
+        text, instead = selector_help.hint(store.outline, selector)
         if text:
             store.say(f"{text} Write {instead!r}." if instead else text)

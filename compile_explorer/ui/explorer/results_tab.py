@@ -4,7 +4,8 @@ import time
 
 from compile_explorer.present.document import Aside
 from compile_explorer.present.drawing import LivePlot
-from compile_explorer.ui.explorer.diagnosis import DiagnosisPanel
+from compile_explorer.ui.editing import editor
+from compile_explorer.ui.explorer import jobs
 from compile_explorer.ui.explorer.explorer_store import ExplorerStore
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.state import State
@@ -12,6 +13,7 @@ from compile_explorer.ui.plots import figures, summary
 from compile_explorer.ui.widgets.kit import Kit, set_visible
 from compile_explorer.ui.widgets.texts import html_of
 
+_FIND = "Find the wrong layer"
 _LEAST_PAUSE_S = 0.4
 _PAUSE_PER_DRAWING_S = 12
 _PAUSE_PER_DRAWING_BESIDE_STEPS_S = 30
@@ -26,14 +28,23 @@ class ResultsPanel:
         self.compile_plot, self.latency_plot = kit.image("compile"), kit.image("latency")
         self.plots = kit.line(self.compile_plot, self.latency_plot)
         self.live_plans = kit.html("", "ce-live-plans")
-        self.diagnosis = DiagnosisPanel(kit, store)
-        self.widget = kit.stack(self.diagnosis.offers, self.text, self.plots, self.live_plans)
+        self.find = kit.button(
+            _FIND,
+            "Give each region eager's own inputs, and compare",
+            lambda: jobs.blame(store, store.state.rtol),
+            "ce-primary",
+        )
+        self.accept = kit.button(
+            "Leave the culprits eager", "Take the proposed plan", self._accept, "ce-primary"
+        )
+        self.offers = kit.line(self.find, self.accept)
+        self.widget = kit.stack(self.offers, self.text, self.plots, self.live_plans)
         self._compile_times, self._latencies = LivePlot(), LivePlot()
         self._next_plot = 0.0
 
     def draw(self, state: State) -> None:
         activity = state.activity
-        self.diagnosis.draw(state)
+        self._draw_offers(state)
         set_visible(self.plots, activity is not None and activity.has_plots)
         if activity is None:
             self.text.value = html_of(Aside("Press Run to see compile time and step latency against eager."))
@@ -45,6 +56,22 @@ class ResultsPanel:
         # A drawing would hold up the sample that a click is waiting for.
         if activity.has_plots and (self.kit.must_plot or not state.awaits_sample):
             self._plot(activity)
+
+    def _draw_offers(self, state: State) -> None:
+        """The clicks that follow from wrong outputs."""
+        activity = state.activity if state.activity and state.activity.plan == state.plan else None
+        result = activity.result if activity and state.regions else None
+        is_wrong = result is not None and not result.matches_eager
+        # A step that cannot be compared as a whole often can be in its regions.
+        self.find.description = "Compare layer by layer" if result and result.matches_eager is None else _FIND
+        has_proposal = bool(activity and state.blame and state.blame.plan != state.plan)
+        set_visible(self.find, is_wrong)
+        set_visible(self.accept, has_proposal)
+        set_visible(self.offers, is_wrong or has_proposal)
+
+    def _accept(self) -> None:
+        if found := self.kit.store.state.blame:
+            editor.set_plan(self.kit.store, found.plan)
 
     def _plot(self, activity: Activity) -> None:
         kit, started = self.kit, time.thread_time()

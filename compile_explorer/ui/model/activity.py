@@ -100,11 +100,9 @@ class Activity:
         status = self.status(path)
         if status.state != "pending" or status.reason:
             return status.state
-        if self.samples or self.result or self.profile:
-            return "never_called"
-        if self.diagnosis is not None and not (
-            isinstance(self.diagnosis, Check) and self.diagnosis.needs_values
-        ):
+        has_stopped_early = isinstance(self.diagnosis, Check) and self.diagnosis.needs_values
+        is_diagnosed = self.diagnosis is not None and not has_stopped_early
+        if self.samples or self.result or self.profile or is_diagnosed:
             return "never_called"
         return "pending" if self.running or self.kind == "monitor" else "stopped"
 

@@ -43,7 +43,6 @@ class ProfileJob(PlanJob):
 
     def run(self, context: Context) -> Profile:
         with context.exclusive(), prepared_steps(context) as steps, Pairing(steps) as pairing:
-            tree = steps.tree
             start_toolchains(context, settings_in(steps, self.plan))
             context.progress("Compiling")
             pairing.use(self.plan)
@@ -52,15 +51,15 @@ class ProfileJob(PlanJob):
             context.progress("Profiling")
             before = pairing.compilations()
             retire_after_profiling(context, context.subject.device)
-            recorded = self._record(pairing, tree)
+            recorded = self._record(pairing)
             if pairing.compilations() != before:
                 context.notice("Something compiled again while it was profiled, and that time is counted.")
             statuses, regions = pairing.statuses(), pairing.applied.status()
 
         context.progress("Reading the trace")
         events, device = recorded["traceEvents"], context.subject.device
-        windows = _name_ranges(events, list(tree.nodes))
-        ancestors, costs = _ancestors(tree), {}
+        windows = _name_ranges(events, list(steps.tree.nodes))
+        ancestors, costs = _ancestors(steps.tree), {}
         for name, window in windows.items():
             count = self.repeats * len(steps.batches)
             found, ranges = trace.costs(events, window, count, ancestors)
@@ -84,8 +83,8 @@ class ProfileJob(PlanJob):
             packed_trace=gzip.compress(json.dumps(recorded).encode(), compresslevel=1),
         )
 
-    def _record(self, pairing: Pairing, tree: ModuleTree) -> dict[str, Any]:
-        steps = pairing.steps
+    def _record(self, pairing: Pairing) -> dict[str, Any]:
+        steps, tree = pairing.steps, pairing.steps.tree
         numbers = {path: number for number, path in enumerate(tree.nodes)}
         units = {region.node for region in resolve(tree, self.plan).values()}
         if self.plan.is_linked:

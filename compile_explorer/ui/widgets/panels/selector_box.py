@@ -5,8 +5,7 @@ from typing import Any
 
 from compile_explorer.present import wording
 from compile_explorer.ui.editing import editor, navigator
-from compile_explorer.ui.model import exclusions
-from compile_explorer.ui.model.completion import completions
+from compile_explorer.ui.model import selector_help
 from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import Selection, State
 from compile_explorer.ui.widgets.kit import Kit
@@ -40,7 +39,7 @@ class SelectorBox:
 
 def _answer(outline: Outline, selection: Selection) -> dict[str, Any]:
     is_read = bool(selection.text.strip()) and not selection.error
-    hint = exclusions.hint(outline, selection.text) if is_read else exclusions.Hint()
+    hint = selector_help.hint(outline, selection.text) if is_read else selector_help.Hint()
     return {
         "text": selection.text,
         "count": wording.count(len(selection.nodes), "match", "matches") if is_read else "",
@@ -49,5 +48,5 @@ def _answer(outline: Outline, selection: Selection) -> dict[str, Any]:
         "hint": hint.text,
         "instead": hint.selector,
         "typed": selection.typed,
-        "completions": completions(outline.tree, selection.text),
+        "completions": selector_help.completions(outline.tree, selection.text),
     }
