@@ -39,7 +39,7 @@ _open: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 
 class _Thread(threading.local):
     is_in_call = False
-    drawn_step: Step | None = None
+    explicit_step: Step | None = None
     """The step that `applied.step()` holds open."""
 
 
@@ -140,7 +140,9 @@ class Recorder:
             with self._lock:
                 is_training = torch.is_grad_enabled() and getattr(module, "training", False)
                 kind: Kind = "generate" if method == "generate" else "train" if is_training else "eval"
-                step = thread.drawn_step or (self.methods.is_in_counted_call() and self.timeline.open) or None
+                step = (
+                    thread.explicit_step or (self.methods.is_in_counted_call() and self.timeline.open) or None
+                )
                 if step is None:
                     step = self._start("generate" if self.methods.late_method() == "generate" else kind)
                 if step.kind == "eval":
@@ -175,25 +177,25 @@ class Recorder:
             self._give_up(error)
 
     @contextmanager
-    def drawn_step(self, model: nn.Module) -> Iterator[None]:
+    def explicit_step(self, model: nn.Module) -> Iterator[None]:
         """`applied.step()` of a plan on `model`."""
         thread = self._thread
         is_ours = model in self.modules or not self.modules.isdisjoint(model.modules())
-        if not is_ours or thread.drawn_step or thread.is_in_call:
+        if not is_ours or thread.explicit_step or thread.is_in_call:
             yield
             return
         try:
             with self._lock:
-                thread.drawn_step = self._start("eval")
+                thread.explicit_step = self._start("eval")
         except Exception as error:  # noqa: BLE001 - it is reported
             self._give_up(error)
         try:
             yield
         finally:
             with self._lock:
-                if self.timeline.open is thread.drawn_step:
+                if self.timeline.open is thread.explicit_step:
                     self.timeline.end(perf_counter())
-                thread.drawn_step = None
+                thread.explicit_step = None
 
     def _start(self, kind: Kind) -> Step:
         self.is_stepping = True

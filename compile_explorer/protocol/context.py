@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 from compile_explorer.errors import Cancelled, ExplorerError
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.device_lock import device_lock, lock_name
-from compile_explorer.protocol.imported_code import catalogue, modules_in_play
+from compile_explorer.protocol.imported_code import catalogue, relevant_modules
 from compile_explorer.results.events import CardMemory, Event, Notice, Progress
 from compile_explorer.workloads.cards import card_names, used_and_total_bytes
 from compile_explorer.workloads.subject import Subject
@@ -55,7 +55,7 @@ class Mailbox:
 class Outcome:
     value: Any = None
     error: ExplorerError | None = None
-    spent: bool = False
+    ends_worker: bool = False
     """The worker is gone, or is not fit for another job."""
 
 
@@ -72,7 +72,7 @@ class Imported(Event):
 
 
 @dataclass
-class Host:
+class WorkerState:
     """What a process keeps from one job to the next."""
 
     in_process: bool
@@ -87,11 +87,11 @@ class Host:
     """In a worker: the subject's file, and its fingerprint before any trial."""
     is_touched: bool = False
     """A trial has run since that fingerprint was last seen."""
-    is_spent: bool = False
+    is_unfit: bool = False
     """A job has left the process unfit for timing."""
     has_profiled_cuda: ClassVar[bool] = False
     """The profiler stays attached to the user's process, whichever session started it."""
-    homes: frozenset[str] = frozenset()
+    module_names: frozenset[str] = frozenset()
     """In a worker: the modules that the workload names."""
     reported: set[str] = field(default_factory=set)
     """The modules whose code the caller has been told of."""
@@ -99,7 +99,7 @@ class Host:
 
 @dataclass
 class Context:
-    host: Host
+    worker: WorkerState
     mailbox: Mailbox
     emit: Callable[[Event], None]
     notes: list[str] = field(default_factory=list)
@@ -112,8 +112,8 @@ class Context:
     @property
     def subject(self) -> Subject:
         """The loaded workload."""
-        assert self.host.subject is not None, "a session loads the workload before any job"
-        return self.host.subject
+        assert self.worker.subject is not None, "a session loads the workload before any job"
+        return self.worker.subject
 
     def progress(self, stage: str) -> None:
         self.check_cancelled()
@@ -136,11 +136,11 @@ class Context:
 
     def report_imports(self) -> None:
         """A step may import more, and the caller starts the job again if it has patched any of that."""
-        host = self.host
-        if host.homes and (
-            new := [name for name in modules_in_play(host.homes) if name not in host.reported]
+        worker = self.worker
+        if worker.module_names and (
+            new := [name for name in relevant_modules(worker.module_names) if name not in worker.reported]
         ):
-            host.reported.update(new)
+            worker.reported.update(new)
             self.emit(Imported(pickle.dumps(catalogue(new))))
 
     @contextmanager
@@ -170,7 +170,7 @@ class Context:
                 self._holds_device = False
 
     def _report_cards(self) -> None:
-        if (subject := self.host.subject) and subject.device.type == "cuda":
+        if (subject := self.worker.subject) and subject.device.type == "cuda":
             found = CardMemory(card_names(subject.devices), *used_and_total_bytes(subject.devices))
             if found != self._card_memory:
                 self._card_memory = found

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compile_explorer.protocol.imported_code import describe, home_of
+from compile_explorer.protocol.imported_code import describe, module_of
 from compile_explorer.protocol.patches import Patch
 from compile_explorer.protocol.surroundings import Surroundings
 from compile_explorer.protocol.transfer import WorkloadPickler, code_in_pickle, refusing
@@ -66,8 +66,8 @@ def _fingerprint(content: object) -> Fingerprint:
 
         def reducer_override(self, value: Any) -> Any:
             recipe = super().reducer_override(value)
-            if recipe is NotImplemented and home_of(value):
-                modules.add(home_of(value) if isinstance(value, ModuleType) else str(value.__module__))
+            if recipe is NotImplemented and module_of(value):
+                modules.add(module_of(value) if isinstance(value, ModuleType) else str(value.__module__))
             return recipe
 
     digest = hashlib.blake2s()

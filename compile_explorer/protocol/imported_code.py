@@ -57,16 +57,16 @@ class _Known:
 _known: dict[Holder, _Known] = {}
 
 
-def modules_in_play(homes: Iterable[str]) -> list[str]:
-    """The imported modules of each package that one of `homes`, or a module of the user's that it uses, draws on.
+def relevant_modules(module_names: Iterable[str]) -> list[str]:
+    """The imported modules of each package that one of these, or a module of the user's that it uses, draws on.
 
     The standard library is left out, but for its mathematics: notebooks and debuggers patch it for themselves.
     """
     modules = {name: module for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
-    used = [name for name in {"torch.nn", *homes} if name in modules and _counts(package_of(name))]
+    used = [name for name in {"torch.nn", *module_names} if name in modules and _counts(package_of(name))]
     seen, packages = set(used), set(map(package_of, used))
     for name in used:  # It grows by the user's own modules.
-        for home in set(map(home_of, list(vars(modules[name]).values()))) & modules.keys() - seen:
+        for home in set(map(module_of, list(vars(modules[name]).values()))) & modules.keys() - seen:
             packages.add(package_of(home))
             if is_users_module(modules[home]) and _counts(package_of(home)):
                 seen.add(home)
@@ -133,7 +133,7 @@ def contents_of(holder: Any) -> dict[Any, Any]:
     return dict(dict.items(holder)) if isinstance(holder, dict) else vars(holder).copy()
 
 
-def home_of(value: Any) -> str:
+def module_of(value: Any) -> str:
     """The name of a module, or of the one that defines a function or a class. Empty for anything else."""
     kind = type(value)
     if kind is FunctionType:
@@ -180,7 +180,7 @@ def _is_wanted(name: object, value: object) -> bool:
 
 
 def _is_foreign_function(value: object) -> bool:
-    package = package_of(home_of(value)) if type(value) is FunctionType else "torch"
+    package = package_of(module_of(value)) if type(value) is FunctionType else "torch"
     return package == "__main__" or (package not in ("torch", "None") and _counts(package))
 
 

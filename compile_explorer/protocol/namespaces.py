@@ -1,4 +1,4 @@
-"""A home for the globals of functions that were copied, such as a notebook's.
+"""New modules for the globals of functions that were copied, such as a notebook's.
 
 Dynamo reads a function's globals from the module of their `__name__`. The worker's `__main__` has none of them, and
 the user's own has the originals.

@@ -22,10 +22,10 @@ from compile_explorer.protocol.imported_code import (
     contents_of,
     describe,
     holder_at,
-    home_of,
-    modules_in_play,
+    module_of,
     package_of,
     parts_of,
+    relevant_modules,
 )
 from compile_explorer.protocol.user_code import is_users_module
 from compile_explorer.torch_private.measuring.own_patches import is_compiler_module, is_instrumentation
@@ -92,9 +92,9 @@ def identity_at(place: Place) -> tuple[int, str]:
     return id(value), describe(value)
 
 
-def users_code_in_libraries(homes: Iterable[str]) -> tuple[Patch, ...]:
+def users_code_in_libraries(module_names: Iterable[str]) -> tuple[Patch, ...]:
     """Those patches that can be told without another process."""
-    libraries = [name for name in modules_in_play(homes) if not is_users_module(sys.modules[name])]
+    libraries = [name for name in relevant_modules(module_names) if not is_users_module(sys.modules[name])]
     return tuple(
         Patch(path, name, contents_of(holder_at(path))[name])
         for path, code in catalogue(libraries).items()
@@ -142,7 +142,7 @@ def _is_patch(patch: Patch, holder: Any, now: str) -> bool:
     module, original = patch.holder[0], patch.original
     if _without_rewriting(now) == _without_rewriting(original):
         return False
-    if isinstance(patch.value, ModuleType) and (not original or home_of(patch.value) == str(patch)):
+    if isinstance(patch.value, ModuleType) and (not original or module_of(patch.value) == str(patch)):
         return False  # A late import, or a submodule.
     if _has_users_code(now) or _has_users_code(original):
         return patch.value is not Deleted or not isinstance(holder, ModuleType)
@@ -171,7 +171,7 @@ def _is_new_entry(patch: Patch, holder: Any, now: str) -> bool:
     if not callable(patch.value):
         return False
     if isinstance(holder, dict):
-        # Other libraries sign up with torch as they are imported.
+        # Other libraries register with torch as they are imported.
         return package_of(patch.holder[0]) != "torch"
     return not patch.name.startswith("_") and _is_foreign(now, patch.holder)
 

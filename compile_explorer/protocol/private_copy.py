@@ -20,7 +20,7 @@ from compile_explorer.errors import ExplorerError, WorkloadError
 from compile_explorer.protocol import closures, thread_variables
 from compile_explorer.protocol.copier import Copier, Same, identity, same
 from compile_explorer.protocol.failures import ran_out_of_memory, summary
-from compile_explorer.protocol.imported_code import home_of
+from compile_explorer.protocol.imported_code import module_of
 from compile_explorer.protocol.namespaces import basics_of, forget_namespace, new_namespace
 from compile_explorer.protocol.patches import Patch, in_force, users_code_in_libraries
 from compile_explorer.protocol.reach import (
@@ -103,9 +103,9 @@ def _copy(workload: Workload) -> PrivateCopy:
         slots = reach.changing_slots()
         values = [patch.value for patch in changing], [slot.original for slot in slots]
         copier.dump((workload, gradient_hooks(workload), values, hooks, copier.kept))
-        is_complete = len(reach.changing_slots()) == len(slots) and not reach.has_changed_its_mind()
+        is_complete = len(reach.changing_slots()) == len(slots) and not reach.has_changed_an_answer()
         if patches is None:
-            patches = users_code_in_libraries(copier.homes())
+            patches = users_code_in_libraries(copier.module_names())
             is_complete = is_complete and not patches
         if is_complete:
             break
@@ -152,10 +152,10 @@ class _WorkloadCopier(Copier):
         self._imported: dict[int, str] = {}
         self._whole: dict[int, _WholeModule] = {}
 
-    def homes(self) -> set[str]:
+    def module_names(self) -> set[str]:
         """The modules that what has been written comes from."""
         shared = (value.value if type(value) is Same else value for value in self.references)
-        return set(map(home_of, (*shared, *self._classes, *self._reach.seen_code)))
+        return set(map(module_of, (*shared, *self._classes, *self._reach.seen_code)))
 
     def _builtins(self) -> dict[str, Any]:
         """For the copies of the user's functions, since an import in their bodies would give the original."""

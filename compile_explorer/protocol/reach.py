@@ -39,7 +39,7 @@ from torch import Tensor, nn
 
 from compile_explorer.protocol.cached_functions import caches_users_code, is_cached_function
 from compile_explorer.protocol.closures import attributes_of_class
-from compile_explorer.protocol.imported_code import OURS, home_of, package_of
+from compile_explorer.protocol.imported_code import OURS, module_of, package_of
 from compile_explorer.protocol.slots import Slot, slots_of
 from compile_explorer.protocol.user_code import (
     attributes_named_in,
@@ -74,7 +74,7 @@ _DEEPEST = 8
 
 
 class Reach:
-    """What it learns can turn a no into a yes, so ask again until `has_changed_its_mind` is false."""
+    """What it learns can turn a no into a yes, so ask again until `has_changed_an_answer` is false."""
 
     def __init__(self) -> None:
         self.attribute_names: set[str] = set()
@@ -105,11 +105,11 @@ class Reach:
     def seen_code(self) -> list[Any]:
         """The modules, classes and functions that the user's code names."""
         return [
-            value for function in self._read for value in variables_of(function).values() if home_of(value)
+            value for function in self._read for value in variables_of(function).values() if module_of(value)
         ]
 
     def will_copy(self, value: Any) -> None:
-        """A library's closure that holds it then has to follow."""
+        """A library's closure that holds it then has to be copied too."""
         if not issubclass(type(value), (*_WRAPPERS, BuiltinMethodType)):
             self._copied[id(value)] = value
 
@@ -142,7 +142,7 @@ class Reach:
 
     def enclosed_state(self, function: FunctionType) -> set[str]:
         """Of a library's function, the variables that hold something of the user's. The rest are the library's."""
-        package = package_of(home_of(function))
+        package = package_of(module_of(function))
         holds_data = package not in (OURS, "torch", *sys.stdlib_module_names)
         self._closures[function] = {
             name
@@ -152,7 +152,7 @@ class Reach:
         }
         return self._closures[function]
 
-    def has_changed_its_mind(self) -> bool:
+    def has_changed_an_answer(self) -> bool:
         constant, self._constant = self._constant, {}
         closures = dict(self._closures)
         return any(map(self.leads_to_state, constant.values())) or any(
@@ -261,7 +261,7 @@ class Reach:
 
 
 def variables_of(function: FunctionType, with_globals: bool = True) -> dict[str, Any]:
-    """A library's globals are its own affair."""
+    """Its closure, its defaults and, for the user's function, the globals that it reads."""
     names = function.__code__.co_varnames[: function.__code__.co_argcount]
     defaults = dict(zip(reversed(names), reversed(function.__defaults__ or ()), strict=False))
     used = globals_used_by(function) if with_globals and is_users(function) else {}

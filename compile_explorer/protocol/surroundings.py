@@ -1,6 +1,6 @@
 """What a model depends on, and its pickle lacks: hooks, patches, and the present data of classes and their modules.
 
-A class travels by name, so a new process has it as it was imported. What has changed since is sent along.
+A class is pickled by name, so a new process has it as it was imported. What has changed since is sent along.
 """
 
 import linecache
@@ -24,7 +24,7 @@ from torch import nn
 
 from compile_explorer.protocol.cached_functions import cached_calls, caches_users_code, is_cached_function
 from compile_explorer.protocol.closures import attributes_of_class
-from compile_explorer.protocol.imported_code import OURS, home_of, package_of
+from compile_explorer.protocol.imported_code import OURS, module_of, package_of
 from compile_explorer.protocol.patches import Patch, in_force
 from compile_explorer.protocol.reach import TORCH_STATE, ids_of_library_globals, imported_by, is_never_copied
 from compile_explorer.protocol.user_code import (
@@ -186,9 +186,9 @@ class _Search:
             for held in map(function.__globals__.get, globals_read_by_computed_name(function.__code__)):
                 self._add_all_variables(held)
             if computes_global_names(function.__code__):
-                self._add_all_variables(sys.modules.get(home_of(function)))
+                self._add_all_variables(sys.modules.get(module_of(function)))
         for name, value in globals_used_by(function).items():
-            self._add_global(home_of(function), name, value)
+            self._add_global(module_of(function), name, value)
             self._names.update(["ops"] if value is torch.ops else [])
             for helper in functions_in(value):
                 if helper.__globals__ is function.__globals__:
@@ -198,7 +198,7 @@ class _Search:
                     self._add_code(constructor)
 
     def _add_all_variables(self, module: Any) -> None:
-        if isinstance(module, ModuleType) and is_users_module(module) and home_of(module) != "__main__":
+        if isinstance(module, ModuleType) and is_users_module(module) and module_of(module) != "__main__":
             self._add_code(module)
             self._names.update(vars(module))
 
@@ -227,7 +227,7 @@ class _Search:
         if issubclass(kind, type):
             self.add_class(value)
         elif issubclass(kind, ModuleType):
-            is_ours = package_of(home_of(value)).startswith(OURS)
+            is_ours = package_of(module_of(value)).startswith(OURS)
             if is_users_module(value) and not is_ours and self._is_new(value):
                 self._modules.append(value)
         elif operators.is_definition(value):
@@ -256,7 +256,7 @@ def _modules_that_register(names: list[str]) -> tuple[ModuleType, ...]:
     for name in names:
         namespace = name.partition("::")[0]
         if definition := operators.definition_of(name):
-            homes |= {home_of(getattr(*slot)) for slot in operators.function_slots(definition)}
+            homes |= {module_of(getattr(*slot)) for slot in operators.function_slots(definition)}
         if namespace not in ("aten", "prims"):
             homes |= {home for home, module in list(sys.modules.items()) if _registers(module, namespace)}
     return tuple(sys.modules[home] for home in sorted(homes & sys.modules.keys() - {"__main__"}))
@@ -266,14 +266,14 @@ def _registers(module: object, namespace: str) -> bool:
     if not isinstance(module, ModuleType):
         return False
     if not is_users_module(module):
-        return home_of(module) == namespace  # As with torchvision.
+        return module_of(module) == namespace  # As with torchvision.
     libraries = [value for value in list(vars(module).values()) if type(value) is torch.library.Library]
     source = linecache.getlines(vars(module).get("__file__") or "")
     return any(library.ns == namespace for library in libraries) or any(f"{namespace}::" in s for s in source)
 
 
 def _is_importable(cls: Any) -> bool:
-    """Any other travels by value, as it is now."""
+    """Any other is pickled by value, as it is now."""
     found: Any = None if cls.__module__ == "__main__" else sys.modules.get(cls.__module__)
     for name in cls.__qualname__.split("."):
         found = getattr(found, name, None)

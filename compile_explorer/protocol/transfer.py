@@ -24,7 +24,7 @@ from compile_explorer.plans.plan import Plan, settings_of
 from compile_explorer.protocol.cached_functions import reduce_cached_function
 from compile_explorer.protocol.closures import reduce_cell, reduce_function
 from compile_explorer.protocol.failures import full_disk, ran_out_of_memory
-from compile_explorer.protocol.imported_code import Holder, contents_of, describe, holder_at, home_of
+from compile_explorer.protocol.imported_code import Holder, contents_of, describe, holder_at, module_of
 from compile_explorer.protocol.namespaces import Namespace
 from compile_explorer.protocol.patches import Patch
 from compile_explorer.protocol.surroundings import Surroundings, is_cache_to_send
@@ -147,7 +147,7 @@ def _parameter_of_subclass(value: object) -> tuple[Any, ...] | None:
     return nn.Parameter.__new__, arguments, vars(parameter) or None, None, None, _fill
 
 
-class Courier:
+class JobPickler:
     """Pickles the messages of one job. A callable backend stays one object on either side.
 
     Graphs are kept by backend, so without that each switch of a live job would compile everything again.
@@ -225,7 +225,7 @@ class WorkloadPickler(cloudpickle.Pickler):
         recipe = super().reducer_override(code)
         if not isinstance(code, FunctionType) or (recipe is NotImplemented and not is_misnamed):
             return recipe
-        home = sys.modules.get(home_of(code))
+        home = sys.modules.get(module_of(code))
         if is_users(code) or home is None or vars(home) is not code.__globals__:
             recipe = self._dynamic_function_reduce(code)
             recipe[2][1]["__globals__"].update(

@@ -131,7 +131,7 @@ class Applied:
         """Makes its body one step, for NVTX, CUDA graphs and a monitor: several calls or models, or a backward."""
         with ExitStack() as stack:
             for follower in list(in_force.step_followers):
-                stack.enter_context(follower.drawn_step(self._module))
+                stack.enter_context(follower.explicit_step(self._module))
             stack.enter_context(self._marks.step())
             yield
 

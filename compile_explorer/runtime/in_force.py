@@ -21,7 +21,7 @@ class _Plans(weakref.WeakSet[Any]):
 
 
 class StepFollower(Protocol):
-    def drawn_step(self, model: nn.Module) -> AbstractContextManager[None]: ...
+    def explicit_step(self, model: nn.Module) -> AbstractContextManager[None]: ...
 
 
 plans = _Plans()

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ import torch
 from compile_explorer.errors import Cancelled, ExplorerError, TrialError
 from compile_explorer.protocol.context import Heartbeat, Imported, Job, Outcome
 from compile_explorer.protocol.fingerprint import digest_of_patches, fingerprint
-from compile_explorer.protocol.imported_code import catalogue, modules_in_play
+from compile_explorer.protocol.imported_code import catalogue, relevant_modules
 from compile_explorer.protocol.patches import Patch, find_patches, identity_at
-from compile_explorer.protocol.transfer import Courier, NotTransferable, write_workload
+from compile_explorer.protocol.transfer import JobPickler, NotTransferable, write_workload
 from compile_explorer.protocol.user_code import is_users_module
 from compile_explorer.results.events import Event, Notice, Progress, Sample
 from compile_explorer.sessions.in_process import InProcess
@@ -105,7 +105,7 @@ class Dispatcher:
     def _write(self, path: Path, request: Request) -> Outcome:
         # Nobody will watch what its steps import.
         named = fingerprint(request.workload, request.workload.skeleton).modules
-        libraries = [name for name in modules_in_play(named) if not is_users_module(sys.modules[name])]
+        libraries = [name for name in relevant_modules(named) if not is_users_module(sys.modules[name])]
         patches = self._patches(ImportJob(named, frozenset(libraries)), request)
         if isinstance(patches, Outcome):
             return patches
@@ -134,7 +134,7 @@ class Dispatcher:
         try:
             write_workload(request.workload, file, patches)
             on_cards = {device: size for device, size in found.sizes.items() if device.type != "cpu"}
-            outcome = self._exchange(LoadJob(file, request.workload.name, on_cards), _patient(request))
+            outcome = self._exchange(LoadJob(file, request.workload.name, on_cards), request)
         except ExplorerError as error:
             if isinstance(error, NotTransferable):
                 self._refusal = (wanted, str(error))
@@ -151,19 +151,19 @@ class Dispatcher:
             request.run.emit(Progress("Starting the worker"))
             self._worker = take_spare() or WorkerProcess()
         worker, self._loaded = self._worker, None
-        catalogue(modules_in_play(job.modules))  # The first takes a while, in which the worker is starting.
+        catalogue(relevant_modules(job.modules))  # The first takes a while, in which the worker is starting.
         worker.code = {}
-        outcome = self._exchange(job, _patient(request))
+        outcome = self._exchange(job, request)
         return outcome if outcome.error else find_patches(worker.code)
 
     def _exchange(self, job: Job[Any], request: Request) -> Outcome:
         assert self._worker is not None
-        courier = Courier(in_worker=False)
-        message = courier.dumps((job, request.settings), *job.plans)
+        pickler = JobPickler(in_worker=False)
+        message = pickler.dumps((job, request.settings), *job.plans)
         self._worker.send("job", search_path(), str(Path.cwd()), message)
         newly_patched: set[str] = set()
-        outcome = self._follow(self._worker, courier, request, job, newly_patched)
-        if outcome.spent:
+        outcome = self._follow(self._worker, pickler, request, job, newly_patched)
+        if outcome.ends_worker:
             self.close()
         if newly_patched and not request.run.mailbox.cancelled.is_set():
             if newly_patched <= self._patched_modules:
@@ -180,13 +180,16 @@ class Dispatcher:
     def _follow(
         self,
         worker: WorkerProcess,
-        courier: Courier,
+        pickler: JobPickler,
         request: Request,
         job: Job[Any],
         newly_patched: set[str],
     ) -> Outcome:
         """Pass messages both ways until the job ends, or has to be ended. It fills `newly_patched`."""
-        run = request.run
+        run, limit_s = request.run, request.time_limit_s
+        # The user's limit is for compiles and steps, not for imports and downloads.
+        if isinstance(job, ImportJob | LoadJob):
+            limit_s = max(limit_s, _LOADING_LIMIT_S)
         last_heard, cancelled_at, step_s = time.monotonic(), None, 0.0
         while True:
             now = time.monotonic()
@@ -197,24 +200,25 @@ class Dispatcher:
                 worker.send("cancel")
             # A job in the middle of a slow step is left to finish it, and so keeps its worker.
             if self.closing.is_set() or (cancelled_at and now - cancelled_at > CANCEL_GRACE_S + 2 * step_s):
-                return Outcome(error=Cancelled("The trial was cancelled."), spent=True)
+                return Outcome(error=Cancelled("The trial was cancelled."), ends_worker=True)
             while job is run.job and not newly_patched and not run.mailbox.plans.empty():
                 plan = run.mailbox.plans.get()
                 try:
-                    worker.send("plan", courier.dumps(plan, plan))
+                    worker.send("plan", pickler.dumps(plan, plan))
                 except NotTransferable as error:
                     run.emit(Notice(f"{error} The earlier plan stays."))
             try:
                 message = worker.messages.get(timeout=_POLL_S)
             except queue.Empty:
+                # A forked child may hold the pipe open.
                 if not worker.is_alive and now - last_heard > CANCEL_GRACE_S:
-                    return Outcome(error=worker.death(), spent=True)  # A forked child holds the pipe open.
-                if now - last_heard > request.time_limit_s:
-                    return Outcome(error=_hung(request.time_limit_s), spent=True)
+                    return Outcome(error=worker.death(), ends_worker=True)
+                if now - last_heard > limit_s:
+                    return Outcome(error=_hung(limit_s), ends_worker=True)
                 continue
             if message is None:
-                return Outcome(error=worker.death(), spent=True)
-            event = courier.loads(message)
+                return Outcome(error=worker.death(), ends_worker=True)
+            event = pickler.loads(message)
             if isinstance(event, Outcome):
                 return event
             if isinstance(event, Imported):
@@ -232,11 +236,6 @@ def release_cached_memory() -> None:
     for device in (torch.cuda, torch.xpu):
         if device.is_initialized():
             device.empty_cache()
-
-
-def _patient(request: Request) -> Request:
-    """The user's limit is for compiles and steps, not for imports and downloads."""
-    return replace(request, time_limit_s=max(request.time_limit_s, _LOADING_LIMIT_S))
 
 
 def _is_steady(event: Event) -> bool:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from compile_explorer.errors import WorkloadError
-from compile_explorer.protocol.context import Context, Heartbeat, Host, Outcome
+from compile_explorer.protocol.context import Context, Heartbeat, Outcome, WorkerState
 from compile_explorer.protocol.private_copy import PrivateCopy, private_copy
 from compile_explorer.protocol.torch_settings import TorchSettings
 from compile_explorer.results.events import Event, Progress
@@ -19,7 +19,7 @@ from compile_explorer.workloads.workload import Workload
 class InProcess:
     def __init__(self, in_background: bool) -> None:
         self._in_background = in_background
-        self._host = Host(in_process=True)
+        self._worker = WorkerState(in_process=True)
         self._loaded_by_name: Workload | None = None
 
     def execute(self, request: Request, reason: str = "") -> Outcome:
@@ -27,7 +27,7 @@ class InProcess:
             if not isinstance(event, Heartbeat):
                 request.run.emit(event)
 
-        context = Context(self._host, request.run.mailbox, emit)
+        context = Context(self._worker, request.run.mailbox, emit)
         if reason:
             context.notice(reason)
         context.emit(Progress("Copying the model"))
@@ -48,11 +48,11 @@ class InProcess:
         return Outcome(outcome.value, outcome.error)
 
     def close(self) -> None:
-        self._host.subject = self._loaded_by_name = None
+        self._worker.subject = self._loaded_by_name = None
 
     def _load(self, copy: Workload, request: Request, context: Context) -> Outcome:
-        if self._host.subject and self._loaded_by_name is request.workload:
-            self._host.subject = replace(self._host.subject, workload=copy)
+        if self._worker.subject and self._loaded_by_name is request.workload:
+            self._worker.subject = replace(self._worker.subject, workload=copy)
             return Outcome()
         self._loaded_by_name = request.workload if isinstance(request.workload.model, str) else None
         return execute(LoadJob(copy), context, request.settings)

@@ -13,7 +13,7 @@ import torch
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.protocol.context import Outcome
-from compile_explorer.protocol.transfer import Courier, read_workload
+from compile_explorer.protocol.transfer import JobPickler, read_workload
 from compile_explorer.results.events import Event, Finished, Notice, Progress
 from compile_explorer.results.result import Result
 from compile_explorer.runtime.backends import default_device
@@ -31,13 +31,13 @@ class DeviceActor:
         self._folder = tempfile.TemporaryDirectory(prefix="compile-explorer-", ignore_cleanup_errors=True)
         self._session: Session | None = None
         self._run: Run[Any] | None = None
-        self._courier = Courier(in_worker=True)
+        self._pickler = JobPickler(in_worker=True)
         self._events: queue.SimpleQueue[Event | Outcome] = queue.SimpleQueue()
 
     def start(self, message: bytes) -> None:
-        self._courier, self._run = Courier(in_worker=True), None
+        self._pickler, self._run = JobPickler(in_worker=True), None
         try:
-            job, settings = self._courier.loads(message)
+            job, settings = self._pickler.loads(message)
             settings.set_globals()
             self._session = self._session or self._open()
             with compiler_configs(settings.compiler_configs):
@@ -51,7 +51,7 @@ class DeviceActor:
             self._run.cancel()
         events = [self._events.get() for _ in range(self._events.qsize())]
         events = [self._outcome() if isinstance(event, Finished) else event for event in events]
-        return self._courier.dumps(
+        return self._pickler.dumps(
             [event for event in events if isinstance(event, Progress | Notice | Outcome)]
         )
 

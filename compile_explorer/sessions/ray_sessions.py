@@ -14,7 +14,7 @@ from compile_explorer.protocol.context import Job, Outcome
 from compile_explorer.protocol.failures import explained
 from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.protocol.torch_settings import TorchSettings
-from compile_explorer.protocol.transfer import Courier
+from compile_explorer.protocol.transfer import JobPickler
 from compile_explorer.results.events import Progress
 from compile_explorer.sessions.pool import Listener
 from compile_explorer.sessions.ray_actor import DeviceActor
@@ -67,11 +67,11 @@ class RaySession:
         self._actor: Any = None
 
     def start(self, job: Job[T], on_event: Listener | None = None) -> Run[T]:
-        courier = Courier(in_worker=False)
-        message = courier.dumps((job, TorchSettings.current()), *job.plans)
+        pickler = JobPickler(in_worker=False)
+        message = pickler.dumps((job, TorchSettings.current()), *job.plans)
         run: Run[T] = Run(job, on_event, lambda plan: None)
         run.claim()
-        threading.Thread(target=lambda: run.finish(self._outcome(run, courier, message)), daemon=True).start()
+        threading.Thread(target=lambda: run.finish(self._outcome(run, pickler, message)), daemon=True).start()
         return run
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class RaySession:
             self._ray.wait([actor.close.remote()], timeout=_PATIENCE_S)
             self._ray.kill(actor)
 
-    def _outcome(self, run: Run[Any], courier: Courier, message: bytes) -> Outcome:
+    def _outcome(self, run: Run[Any], pickler: JobPickler, message: bytes) -> Outcome:
         try:
             if self._actor is None:
                 run.emit(Progress("Waiting for a device from Ray"))
@@ -88,7 +88,7 @@ class RaySession:
             actor = self._actor
             self._reply(actor.start.remote(message), run)
             while True:
-                for event in courier.loads(
+                for event in pickler.loads(
                     self._reply(actor.poll.remote(run.mailbox.cancelled.is_set()), run)
                 ):
                     if isinstance(event, Outcome):

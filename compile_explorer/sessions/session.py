@@ -146,7 +146,7 @@ class Session(AbstractContextManager["Session"]):
             self._unfinished.remove(run)
             is_idle = not self._unfinished
         if outcome is not None:
-            if outcome.spent and is_idle and self._warm and not isinstance(run.job, WarmUpJob):
+            if outcome.ends_worker and is_idle and self._warm and not isinstance(run.job, WarmUpJob):
                 self._warm_up(request.settings)
             run.finish(outcome)
 

@@ -16,9 +16,9 @@ from compile_explorer.errors import FileError
 from compile_explorer.file_kinds import Kind, require_replaceable
 from compile_explorer.files import FilePath, as_path, read_bytes
 from compile_explorer.plans.plan import Plan, is_linkable, with_each_settings
-from compile_explorer.protocol.context import Context, Host, Mailbox
+from compile_explorer.protocol.context import Context, Mailbox, WorkerState
 from compile_explorer.protocol.torch_settings import TorchSettings
-from compile_explorer.protocol.transfer import Courier
+from compile_explorer.protocol.transfer import JobPickler
 from compile_explorer.results.events import Event
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.sessions.session import plan_checker, require_workload, write_with_patches
@@ -43,7 +43,7 @@ def nsys_command(
     require_nsys_folder(folder, overwrite)
     plan_checker(require_workload(workload))(plan)
     job = ReplayJob(_with_nvtx(plan))
-    message = Courier(in_worker=False).dumps((job, TorchSettings.current()), job.plan)
+    message = JobPickler(in_worker=False).dumps((job, TorchSettings.current()), job.plan)
     try:
         home = as_path(folder).resolve()
         home.mkdir(parents=True, exist_ok=True)
@@ -97,9 +97,9 @@ def replay(folder: Path, on_event: Callable[[Event], Any]) -> dict[str, RegionSt
         raise FileError(f"{folder / _JOB} was not written by this release. Call ce.nsys_command again.")
     paths, message = pickle.loads(content.removeprefix(_HEADER))
     sys.path[:0] = [path for path in paths if path not in sys.path]
-    job, settings = Courier(in_worker=True).loads(message)
+    job, settings = JobPickler(in_worker=True).loads(message)
     settings.set_globals()
-    context = Context(Host(in_process=False), Mailbox(), on_event)
+    context = Context(WorkerState(in_process=False), Mailbox(), on_event)
     for step in (LoadJob(folder / _WORKLOAD), job):
         outcome = execute(step, context, settings)
         if outcome.error:

@@ -13,7 +13,7 @@ import torch
 
 from compile_explorer.errors import TrialError
 from compile_explorer.plans.settings import Settings
-from compile_explorer.protocol.context import Context, Host, Job, Outcome
+from compile_explorer.protocol.context import Context, Job, Outcome, WorkerState
 from compile_explorer.protocol.failures import explained, ran_out_of_memory
 from compile_explorer.protocol.fingerprint import fingerprint
 from compile_explorer.protocol.namespaces import forget_namespaces
@@ -45,12 +45,12 @@ class ImportJob:
     plans = ()
 
     def run(self, context: Context) -> None:
-        _unload(context.host)
+        _unload(context.worker)
         for name in sorted(self.modules | self.also):
             # If the workload needs it, loading meets the same error, and reports it.
             with suppress(Exception):
                 import_module(name)
-        context.host.homes, context.host.reported = self.modules, set()
+        context.worker.module_names, context.worker.reported = self.modules, set()
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,10 @@ class LoadJob:
     def run(self, context: Context) -> None:
         context.progress("Loading the model")
         require_known_torch()
-        context.host.trials = context.host.first_size = 0
-        _unload(context.host)
+        context.worker.trials = context.worker.first_size = 0
+        _unload(context.worker)
         require_room_for_copy(self.name, self.needs)
-        _load(context.host, self.source)
+        _load(context.worker, self.source)
 
 
 @dataclass(frozen=True)
@@ -83,17 +83,17 @@ class WarmUpJob:
 
 @dataclass(frozen=True)
 class UnloadJob:
-    """Leaves a worker as good as new, with its toolchains started."""
+    """Drops the workload. The toolchains stay started."""
 
     plans = ()
 
     def run(self, context: Context) -> None:
-        _unload(context.host)
-        context.host.trials, context.host.homes = 0, frozenset()
+        _unload(context.worker)
+        context.worker.trials, context.worker.module_names = 0, frozenset()
 
 
 def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome:
-    subject = context.host.subject
+    subject = context.worker.subject
     device = subject.device if subject else torch.device("cpu")
     try:
         if device.type == "cuda":
@@ -105,30 +105,35 @@ def execute(job: Job[Any], context: Context, settings: TorchSettings) -> Outcome
             toolchain_files_from(ToolchainCache(cache_folder(), context.notice)),
         ):
             if not isinstance(job, ImportJob | LoadJob | UnloadJob):
-                _load_again_if_changed(context.host)
-            return Outcome(job.run(context), spent=context.host.is_spent)
+                _load_again_if_changed(context.worker)
+            return Outcome(job.run(context), ends_worker=context.worker.is_unfit)
     except BaseException as error:  # noqa: BLE001  Even a step that calls sys.exit() must give an outcome.
         failure = explained(error)
         if _responds(device):
-            return Outcome(error=failure, spent=ran_out_of_memory(error) or context.host.is_spent)
-        remedy = "Restart the kernel." if context.host.in_process else "The next trial starts a new worker."
+            return Outcome(error=failure, ends_worker=ran_out_of_memory(error) or context.worker.is_unfit)
+        remedy = "Restart the kernel." if context.worker.in_process else "The next trial starts a new worker."
         dead = TrialError(f"{failure}\nThis left {device} unusable in the measuring process. {remedy}")
         dead.__notes__ = getattr(failure, "__notes__", [])
-        return Outcome(error=dead, spent=True)
+        return Outcome(error=dead, ends_worker=True)
 
 
-def _load(host: Host, source: Workload | Path) -> None:
-    _unload(host)
+def _load(worker: WorkerState, source: Workload | Path) -> None:
+    _unload(worker)
     with own_randomness():
         workload = read_workload(source) if isinstance(source, Path) else source
-        host.subject = load_subject(workload)
+        worker.subject = load_subject(workload)
     if isinstance(source, Path):
-        host.loaded = source, _fingerprint(host.subject)
+        worker.loaded = source, _fingerprint(worker.subject)
 
 
-def _unload(host: Host) -> None:
-    had_one, host.subject, host.loaded, host.is_touched = host.subject is not None, None, None, False
-    if host.in_process:
+def _unload(worker: WorkerState) -> None:
+    had_one, worker.subject, worker.loaded, worker.is_touched = (
+        worker.subject is not None,
+        None,
+        None,
+        False,
+    )
+    if worker.in_process:
         return
     forget_surroundings()  # Even a load that failed may have installed them.
     forget_namespaces()
@@ -137,13 +142,13 @@ def _unload(host: Host) -> None:
         gc.collect()  # Two models may not fit.
 
 
-def _load_again_if_changed(host: Host) -> None:
+def _load_again_if_changed(worker: WorkerState) -> None:
     """A trial may have written where nothing puts things back, and the next would measure another model."""
-    if host.is_touched and host.loaded and host.subject:
-        file, as_loaded = host.loaded
-        if _fingerprint(host.subject) != as_loaded:
-            _load(host, file)
-    host.is_touched = False
+    if worker.is_touched and worker.loaded and worker.subject:
+        file, as_loaded = worker.loaded
+        if _fingerprint(worker.subject) != as_loaded:
+            _load(worker, file)
+    worker.is_touched = False
 
 
 def _fingerprint(subject: Subject) -> bytes:

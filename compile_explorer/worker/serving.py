@@ -19,9 +19,9 @@ import psutil
 import torch
 
 from compile_explorer.errors import Cancelled, ExplorerWarning, TrialError
-from compile_explorer.protocol.context import Context, Host, Mailbox, Outcome
+from compile_explorer.protocol.context import Context, Mailbox, Outcome, WorkerState
 from compile_explorer.protocol.failures import explained
-from compile_explorer.protocol.transfer import Courier, NotTransferable
+from compile_explorer.protocol.transfer import JobPickler, NotTransferable
 from compile_explorer.results.events import Notice
 from compile_explorer.worker.execution import ImportJob, execute
 
@@ -29,12 +29,12 @@ from compile_explorer.worker.execution import ImportJob, execute
 MAX_GROWTH_BYTES = 2 * 2**30
 _WATCHDOG_PATIENCE_S = 10
 
-_Order = tuple[bytes, Courier, Mailbox]
+_QueuedJob = tuple[bytes, JobPickler, Mailbox]
 
 
 def serve(input_descriptor: int, output_descriptor: int, preload: str = "") -> None:
     output, output_lock = os.fdopen(output_descriptor, "wb"), threading.Lock()
-    orders: queue.SimpleQueue[_Order] = queue.SimpleQueue()
+    jobs: queue.SimpleQueue[_QueuedJob] = queue.SimpleQueue()
 
     def send(message: bytes) -> None:
         with output_lock:
@@ -42,7 +42,7 @@ def serve(input_descriptor: int, output_descriptor: int, preload: str = "") -> N
             output.flush()
 
     threading.Thread(
-        target=_listen, args=(os.fdopen(input_descriptor, "rb"), orders, send), daemon=True
+        target=_listen, args=(os.fdopen(input_descriptor, "rb"), jobs, send), daemon=True
     ).start()
     if preload:
         with suppress(ImportError):  # The job that needs it meets the same error, and reports it.
@@ -50,13 +50,13 @@ def serve(input_descriptor: int, output_descriptor: int, preload: str = "") -> N
     # Imports leave objects that live for ever, and each collection would go through them all.
     gc.freeze()
     gc.enable()
-    host = Host(in_process=False)
+    worker = WorkerState(in_process=False)
     while True:
-        _serve_order(host, *orders.get(), send)
+        _serve_job(worker, *jobs.get(), send)
 
 
-def _listen(pipe: IO[bytes], orders: "queue.SimpleQueue[_Order]", send: Callable[[bytes], None]) -> None:
-    courier, mailbox = Courier(in_worker=True), Mailbox()
+def _listen(pipe: IO[bytes], jobs: "queue.SimpleQueue[_QueuedJob]", send: Callable[[bytes], None]) -> None:
+    pickler, mailbox = JobPickler(in_worker=True), Mailbox()
     with suppress(EOFError, pickle.UnpicklingError):
         while True:
             match pickle.load(pipe):
@@ -64,13 +64,13 @@ def _listen(pipe: IO[bytes], orders: "queue.SimpleQueue[_Order]", send: Callable
                     sys.path[:] = search_path
                     with suppress(OSError):
                         os.chdir(folder)
-                    courier, mailbox = Courier(in_worker=True), Mailbox()
-                    orders.put((message, courier, mailbox))
+                    pickler, mailbox = JobPickler(in_worker=True), Mailbox()
+                    jobs.put((message, pickler, mailbox))
                 case ("plan", message):
                     try:
-                        mailbox.plans.put(courier.loads(message))
+                        mailbox.plans.put(pickler.loads(message))
                     except NotTransferable as error:
-                        send(courier.dumps(Notice(f"{error} The earlier plan stays.")))
+                        send(pickler.dumps(Notice(f"{error} The earlier plan stays.")))
                 case ("cancel",):
                     mailbox.cancelled.set()
     # The caller is gone. Its watchdog process ends us and removes our files, unless that has been killed too.
@@ -78,27 +78,27 @@ def _listen(pipe: IO[bytes], orders: "queue.SimpleQueue[_Order]", send: Callable
     os._exit(1)
 
 
-def _serve_order(
-    host: Host, message: bytes, courier: Courier, mailbox: Mailbox, send: Callable[[bytes], None]
+def _serve_job(
+    worker: WorkerState, message: bytes, pickler: JobPickler, mailbox: Mailbox, send: Callable[[bytes], None]
 ) -> None:
-    context = Context(host, mailbox, lambda event: send(courier.dumps(event)))
+    context = Context(worker, mailbox, lambda event: send(pickler.dumps(event)))
     try:
-        job, settings = courier.loads(message)
+        job, settings = pickler.loads(message)
     except NotTransferable as error:
-        send(courier.dumps(Outcome(error=explained(error))))
+        send(pickler.dumps(Outcome(error=explained(error))))
         return
     settings.set_globals()
     _turn_warnings_into_notices(context)
     outcome = execute(job, context, settings)
     context.report_imports()
-    if not (outcome.spent or isinstance(job, ImportJob)):
+    if not (outcome.ends_worker or isinstance(job, ImportJob)):
         # A cancelled job has a second to answer, and collecting garbage can take as long.
-        _free_memory(host, thoroughly=not isinstance(outcome.error, Cancelled))
-        outcome = replace(outcome, spent=_has_grown_too_much(host))
+        _free_memory(worker, thoroughly=not isinstance(outcome.error, Cancelled))
+        outcome = replace(outcome, ends_worker=_has_grown_too_much(worker))
     try:
-        send(courier.dumps(outcome))
+        send(pickler.dumps(outcome))
     except NotTransferable as error:
-        send(courier.dumps(Outcome(error=TrialError(str(error)), spent=outcome.spent)))
+        send(pickler.dumps(Outcome(error=TrialError(str(error)), ends_worker=outcome.ends_worker)))
 
 
 def _turn_warnings_into_notices(context: Context) -> None:
@@ -112,19 +112,19 @@ def _turn_warnings_into_notices(context: Context) -> None:
     warnings.showwarning = show
 
 
-def _free_memory(host: Host, thoroughly: bool) -> None:
-    if thoroughly and (host.trials or host.subject is None):
+def _free_memory(worker: WorkerState, thoroughly: bool) -> None:
+    if thoroughly and (worker.trials or worker.subject is None):
         gc.collect()
         # glibc keeps freed tensors' pages for itself, and more of them with each trial.
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
-    if host.subject and host.subject.device.type in ("cuda", "xpu"):
+    if worker.subject and worker.subject.device.type in ("cuda", "xpu"):
         torch.accelerator.empty_cache()  # The kernel may need the card while we are idle.
 
 
-def _has_grown_too_much(host: Host) -> bool:
-    if not host.trials:
+def _has_grown_too_much(worker: WorkerState) -> bool:
+    if not worker.trials:
         return False
     size = psutil.Process().memory_info().rss
-    host.first_size = host.first_size or size
-    return size - host.first_size > max(MAX_GROWTH_BYTES, host.first_size)
+    worker.first_size = worker.first_size or size
+    return size - worker.first_size > max(MAX_GROWTH_BYTES, worker.first_size)

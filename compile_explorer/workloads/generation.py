@@ -31,7 +31,7 @@ def generate(model: Any, call: Call, on_token: Any) -> Any:
 
 
 def keep_generate_eager(model: nn.Module) -> None:
-    """For a custom step that calls `generate`. Call this inside `scratch`, which undoes it."""
+    """For a custom step that calls `generate`. Call this inside `restoring`, which undoes it."""
     for module in model.modules():
         if hasattr(vars(module).get("generation_config"), "disable_compile"):
             module.generation_config = _without_compile(module.generation_config)
@@ -62,7 +62,7 @@ class TokenTimer:
 
 @dataclass
 class FixedTokens:
-    """Records the scores and dictates the text, since after one near tie two runs could not be compared."""
+    """Records the scores and fixes each token, since after one near tie two runs could not be compared."""
 
     scores: list[Tensor] = field(default_factory=list)
 

@@ -8,7 +8,7 @@ import compile_explorer as ce
 from compile_explorer.errors import TrialError
 from compile_explorer.worker.diagnosing import eager_calls, judging
 from compile_explorer.worker.jobs.blame_job import BlameJob
-from compile_explorer.worker.stepping import scratch
+from compile_explorer.worker.stepping import initial_state
 from tests.diagnoses import faults
 from tests.diagnoses.blocks import Plain, Spare, rows, stack, workload
 from tests.diagnoses.faults import scaled, wrong_with
@@ -161,7 +161,7 @@ def test_eagers_own_rounding_is_no_fault_with_or_without_room_for_float64(monkey
     assert found.culprits == []
     assert found.errors[""] > 1e-3
 
-    monkeypatch.setattr(scratch, "free_bytes", lambda device: 2 * 8 * 9 * 8)
+    monkeypatch.setattr(initial_state, "free_bytes", lambda device: 2 * 8 * 9 * 8)
     model = stack(Plain, Cancelling)
     assert blame(model, plan, kind="train", loss=torch.sum).culprits == []
     found = blame(

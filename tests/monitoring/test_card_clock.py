@@ -93,7 +93,7 @@ def test_events_are_bounded_and_none_is_recorded_under_capture(card, clock, monk
     assert card.events == 8
 
 
-def test_a_drawn_step_sums_its_calls(card, clock):
+def test_an_explicit_step_sums_its_calls(card, clock):
     model = launching(card, 0.001)
     applied = ce.apply(model, ce.Plan())
     with ce.monitor(model) as monitor, applied.step():

@@ -16,7 +16,7 @@ from transformers.models.gemma import modeling_gemma
 from transformers.models.llama import modeling_llama
 
 import compile_explorer as ce
-from compile_explorer.protocol.imported_code import catalogue, modules_in_play
+from compile_explorer.protocol.imported_code import catalogue, relevant_modules
 from compile_explorer.protocol.patches import find_patches
 from compile_explorer.protocol.user_code import is_users_module
 from compile_explorer.results.events import Notice
@@ -140,7 +140,7 @@ def test_what_libraries_do_to_themselves_is_no_patch(session):
     torch.optim.AdamW(model.parameters()).step()
     session.workload = ce.Workload(model, tokens())
 
-    imported = in_worker(session, lambda context: catalogue(modules_in_play(context.host.homes)))
+    imported = in_worker(session, lambda context: catalogue(relevant_modules(context.worker.module_names)))
 
     assert list(map(str, find_patches(imported))) == []
 

@@ -16,7 +16,9 @@ from tests.toys import CallJob, Scaled, rows, stack, stack_workload
 
 
 def in_worker(session, function):
-    return session.start(CallJob(lambda context: (context.host.in_process, function(context.subject)))).wait()
+    return session.start(
+        CallJob(lambda context: (context.worker.in_process, function(context.subject)))
+    ).wait()
 
 
 def output(subject):
@@ -90,7 +92,7 @@ def test_data_that_is_read_from_a_module_of_the_users_holds_in_the_worker(sessio
 def test_an_optimizers_hooks_run_in_the_worker(session):
     def bias_after_a_step(context):
         with prepared_steps(context) as steps:
-            return context.host.in_process, steps.model[0].linear.bias[0].item()
+            return context.worker.in_process, steps.model[0].linear.bias[0].item()
 
     model = stack()
     optimizer = torch.optim.SGD(model.parameters())

@@ -35,7 +35,7 @@ backend = lambda graph, example_inputs: graph.forward
 
 def in_worker(session, function):
     is_here, value = session.start(
-        CallJob(lambda context: (context.host.in_process, function(context)))
+        CallJob(lambda context: (context.worker.in_process, function(context)))
     ).wait()
     assert not is_here
     return value

@@ -8,7 +8,7 @@ from torch import nn
 from torch._subclasses import FakeTensor, FakeTensorMode
 
 import compile_explorer as ce
-from compile_explorer.protocol.context import Context, Host, Mailbox
+from compile_explorer.protocol.context import Context, Mailbox, WorkerState
 from compile_explorer.results.events import CardMemory
 from compile_explorer.worker.stepping.memory import peak_memory_bytes
 from compile_explorer.workloads.clocks import Stopwatch
@@ -39,7 +39,7 @@ def subject(monkeypatch):
 
 def test_a_job_reports_the_names_and_memory_of_all_its_cards(subject):
     events = []
-    context = Context(Host(False, subject), Mailbox(), events.append)
+    context = Context(WorkerState(False, subject), Mailbox(), events.append)
     context.check_cancelled()
     context.check_cancelled()
     assert [event for event in events if isinstance(event, CardMemory)] == [
@@ -51,7 +51,7 @@ def test_peak_memory_adds_up_the_cards(subject, waited, monkeypatch):
     monkeypatch.setattr(torch.accelerator, "reset_peak_memory_stats", lambda device: None)
     monkeypatch.setattr(torch.accelerator, "memory_allocated", lambda device: 100)
     monkeypatch.setattr(torch.accelerator, "max_memory_allocated", lambda device: 110 + device.index)
-    context = Context(Host(False, subject), Mailbox(), lambda event: None)
+    context = Context(WorkerState(False, subject), Mailbox(), lambda event: None)
     steps = SimpleNamespace(
         subject=subject, model=subject.model, context=context, batches=[0], optimizer=None, run=abs
     )

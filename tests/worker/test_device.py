@@ -14,11 +14,11 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import TrialError, WorkloadError
-from compile_explorer.protocol.context import Host
+from compile_explorer.protocol.context import WorkerState
 from compile_explorer.torch_private.measuring.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.worker import execution
 from compile_explorer.worker.jobs.profile_job import ProfileJob, retire_after_profiling
-from compile_explorer.worker.stepping import scratch, steps
+from compile_explorer.worker.stepping import initial_state, steps
 from compile_explorer.workloads import room
 from compile_explorer.workloads.clocks import Stopwatch
 from compile_explorer.workloads.environment import lacks_bf16
@@ -263,12 +263,14 @@ def test_device_moves_the_trials_copy_with_its_optimizer(measured, in_process):
 
 @needs_cuda
 def test_on_a_crowded_card_the_first_weights_are_kept_on_the_host(monkeypatch):
-    monkeypatch.setattr(scratch, "free_bytes", lambda device: 4 * MIB if device.type == "cuda" else 2**40)
+    monkeypatch.setattr(
+        initial_state, "free_bytes", lambda device: 4 * MIB if device.type == "cuda" else 2**40
+    )
     model = stack(512).to(DEVICE)
     weight, allocated = model[0].linear.weight, torch.cuda.memory_allocated()
     first = weight.detach().cpu()
 
-    with scratch.scratch(model) as state:
+    with initial_state.restoring(model) as state:
         state.copy(model.parameters())
         assert torch.cuda.memory_allocated() <= allocated
         weight.data.add_(1)
@@ -391,7 +393,7 @@ def test_after_profiling_cuda_the_next_job_gets_a_new_worker(session):
 
 @needs_cuda
 def test_after_profiling_cuda_in_this_process_a_trial_here_gives_no_verdict(monkeypatch):
-    monkeypatch.setattr(Host, "has_profiled_cuda", False)
+    monkeypatch.setattr(WorkerState, "has_profiled_cuda", False)
     ce.profile(on_device(), in_process=True, progress=False)
 
     result = ce.measure(on_device(), TRACED, sampling_s=0, warm_compile=False, in_process=True)

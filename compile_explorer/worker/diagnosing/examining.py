@@ -72,10 +72,10 @@ def narrowed(
         )
         wrong, suspects = examine(pairing, Plan(tuple(rules)), rtol).faults, {}
         for path, nodes in parts.items():
-            if guilty := [node for node in nodes if node.path in wrong]:
-                suspects[path], others = guilty[0], (node.path for node in guilty[1:])
+            if faulty := [node for node in nodes if node.path in wrong]:
+                suspects[path], others = faulty[0], (node.path for node in faulty[1:])
                 found[path] = replace(
-                    found[path], submodule=guilty[0].path, also_in=(*found[path].also_in, *others)
+                    found[path], submodule=faulty[0].path, also_in=(*found[path].also_in, *others)
                 )
     return found
 

@@ -14,7 +14,7 @@ from compile_explorer.runtime.compiling.explain import users_frames
 from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.torch_private.measuring.fakes import Fakes, without_inductor
 from compile_explorer.torch_private.modules import own_tensors
-from compile_explorer.worker.stepping.scratch import Scratch
+from compile_explorer.worker.stepping.initial_state import InitialState
 from compile_explorer.worker.stepping.steps import Steps, all_eager
 from compile_explorer.workloads.generation import FixedTokens
 from compile_explorer.workloads.inputs import map_tensors
@@ -22,12 +22,12 @@ from compile_explorer.workloads.inputs import map_tensors
 
 class FakeSteps(Steps):
     def run(self, index: int) -> None:
-        """The text is dictated, so `generate` asks no weight when to stop. An optimizer is in no region."""
-        self.step(*self.arguments(index), on_token=_Dictation(), update=False)
+        """The tokens are fixed, so `generate` needs no value to know when to stop. An optimizer is in no region."""
+        self.step(*self.arguments(index), on_token=_FixedTokensWithoutScores(), update=False)
         self.model.zero_grad()
 
 
-class _Dictation(FixedTokens):
+class _FixedTokensWithoutScores(FixedTokens):
     def __call__(self, tokens: Tensor, scores: Tensor) -> Tensor:
         return super().__call__(tokens, torch.zeros_like(scores))
 
@@ -42,9 +42,9 @@ def fake_steps(context: Context) -> Iterator[FakeSteps]:
             lambda tensor: fakes.like(tensor, subject.device if tensor.is_meta else tensor.device),
             (subject.batches, subject.targets),
         )
-        host = replace(context.host, subject=replace(subject, batches=batches, targets=targets))
+        worker = replace(context.worker, subject=replace(subject, batches=batches, targets=targets))
         with without_inductor(), fakes.mode:
-            yield FakeSteps(replace(context, host=host), _NothingToKeep(subject.model))
+            yield FakeSteps(replace(context, worker=worker), _NoInitialState(subject.model))
 
 
 def line_of(error: BaseException) -> GraphBreak:
@@ -67,7 +67,7 @@ def _swap_in_fakes(model: nn.Module, fakes: Fakes, device: torch.device) -> None
             setattr(module, name, faked[tensor])
 
 
-class _NothingToKeep(Scratch):
+class _NoInitialState(InitialState):
     def copy(self, tensors: object) -> None:
         """A fake weight has no values that a step could change."""
 

@@ -13,10 +13,10 @@ from compile_explorer.results.diagnoses.blame_report import Fault
 from compile_explorer.torch_private.measuring.precision import InWiderType, Precision
 from compile_explorer.worker.diagnosing.eager_calls import Recorded, alike_copy
 from compile_explorer.worker.stepping.comparing import GRADIENT, Incomparable, Seen
+from compile_explorer.worker.stepping.initial_state import restoring
 from compile_explorer.worker.stepping.observing import named_arguments, named_outputs, without_nesting
 from compile_explorer.worker.stepping.pairing import Pairing
 from compile_explorer.worker.stepping.same_draws import compare_runs
-from compile_explorer.worker.stepping.scratch import scratch
 from compile_explorer.worker.stepping.steps import Steps
 from compile_explorer.workloads.inputs import describe_inputs, map_tensors
 from compile_explorer.workloads.randomness import seed_step
@@ -66,7 +66,7 @@ def _replay(module: nn.Module, recorded: Recorded, steps: Steps, precision: Prec
     """Its outputs, what it wrote to its arguments and to itself, and its gradients. The module is left as it was."""
     trained = [weight for weight in module.parameters() if weight.requires_grad and recorded.with_gradients]
     device, mode = steps.subject.device, precision.on if precision else nullcontext
-    with scratch(module) as state:
+    with restoring(module) as state:
         state.copy(module.buffers())
         state.copy(w for w in module.parameters() if not w.requires_grad and steps.state.is_written(w))
         state.mark()

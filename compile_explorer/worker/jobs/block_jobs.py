@@ -85,7 +85,7 @@ class SurveyJob:
                 variants,
                 device.type == "cuda" and any(map(find_spec, ("nvfuser_direct", "nvfuser"))),
                 steps.subject.describe(),
-                describe_environment(steps.model, device, steps.autocast, context.host.in_process),
+                describe_environment(steps.model, device, steps.autocast, context.worker.in_process),
                 device.type == "cuda" and cache_grows(steps),
                 identify_model(steps.model),
             )
@@ -173,7 +173,7 @@ def _alone(steps: Steps, variants: Sequence[Variant]) -> Iterator[Context]:
             nodes[path].module, step=_block_step, batches=kept.pop(path), autocast=autocast.get(path)
         )
         subject = Subject(workload, nodes[path].module, workload.batches, (), device)
-        yield replace(context, host=replace(context.host, subject=subject), emit=emit, notes=[])
+        yield replace(context, worker=replace(context.worker, subject=subject), emit=emit, notes=[])
 
 
 def _block_step(block: nn.Module, batch: tuple[Call, bool]) -> Any:

@@ -48,8 +48,8 @@ class CheckJob:
             return found
         context.progress("Building random weights, since the step needs values")
         with own_randomness():
-            host = replace(context.host, subject=load_subject(with_weights(workload)))
-        return self.run(replace(context, host=host))
+            worker = replace(context.worker, subject=load_subject(with_weights(workload)))
+        return self.run(replace(context, worker=worker))
 
     def _trace(self, steps: Steps, on_fakes: bool) -> Check:
         context, stopped_at = steps.context, None

@@ -128,7 +128,7 @@ class MeasureJob(PlanJob):
 
         nvtx = any(settings.nvtx for settings in settings_in(steps, self.plan))
         reason = _why_no_verdict(self.plan, statuses, nvtx)
-        if not reason and context.host.has_profiled_cuda and subject.device.type == "cuda":
+        if not reason and context.worker.has_profiled_cuda and subject.device.type == "cuda":
             reason = _PROFILED
         notes = [note for status in statuses for note in status.notes]
         notes += _shortfall(statuses) if not reason else []
@@ -174,7 +174,7 @@ class MeasureJob(PlanJob):
             nvtx=nvtx,
             notes=tuple(dict.fromkeys(notes)),
             environment=describe_environment(
-                subject.model, subject.device, steps.autocast, context.host.in_process
+                subject.model, subject.device, steps.autocast, context.worker.in_process
             ),
             artifacts=artifacts,
         )

@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, record_function, supported_activiti
 
 from compile_explorer.errors import TrialError
 from compile_explorer.plans.regions import resolve
-from compile_explorer.protocol.context import Context, Host, PlanJob
+from compile_explorer.protocol.context import Context, PlanJob, WorkerState
 from compile_explorer.results import trace
 from compile_explorer.results.events import Sample
 from compile_explorer.results.module_times import Profile
@@ -63,7 +63,7 @@ class ProfileJob(PlanJob):
         for name, window in windows.items():
             count = self.repeats * len(steps.batches)
             found, ranges = trace.costs(events, window, count, ancestors)
-            # The profiler slows eager's many small calls far more than compiled code, which would flatter a plan.
+            # The profiler slows eager's many small calls far more than compiled code, so a plan would look better.
             scale = (eager_ms if name == _EAGER else plan_ms) * 1000 * count / window["dur"]
             costs[name] = {path: replace(cost, host_ms=cost.host_ms * scale) for path, cost in found.items()}
             events += ranges
@@ -121,10 +121,10 @@ def retire_after_profiling(context: Context, device: torch.device) -> None:
     """CUPTI stays attached and slows each launch. Eager has more of those, so later plans would look better."""
     if device.type != "cuda":
         return
-    if context.host.in_process:
-        Host.has_profiled_cuda = True
+    if context.worker.in_process:
+        WorkerState.has_profiled_cuda = True
     else:
-        context.host.is_spent = True
+        context.worker.is_unfit = True
 
 
 def _step_times(pairing: Pairing) -> tuple[float, float]:

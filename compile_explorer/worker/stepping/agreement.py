@@ -27,7 +27,7 @@ class Agreement:
     largest_difference: float | None
     note: str = ""
     has_own_draws: bool = False
-    """Compiled code draws random numbers and differs, so `compare_with_eagers_draws` has the last word."""
+    """Compiled code draws random numbers and differs, so `compare_with_eagers_draws` decides."""
 
 
 def compare_with_eager(

@@ -36,7 +36,7 @@ OUTPUT, GRADIENT = "output", "gradient of "
 RTOL, FLOAT64_RTOL = 1e-4, 1e-9
 """A difference below this share of a tensor's norm passes with no further run.
 
-Inductor's long sums in float32 have many times eager's error, so the yardstick alone would accuse them.
+Inductor's long sums in float32 have many times eager's error, so a comparison with a wider type would fail them.
 """
 ELEMENT_MARGIN = 10
 """One element may be off by this many times that, relative to the largest."""
@@ -50,7 +50,7 @@ _FULL_PRECISION_GAIN = 4
 _SPREAD_MARGIN, _JUMP = 2, 2
 _REPEATABLE = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-9}
 """By how much two eager runs may differ, as they do with atomic adds. The coarsest type comes first."""
-_DROWNED = 0.5
+_MOSTLY_ROUNDING = 0.5
 """Where rounding moves a tensor by this share of its norm, passing says nothing."""
 
 
@@ -90,9 +90,9 @@ class Difference:
         return max(apart.norm / whole.norm, apart.largest / whole.largest / ELEMENT_MARGIN)
 
     @property
-    def is_drowned(self) -> bool:
+    def is_mostly_rounding(self) -> bool:
         """As is a gradient that is zero but for rounding, like that of a key's bias."""
-        return bool(self.moved) and min(m.norm for m in self.moved) > _DROWNED * self.part.size.norm
+        return bool(self.moved) and min(m.norm for m in self.moved) > _MOSTLY_ROUNDING * self.part.size.norm
 
     @property
     def is_rounding(self) -> bool:
@@ -103,8 +103,8 @@ class Difference:
 
     @property
     def _is_scaled(self) -> bool:
-        """A jump moves a tensor far, but hardly changes its scale, so it is no excuse for that."""
-        if self.is_drowned or not self._epsilon:
+        """A flipped ReLU or tie moves a tensor far, but hardly scales it, so it cannot explain a wrong scale."""
+        if self.is_mostly_rounding or not self._epsilon:
             return False
         least_moved = min(moved.norm for moved in self.moved) if len(self.moved) > 1 else 0.0
         own = OWN_ERROR_MARGIN * self.own.norm if self.own else least_moved
@@ -174,7 +174,7 @@ class Comparer:
         if not wrong:
             self._require_evidence()
         return Finding(
-            max((d.error for d in self._differences if d in wrong or not d.is_drowned), default=0.0),
+            max((d.error for d in self._differences if d in wrong or not d.is_mostly_rounding), default=0.0),
             max(map(self._largest, self._differences), default=0.0),
             list(dict.fromkeys(difference.name for difference in wrong)),
             *((wrong[0].error, self._detail(wrong[0])) if wrong else ()),
@@ -246,8 +246,8 @@ class Comparer:
         outputs = {name: t for name, t in self._expected.items() if name.startswith(OUTPUT) and t.numel()}
         if outputs and all(map(is_all_nan, outputs.values())):
             raise Incomparable("Eager's outputs are all NaN. Use inputs for which the model gives numbers.")
-        drowned = {d.name for d in self._suspects if d.is_drowned and not d.part.is_huge}
-        if outputs and drowned >= outputs.keys():
+        rounding_only = {d.name for d in self._suspects if d.is_mostly_rounding and not d.part.is_huge}
+        if outputs and rounding_only >= outputs.keys():
             raise Incomparable(
                 "Rounding alone changes eager's outputs by more than half their size. Compare in a wider type."
             )

@@ -194,5 +194,5 @@ def forget_compiled(context: Context) -> None:
     """Make the next compile start over, but for the disk cache. The user's own graphs are never dropped."""
     forget_graphs(context.subject.model)
     private.forget_loaded_code()
-    if not context.host.in_process:
+    if not context.worker.in_process:
         private.reset_compiler()

@@ -19,7 +19,7 @@ from compile_explorer.runtime.apply import plans_set_aside
 from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
 from compile_explorer.structure.pipelines import as_given
 from compile_explorer.structure.tree import ModuleTree
-from compile_explorer.worker.stepping.scratch import Scratch, scratch
+from compile_explorer.worker.stepping.initial_state import InitialState, restoring
 from compile_explorer.workloads.clocks import Stopwatch, synchronize
 from compile_explorer.workloads.environment import lacks_bf16, main_dtype
 from compile_explorer.workloads.generation import TokenTimer, generate, keep_generate_eager
@@ -45,7 +45,7 @@ class Timing:
 class Steps:
     """Runs the workload's steps on the model as it is now, with or without a plan. See `prepared_steps`."""
 
-    def __init__(self, context: Context, state: Scratch) -> None:
+    def __init__(self, context: Context, state: InitialState) -> None:
         self.context, self.state = context, state
         self.subject, self.workload = context.subject, context.subject.workload
         self.model, self.batches = self.subject.model, self.subject.batches
@@ -153,7 +153,7 @@ class _AutocastWatcher(TorchFunctionMode):
 
 
 @contextmanager
-def all_eager(subject: Subject) -> Iterator[Scratch]:
+def all_eager(subject: Subject) -> Iterator[InitialState]:
     """Nothing in the model is compiled. On leaving, the model, the loss and the random state are as they were."""
     model, loss = subject.model, subject.workload.loss
     with (
@@ -161,7 +161,7 @@ def all_eager(subject: Subject) -> Iterator[Scratch]:
         plans_set_aside(model),
         without_user_compiles(model),
         without_progress_bar(as_given(model)),
-        scratch(nn.ModuleList([model, loss]) if isinstance(loss, nn.Module) else model) as state,
+        restoring(nn.ModuleList([model, loss]) if isinstance(loss, nn.Module) else model) as state,
     ):
         keep_generate_eager(model)
         yield state
@@ -171,8 +171,8 @@ def all_eager(subject: Subject) -> Iterator[Scratch]:
 def prepared_steps(context: Context) -> Iterator[Steps]:
     """Steps that have run once in eager mode, under `all_eager`."""
     subject = context.subject
-    context.host.trials += 1
-    context.host.is_touched = True
+    context.worker.trials += 1
+    context.worker.is_touched = True
     if subject.workload.holds_user_compiles():
         context.notice("What you had compiled in this model runs eager here, unless the plan compiles it.")
     context.progress("Running eager")

@@ -20,7 +20,7 @@ _WIDTH = 32
 
 def start_toolchains(context: Context, wanted: Iterable[Settings]) -> float:
     """Start what these settings need. Gives the seconds that it took, now or earlier in this process."""
-    device, started = context.subject.device, context.host.toolchain_s
+    device, started = context.subject.device, context.worker.toolchain_s
     needed = {}
     for settings in wanted:
         begin = time.perf_counter()

@@ -29,7 +29,7 @@ class ToolchainCache:
         self._folder, self._notice = folder, notice
 
     def fetch(self, key: str, target: Path) -> bool:
-        """Whether a sound entry was found, and is now at `target`."""
+        """Whether an undamaged entry was found, and is now at `target`."""
         try:
             return any(_take(entry, target) for entry in self._entries(key))
         except OSError as error:

@@ -24,7 +24,7 @@ _NOT_STATE = frozenset([*vars(nn.Module()), "forward"])
 _PLAIN = (Tensor, int, float, type(None), list, tuple, dict)
 
 
-class Scratch:
+class InitialState:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         loose = (value for m in model.modules() for value in vars(m).values() if isinstance(value, Tensor))
@@ -145,7 +145,7 @@ class Scratch:
 
 
 @contextmanager
-def scratch(model: nn.Module) -> Iterator[Scratch]:
+def restoring(model: nn.Module) -> Iterator[InitialState]:
     """Afterwards the model's weights, buffers, gradients, modes, hooks and attributes are as they were."""
     attributes = [vars(module) for module in model.modules()]
     tables = [
@@ -154,7 +154,7 @@ def scratch(model: nn.Module) -> Iterator[Scratch]:
     ]
     contents = [(table, dict(table)) for table in tables]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    state = Scratch(model)
+    state = InitialState(model)
     try:
         model.zero_grad()
         state.copy(buffer for buffer in model.buffers() if _address(buffer) and buffer.nbytes <= SMALL_BYTES)
