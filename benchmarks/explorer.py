@@ -59,7 +59,7 @@ CLICK = """(toggle, plan) => {
         observer.observe(element, { attributes: true, childList: true, subtree: true });
     });
     const [results, plot] = [".ce-results", ".ce-figure-latency"].map((name) => document.querySelector(name));
-    const isTimed = () => new RegExp(`Step, plan ${plan}[0-9.,]+ ms`).test(results.textContent);
+    const isTimed = () => new RegExp(`Step, plan ${plan}[0-9.,]+ [µm]?s`).test(results.textContent);
     const both = Promise.all([drawn(results, isTimed), drawn(plot, isTimed)]);
     const start = performance.now();
     toggle.click();

@@ -36,11 +36,16 @@ _KNOWN_TORCH = f"Install torch {support.TESTED_TORCH}, or a newer compile_explor
 _WIDGET_EXTENSIONS = {"anywidget": "anywidget", "@jupyter-widgets/jupyterlab-manager": "jupyterlab_widgets"}
 
 
+State = Literal["ok", "absent", "problem"]
+"""`"absent"` is something optional that this machine does not have."""
+_Found = tuple[State, str] | tuple[State, str, str]
+"""A `Check` without its name."""
+
+
 @dataclass(frozen=True)
 class Check:
     name: str
-    state: Literal["ok", "absent", "problem"]
-    """`"absent"` is something optional that this machine does not have."""
+    state: State
     detail: str
     remedy: str = ""
 
@@ -50,7 +55,8 @@ def run_checks(system: str | None = None) -> list[Check]:
     versions = (
         f"Python {platform.python_version()}, torch {torch.__version__}, {platform.platform(terse=True)}"
     )
-    checks: dict[str, Callable[[], Check]] = {
+    checks: dict[str, Callable[[], _Found]] = {
+        "Versions": lambda: ("ok", versions),
         "Frame hook": _frame_hook,
         **{name: partial(_optimisation, name) for name in support.OPTIMISATIONS},
         "C++ compiler": partial(_compiler, system),
@@ -59,7 +65,7 @@ def run_checks(system: str | None = None) -> list[Check]:
         "Thunder": _thunder,
         "Widget front end": _widget,
     }
-    return [Check("Versions", "ok", versions), *(_attempt(name, check) for name, check in checks.items())]
+    return [Check(name, *_attempt(check)) for name, check in checks.items()]
 
 
 def this_system() -> str:
@@ -72,103 +78,93 @@ def this_system() -> str:
     return sys.platform
 
 
-def _attempt(name: str, check: Callable[[], Check]) -> Check:
+def _attempt(check: Callable[[], _Found]) -> _Found:
     """The doctor is needed most where something is broken."""
     try:
         return check()
     except ExplorerError as error:
-        return Check(name, "problem", str(error))
+        return "problem", str(error)
     except Exception as error:  # noqa: BLE001 - it is the finding
-        return Check(name, "problem", f"The check itself failed with {support.one_line(error)}", _KNOWN_TORCH)
+        return "problem", f"The check itself failed with {support.one_line(error)}", _KNOWN_TORCH
 
 
-def _frame_hook() -> Check:
+def _frame_hook() -> _Found:
     if problem := support.why_no_frame_hook():
-        return Check("Frame hook", "problem", problem, _KNOWN_TORCH)
-    return Check("Frame hook", "ok", "Plans can run on this torch.")
+        return "problem", problem, _KNOWN_TORCH
+    return "ok", "Plans can run on this torch."
 
 
-def _optimisation(name: str) -> Check:
+def _optimisation(name: str) -> _Found:
     switched_off = support.switched_off()
     if why := support.why_off(name, switched_off):
         remedy = f"Take it out of {support.DISABLE_VARIABLE}." if name in switched_off else _KNOWN_TORCH
-        return Check(name, "absent", support.stepped_aside(name, why), remedy)
-    return Check(name, "ok", "This optimisation is on.")
+        return "absent", support.stepped_aside(name, why), remedy
+    return "ok", "This optimisation is on."
 
 
-def _compiler(system: str) -> Check:
+def _compiler(system: str) -> _Found:
     inductor = backends("cpu")["inductor"]
     if inductor.available:
-        return Check("C++ compiler", "ok", "Inductor finds a compiler and Python's headers.")
+        return "ok", "Inductor finds a compiler and Python's headers."
     remedy = _COMPILER_REMEDIES.get(system, _COMPILER_REMEDIES["linux"])
-    return Check("C++ compiler", "problem", inductor.reason, remedy)
+    return "problem", inductor.reason, remedy
 
 
-def _cuda(system: str) -> Check:
+def _cuda(system: str) -> _Found:
     if torch.cuda.is_available():
         cards = ", ".join(map(torch.cuda.get_device_name, range(torch.cuda.device_count())))
         bf16 = " It only emulates bfloat16." * lacks_bf16(torch.device("cuda", 0))
-        return Check("CUDA", "ok", f"{cards}, CUDA {torch.version.cuda}.{bf16}")
+        return "ok", f"{cards}, CUDA {torch.version.cuda}.{bf16}"
     if system == "darwin":
-        return Check("CUDA", "absent", "macOS has no CUDA. Trials run on MPS or the CPU.")
+        return "absent", "macOS has no CUDA. Trials run on MPS or the CPU."
     if not shutil.which("nvidia-smi"):
-        return Check(
-            "CUDA",
-            "absent",
-            "No NVIDIA driver was found.",
-            "If this machine has an NVIDIA card, install its driver.",
-        )
+        remedy = "If this machine has an NVIDIA card, install its driver."
+        return "absent", "No NVIDIA driver was found.", remedy
     if torch.version.cuda is None:
         remedy = "Install a CUDA build of torch, as pytorch.org/get-started/locally shows."
-        return Check("CUDA", "problem", "There is an NVIDIA driver, but this torch is a CPU build.", remedy)
+        return "problem", "There is an NVIDIA driver, but this torch is a CPU build.", remedy
     remedy = (
         f"Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the driver supports CUDA {torch.version.cuda}."
     )
-    return Check("CUDA", "problem", "There is an NVIDIA driver, but torch sees no card.", remedy)
+    return "problem", "There is an NVIDIA driver, but torch sees no card.", remedy
 
 
-def _triton(system: str) -> Check:
+def _triton(system: str) -> _Found:
     device = torch.accelerator.current_accelerator(check_available=True)
     is_installed = find_spec("triton") is not None
     if device is None or device.type not in ("cuda", "xpu"):
-        return Check(
-            "Triton",
-            "absent",
-            f"{'Installed, but' if is_installed else 'Not installed, and'} needed only with a GPU.",
-        )
+        installed = "Installed, but" if is_installed else "Not installed, and"
+        return "absent", f"{installed} needed only with a GPU."
     inductor = backends(device)["inductor"]
     if inductor.available:
-        return Check("Triton", "ok", f"Inductor can generate kernels for {device.type}.")
+        return "ok", f"Inductor can generate kernels for {device.type}."
     install = "pip install triton-windows" if system == "win32" else "pip install triton"
     remedy = 'On a card that Triton does not support, use backend="cudagraphs".'
     if compilers.why_inductor_cannot_run(device.type) != compilers.UNSUPPORTED_GPU:
         remedy = _COMPILER_REMEDIES.get(system, _COMPILER_REMEDIES["linux"])
-    return Check("Triton", "problem", inductor.reason, remedy if is_installed else install)
+    return "problem", inductor.reason, remedy if is_installed else install
 
 
-def _thunder() -> Check:
+def _thunder() -> _Found:
     try:
         thunder.load()
     except ImportError as error:
         if find_spec("thunder"):
-            return Check("Thunder", "problem", str(error), thunder.INSTALL_LINE)
-        return Check("Thunder", "absent", "It is not installed.", thunder.INSTALL_LINE)
-    return Check("Thunder", "ok", f"lightning-thunder {_version('lightning-thunder')} imports.")
+            return "problem", str(error), thunder.INSTALL_LINE
+        return "absent", "It is not installed.", thunder.INSTALL_LINE
+    return "ok", f"lightning-thunder {_version('lightning-thunder')} imports."
 
 
-def _widget() -> Check:
-    name = "Widget front end"
+def _widget() -> _Found:
     for package in ("ipywidgets", "anywidget"):
         try:
             import_module(package)
         except ImportError as error:
-            return Check(
-                name, "problem", f"{package} cannot be imported: {error}", f"pip install --upgrade {package}"
-            )
+            return "problem", f"{package} cannot be imported: {error}", f"pip install --upgrade {package}"
     versions = f"ipywidgets {_version('ipywidgets')}, anywidget {_version('anywidget')}"
     if find_spec("jupyterlab") is None:
         detail = f"{versions}. JupyterLab is not in this environment; VS Code and Colab need none."
-        return Check(name, "absent", detail, "pip install jupyterlab")
+        return "absent", detail, "pip install jupyterlab"
     from jupyter_core.paths import jupyter_path
 
     for extension, package in _WIDGET_EXTENSIONS.items():
@@ -176,8 +172,8 @@ def _widget() -> Check:
             Path(folder, extension, "package.json").exists() for folder in jupyter_path("labextensions")
         ):
             remedy = f"Run pip install --force-reinstall --no-deps {package}, and restart JupyterLab."
-            return Check(name, "problem", f"JupyterLab lacks the extension {extension}.", remedy)
-    return Check(name, "ok", f"{versions}, JupyterLab {_version('jupyterlab')} with their extensions")
+            return "problem", f"JupyterLab lacks the extension {extension}.", remedy
+    return "ok", f"{versions}, JupyterLab {_version('jupyterlab')} with their extensions"
 
 
 def _version(package: str) -> str:

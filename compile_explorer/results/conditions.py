@@ -43,18 +43,12 @@ def caveats(results: Mapping[str, Result]) -> list[str]:
             f"No model and no settings are on record for {', '.join(unknown)}, so these may differ. "
             "Measure again to be sure."
         )
-    for (name, one), (other_name, other) in _unlike_pairs(results):
-        changes = differences(one.environment, other.environment)
-        listed = [f"{key} is {new}, not {old}" for key, (old, new) in changes.items()]
-        more = f"; and {len(listed) - _MOST_DIFFERENCES} more" * (len(listed) > _MOST_DIFFERENCES)
-        found.append(
-            f"{other_name} was measured under other conditions than {name}: "
-            f"{'; '.join(listed[:_MOST_DIFFERENCES])}{more}."
-        )
+    # Each against the first whose settings are known, since unknown ones differ from none.
+    first, *others = sorted(results, key=lambda name: results[name].environment.settings is None)
+    for name in others:
+        changes = differences(results[first].environment, results[name].environment)
+        if listed := [f"{key} is {new}, not {old}" for key, (old, new) in changes.items()]:
+            more = f"; and {len(listed) - _MOST_DIFFERENCES} more" * (len(listed) > _MOST_DIFFERENCES)
+            shown = "; ".join(listed[:_MOST_DIFFERENCES])
+            found.append(f"{name} was measured under other conditions than {first}: {shown}{more}.")
     return found
-
-
-def _unlike_pairs(results: Mapping[str, Result]) -> list[tuple[tuple[str, Result], tuple[str, Result]]]:
-    """Each against the first whose settings are known, since unknown ones differ from none."""
-    first, *others = sorted(results.items(), key=lambda item: item[1].environment.settings is None)
-    return [(first, other) for other in others if differences(first[1].environment, other[1].environment)]

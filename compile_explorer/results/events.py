@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime.status import RegionStatus
 
+LIVE = "Live"
+"""The stage of a live job that is stepping."""
+
 
 @dataclass(frozen=True)
 class Event:

@@ -99,7 +99,7 @@ def load() -> Any:
     global _import_failure
     if "thunder.dynamo" not in sys.modules:
         try:
-            importlib.import_module("compile_explorer.torch_private.thunder_bridge")
+            from compile_explorer.torch_private import thunder_bridge  # noqa: F401
         except Exception as error:
             _import_failure = (
                 f"Thunder fails to import beside torch {torch.__version__} ({type(error).__name__}: {error}). "

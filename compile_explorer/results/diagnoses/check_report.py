@@ -78,18 +78,18 @@ class Check(Shown):
         )
 
     def _problems(self) -> list[Problem]:
+        if self.regressions is not None and not self.needs_values:
+            return list(self.regressions)
+        found = quantisation_problems(self)
         if line := self.needs_values:
             remedy = "Check the model with its weights; for one given by name, layers=2 builds random ones."
-            stop = Problem(None, "needs values", f"{line.file}:{line.line}: `{line.source}`. {remedy}")
-            reached = (s for s in self._statuses().items() if s[1].state != "pending")
-            found = (problem for path, status in reached for problem in problems_of(path, status))
-            return [stop, *quantisation_problems(self), *found]
-        if self.regressions is not None:
-            return list(self.regressions)
-        found = (
-            problem for path, status in self._statuses().items() for problem in problems_of(path, status)
-        )
-        return [*quantisation_problems(self), *found]
+            found.insert(
+                0, Problem(None, "needs values", f"{line.file}:{line.line}: `{line.source}`. {remedy}")
+            )
+        for path, status in self._statuses().items():
+            if not (self.needs_values and status.state == "pending"):
+                found += problems_of(path, status)
+        return found
 
 
 def quantisation_problems(check: Check) -> list[Problem]:

@@ -6,6 +6,7 @@ from functools import partial
 import ipywidgets
 
 from compile_explorer.present import wording
+from compile_explorer.results.events import LIVE
 from compile_explorer.ui.editing import navigator
 from compile_explorer.ui.explorer import jobs
 from compile_explorer.ui.explorer.explorer_store import ExplorerStore
@@ -53,7 +54,7 @@ def _status(state: State) -> str:
     activity = state.activity
     if activity and activity.running:
         doing = f"Compiling {activity.compiling[0] or 'the model'}" if activity.compiling else activity.stage
-        if doing == "Live":
+        if doing == LIVE:
             return "Live: flip switches, and watch the latency move."
         return f"{'Stopping' if activity.stopping else doing} · {time.monotonic() - activity.started:.0f} s in all"
     ending = f"{activity.stage}. " if activity and activity.stage else ""

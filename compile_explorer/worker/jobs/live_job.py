@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.context import Context, PlanJob
-from compile_explorer.results.events import PlanChange, Sample
+from compile_explorer.results.events import LIVE, PlanChange, Sample
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled, settings_in
 from compile_explorer.worker.stepping.steps import prepared_steps
@@ -51,7 +51,7 @@ def _switch(pairing: Pairing, plan: Plan, index: int) -> Sample | None:
     context.progress("Applying the plan")
     compile_s, first = pairing.switch(plan, index)
     context.emit(PlanChange(plan, index, compile_s, pairing.applied.status()))
-    context.progress("Live")
+    context.progress(LIVE)
     return first
 
 
