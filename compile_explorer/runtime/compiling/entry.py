@@ -28,7 +28,7 @@ from compile_explorer.torch_private import current as current_module
 from compile_explorer.torch_private import support
 from compile_explorer.torch_private.compilers import make_tracing_safe_for_threads
 from compile_explorer.torch_private.current import current
-from compile_explorer.torch_private.dynamo import frames
+from compile_explorer.torch_private.dynamo import frames, patched_functions
 from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode
 
 _numbers = itertools.count(1)
@@ -91,7 +91,8 @@ class Entry:
         if not any(node.op.startswith("call") for node in traced.graph.nodes):
             return traced.forward  # An empty graph must not count as having run compiled.
         try:
-            graph = self._new_graph(traced, inputs, current.call.region)
+            with patched_functions.applied_once(traced):
+                graph = self._new_graph(traced, inputs, current.call.region)
         except frames.RESTART_SIGNALS:
             raise
         except Exception as error:
