@@ -76,7 +76,7 @@ def test_so_it_is_under_autocast(where):
     workload = ce.Workload(one(lambda: nn.Linear(16, 16)), rows(64), **keywords)
     result = measure(workload, ce.Plan.full(backend=changing_outputs(lambda y: y * (1 + 2**-6))))
     assert result.matches_eager is False
-    assert "e-03 of float32" in result.notes[-1]
+    assert "e-03 from float32" in result.notes[-1]
 
 
 def test_a_relu_at_its_edge_excuses_a_jump_in_a_gradient_but_not_its_scale():
@@ -316,3 +316,62 @@ def test_the_mutation_benchmark_catches_each_fault_in_a_vision_transformer():
     ) as session:
         found = session.start(MutantsJob(None)).wait()
     assert set(found.values()) == {False}
+
+
+def keeping_its_first_weights(graph, example_inputs):
+    kept = {}
+
+    def run(*inputs):
+        stale = [
+            value + (kept.setdefault(id(value), value.detach().clone()) - value).detach()
+            if isinstance(value, nn.Parameter)
+            else value
+            for value in inputs
+        ]
+        return graph(*stale)
+
+    return run
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_stale_weights_are_a_fault_also_with_dropout(dropout):
+    model = one(lambda: nn.Sequential(nn.Linear(8, 8), nn.Dropout(dropout)))
+    workload = ce.Workload(model, torch.ones(16, 8), "train", loss=lambda y: y.square().mean())
+    assert measure(workload, ce.Plan().compile("*", backend=keeping_its_first_weights)).matches_eager is False
+
+
+@pytest.mark.parametrize(("is_frozen", "matches"), [(False, False), (True, True)])
+def test_a_backbone_that_loaded_in_eval_mode_is_trained_unless_it_is_frozen(is_frozen, matches):
+    backbone = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)).eval().requires_grad_(not is_frozen)
+    model = nn.Sequential(backbone, nn.Linear(8, 2))
+    workload = ce.Workload(model, torch.ones(4, 8), "train", loss=lambda y: y.square().mean())
+    result = measure(workload, ce.Plan().compile("0", backend=rewriting(functional.dropout, lambda x, *_: x)))
+    assert (result.matches_eager, backbone.training) == (matches, False)
+    assert any("3 modules stayed in eval mode" in note for note in result.notes) == is_frozen
+
+
+@pytest.mark.parametrize(("loudness", "matches"), [(6, True), (1000, False)])
+def test_a_gradient_that_is_only_rounding_may_be_louder_than_eagers(loudness, matches):
+    class Shifted(nn.Linear):
+        """Softmax ignores a shift, as it does a key's bias."""
+
+        def __init__(self):
+            super().__init__(8, 64)
+            self.shift = nn.Parameter(torch.ones(32, 1))
+
+        def forward(self, x):
+            return (super().forward(x) + self.shift).softmax(-1)
+
+    def louder(graph, example_inputs):
+        def scaled(shift):
+            shift = shift * 1
+            shift.register_hook(lambda gradient: gradient * loudness)
+            return shift
+
+        return lambda *inputs: graph(*(scaled(each) if each.shape == (32, 1) else each for each in inputs))
+
+    model = one(Shifted).bfloat16()
+    workload = ce.Workload(
+        model, torch.randn(32, 8).bfloat16(), "train", loss=lambda y: y.float().square().sum()
+    )
+    assert measure(workload, ce.Plan().compile("*", backend=louder)).matches_eager is matches

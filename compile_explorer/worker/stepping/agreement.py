@@ -48,7 +48,7 @@ def compare_with_eager(
                 return Agreement(None, None, note, isinstance(obstacle, OtherDraws))
             largest = max(largest, found.largest_difference)
             if found.wrong:
-                more = f" So do {len(found.wrong) - 1:,} more." * (len(found.wrong) > 1)
+                more = f" In all, {len(found.wrong):,} tensors differ." * (len(found.wrong) > 1)
                 return Agreement(
                     False, largest, f"Differs from eager in {found.wrong[0]}: {found.detail}.{more}"
                 )
@@ -65,6 +65,11 @@ def compare_with_eagers_draws(steps: Steps, plan: Plan, compiled: set[str], rtol
     """Compiles the plan again. `compiled` are the regions that ran compiled the first time."""
     with eager_random_numbers(), Pairing(steps, report=False) as pairing:
         pairing.use(plan)
+        if steps.workload.kind == "train" or steps.workload.step:
+            # As when it was timed, it first meets other weights than it is compared on: a backend may keep them.
+            with pairing.eager():
+                steps.run(0)
+            steps.run(0)
         found = compare_with_eager(pairing, rtol, draws_as_eager=True)
         lost = [s for s in pairing.statuses() if s.path in compiled and not s.graphs and s.calls]
     if lost and found.matches:

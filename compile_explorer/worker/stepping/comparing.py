@@ -52,6 +52,7 @@ _REPEATABLE = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4, t
 """By how much two eager runs may differ, as they do with atomic adds. The coarsest type comes first."""
 _MOSTLY_ROUNDING = 0.5
 """Where rounding moves a tensor by this share of its norm, passing says nothing."""
+_NOISE_MARGIN = 16
 
 
 class Incomparable(Exception):
@@ -98,8 +99,16 @@ class Difference:
     def is_rounding(self) -> bool:
         if self.mismatch or math.isinf(self.apart.norm):
             return False
+        if self._is_noise and self.apart.norm <= _NOISE_MARGIN * self.part.size.norm:
+            return True
         measures = range(1 if self.name.startswith(GRADIENT) else 2)
         return all(map(self._is_rounding, measures)) and not self._is_scaled
+
+    @property
+    def _is_noise(self) -> bool:
+        """Both yardsticks say that this gradient is really zero. How loud its noise is depends on the order of sums."""
+        is_far_from_wide = self.own is not None and self.own.norm > _MOSTLY_ROUNDING * self.part.size.norm
+        return self.name.startswith(GRADIENT) and self.is_mostly_rounding and is_far_from_wide
 
     @property
     def _is_scaled(self) -> bool:
@@ -266,9 +275,7 @@ class Comparer:
         off = f"it is off by {error_in_words(difference.error)} of its size"
         wide = str(self._wide_dtype).removeprefix("torch.")
         if difference.own:
-            return (
-                f"{off}, and eager is within {error_in_words(difference.relative(difference.own))} of {wide}"
-            )
+            return f"{off}, and eager is off by {error_in_words(difference.relative(difference.own))} from {wide}"
         why = self._why_not_wide or "it gives something else"
         return f"{off}, more than rounding moves it. A {wide} run was not possible ({why})"
 

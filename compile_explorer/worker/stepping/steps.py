@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from compile_explorer.errors import ExplorerError, WorkloadError
+from compile_explorer.present.wording import count
 from compile_explorer.protocol.context import Context
 from compile_explorer.protocol.failures import full_disk, ran_out_of_memory, summary
 from compile_explorer.runtime.apply import plans_set_aside
@@ -86,8 +87,7 @@ class Steps:
 
     def prepare(self) -> None:
         if self.workload.kind == "train":
-            if not innermost(self.model).training:
-                self.model.train()
+            self._enter_training_mode()
             self.optimizer = make_optimizer(self.workload, self.model)
             self.state.copy(parameter for parameter in self.model.parameters() if parameter.requires_grad)
         batches = list(self.batches)
@@ -125,6 +125,19 @@ class Steps:
                 self.optimizer.zero_grad()
                 self.model.zero_grad()
             return loss
+
+    def _enter_training_mode(self) -> None:
+        """A pretrained backbone loads in eval mode. A frozen part, or a single layer, is in it on purpose."""
+        if not innermost(self.model).training:
+            self.model.train()
+        for module in self.model.modules():
+            is_trained = not module.training and any(weight.requires_grad for weight in module.parameters())
+            if is_trained and any(True for _ in module.children()):
+                module.train()
+        if left := [path for path, module in self.model.named_modules() if not module.training]:
+            self.context.notice(
+                f"{count(len(left), 'module')} stayed in eval mode, starting with {left[0]!r}."
+            )
 
     def _loss_of(self, output: Any, target: Any) -> Any:
         if self.loss is None:
