@@ -19,7 +19,7 @@ RegionKind = Literal[
     "recompile",
     "not linked",
 ]
-CheckKind = Literal["needs values", "quantised", "left eager", "more graphs", "no code"]
+CheckKind = Literal["needs values", "quantised", "left eager", "more graphs", "no code", "no region"]
 ChangeKind = Literal["outputs", "slower", "compile time", "state", "break gone"]
 _LONGEST_CAUSE = 300
 

@@ -79,7 +79,7 @@ def test_another_folder_moved_lines_and_more_steps_are_no_regression(folder):
 @pytest.mark.parametrize(
     ("flaws", "problems"),
     [
-        ("break loss-break", ["graph break: Sequential.0: ", "graph break: loss() in train.py: "]),
+        ("break loss-break", ["graph break: Sequential.0 and 1 more: ", "graph break: loss() in train.py: "]),
         ("growing", ["more graphs: Sequential.0: It runs 3 graphs, and ran 1: the size of x"]),
         ("fewer eager-loss", ["left eager: Sequential.1: ", "left eager: loss() in train.py: "]),
     ],

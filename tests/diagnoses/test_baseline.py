@@ -215,6 +215,18 @@ def test_a_known_break_that_now_costs_a_whole_function_is_worse(against):
     assert problem.startswith("0: left eager: Dynamo now skips Repeating.forward")
 
 
+def test_moving_a_break_out_of_a_loop_is_not_worse(against):
+    assert against((stack(Repeating),), (stack(Printing),)).problems == []
+
+
+def test_a_plan_that_compiles_nothing_is_not_ok():
+    report = ce.check(ce.Workload(stack(Plain), rows(2)), ce.Plan(), in_process=True)
+    assert (report.ok, report.problems) == (
+        False,
+        ["no region: The plan compiles nothing of this workload, so nothing was checked."],
+    )
+
+
 def test_a_report_is_true_only_if_it_is_ok_and_require_tells_every_problem():
     good, bad = check(stack(Plain)), check(stack(*[Printing] * 3))
     assert (bool(good), bool(bad), good.require()) == (True, False, None)

@@ -15,6 +15,8 @@ from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 LOSS = "@loss"
 
+_NOTHING = Problem(None, "no region", "The plan compiles nothing of this workload, so nothing was checked.")
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Check(Shown):
@@ -89,7 +91,7 @@ class Check(Shown):
         for path, status in self._statuses().items():
             if not (self.needs_values and status.state == "pending"):
                 found += problems_of(path, status)
-        return found
+        return found if self._statuses() else [_NOTHING]
 
 
 def quantisation_problems(check: Check) -> list[Problem]:

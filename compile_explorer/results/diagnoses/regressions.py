@@ -195,7 +195,8 @@ class Changes:
         old, new = self._old[path], self._new[path]
         if _RANKS[new.state] < _RANKS[old.state] or (self._is_linked and not self._was_linked):
             return False
-        return old.state == "compiled" or not (self._has_a_mend or len(new.breaks) < len(old.breaks))
+        has_less = len(new.breaks) < len(old.breaks) or set(new.skipped) < set(old.skipped)
+        return old.state == "compiled" or not (self._has_a_mend or has_less)
 
     def _goes_on_recompiling(self, path: str) -> bool:
         """Whether it only has more steps in which to recompile for a cause that the baseline has repeatedly."""
