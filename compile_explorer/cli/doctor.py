@@ -19,6 +19,7 @@ from compile_explorer.errors import ExplorerError
 from compile_explorer.runtime import thunder
 from compile_explorer.runtime.backends import backends
 from compile_explorer.torch_private import compilers, support
+from compile_explorer.torch_private.required import one_line
 from compile_explorer.workloads.environment import lacks_bf16
 
 _COMPILER_REMEDIES = {
@@ -85,7 +86,7 @@ def _attempt(check: Callable[[], _Found]) -> _Found:
     except ExplorerError as error:
         return "problem", str(error)
     except Exception as error:  # noqa: BLE001 - it is the finding
-        return "problem", f"The check itself failed with {support.one_line(error)}", _KNOWN_TORCH
+        return "problem", f"The check itself failed with {one_line(error)}", _KNOWN_TORCH
 
 
 def _frame_hook() -> _Found:

@@ -20,8 +20,9 @@ from compile_explorer.runtime.freezing import not_compiled
 from compile_explorer.runtime.ledger import FellBack, Inlined, Ledger, TriedAgain, newest_graph, status_of
 from compile_explorer.runtime.plan_context import PlanContext
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.torch_private import checkpoints, modes, support
+from compile_explorer.torch_private import checkpoints, modes
 from compile_explorer.torch_private.current import current
+from compile_explorer.torch_private.required import one_line
 
 
 class RegionRunner:
@@ -151,9 +152,7 @@ class RegionRunner:
             if call.has_compiled or call.failure_is_certain:
                 self.announce(call, compiling=False)
             if call.watcher_error:
-                self.region.context.log_once(
-                    support.one_line(call.watcher_error), "A watcher raised as well:"
-                )
+                self.region.context.log_once(one_line(call.watcher_error), "A watcher raised as well:")
             raise
         is_news = self.forward.count(call)
         if (usage := self.region.ledger.cuda_graphs) and usage.has_news:

@@ -23,7 +23,8 @@ from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache, w
 from torch._inductor.runtime.runtime_utils import cache_dir
 from torch.compiler._cache import CacheArtifactFactory, CacheArtifactManager
 
-from compile_explorer.torch_private import cache_keys, support
+from compile_explorer.torch_private import cache_keys
+from compile_explorer.torch_private.required import require_names
 
 _GRAPH, _AUTOTUNING = "inductor", "autotune"
 
@@ -77,7 +78,7 @@ class Build:
 
 def check() -> None:
     cache_keys.check()
-    support.require_names(
+    require_names(
         [
             "torch.compiler._cache:CacheArtifactManager.record_artifact",
             "torch.compiler._cache:CacheArtifactManager.with_fresh_cache",

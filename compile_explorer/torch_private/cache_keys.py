@@ -22,14 +22,14 @@ from torch._inductor import codecache, lowering
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves
 
-from compile_explorer.torch_private import support
+from compile_explorer.torch_private.required import require_names
 
 _CORE = ("aten", "prims")
 _TORCHS_PACKAGES = {"torch", "sympy", "typing_extensions", *sys.stdlib_module_names}
 
 
 def check() -> None:
-    support.require_names(
+    require_names(
         [
             "torch._functorch._aot_autograd.autograd_cache:check_cacheable",
             "torch._functorch._aot_autograd.autograd_cache:BypassAOTAutogradCache",

@@ -11,7 +11,7 @@ import torch
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch.utils import checkpoint as torch_checkpoint
 
-from compile_explorer.torch_private.support import one_line
+from compile_explorer.torch_private.required import one_line
 
 SIGNALS = (torch_checkpoint._StopRecomputationError, torch_checkpoint.CheckpointError)
 """What checkpointing raises through a running graph."""

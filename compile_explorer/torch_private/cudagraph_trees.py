@@ -22,7 +22,7 @@ from torch._inductor import compile_fx, cudagraph_trees, cudagraph_utils, output
 from torch._inductor.utils import align_inputs_from_check_idxs, clone_preserve_strides
 from torch.utils._ordered_set import OrderedSet
 
-from compile_explorer.torch_private import support
+from compile_explorer.torch_private.required import require_names
 from compile_explorer.torch_private.trees import storage_addresses
 
 Outcome = Literal["replayed", "recorded", "ran"]
@@ -219,7 +219,7 @@ def copy_saved_tensors(node: Any, kept: set[int]) -> None:
 
 
 def check() -> None:
-    support.require_names(
+    require_names(
         [
             "torch:Tensor._view_func",
             "torch:_C._autograd.SavedTensor.data",

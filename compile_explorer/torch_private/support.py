@@ -1,15 +1,14 @@
 """What this torch lets us do. Private names come and go, so each user of them is loaded late, and checked."""
 
 import os
-from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
 from compile_explorer.errors import BackendError, did_you_mean
+from compile_explorer.torch_private.required import one_line
 
 TESTED_TORCH = "2.11 to 2.16"
 DISABLE_VARIABLE = "COMPILE_EXPLORER_DISABLE"
@@ -69,16 +68,6 @@ def switched_off() -> frozenset[str]:
             f"{did_you_mean(unknown[0], [*OPTIMISATIONS, 'all'])}"
         )
     return frozenset(OPTIMISATIONS if "all" in names else names)
-
-
-def require_names(names: Iterable[str]) -> None:
-    """For names that are only read later, in the middle of a user's call."""
-    for name in names:
-        resolve_name(name)
-
-
-def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
 @cache

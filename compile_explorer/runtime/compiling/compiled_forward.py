@@ -15,6 +15,7 @@ from compile_explorer.runtime.ledger import Noted, Ran
 from compile_explorer.torch_private import modes, support
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.dynamo import frames
+from compile_explorer.torch_private.required import one_line
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -103,7 +104,7 @@ class CompiledForward:
                 if shortcut.holds(self._function, args, kwargs):
                     return shortcut.run  # type: ignore[no-any-return]
         except Exception as error:  # noqa: BLE001 - it becomes a note, and Dynamo runs the same guards
-            self._give_up_shortcut(f"it failed with {support.one_line(error)}")
+            self._give_up_shortcut(f"it failed with {one_line(error)}")
         return self.entry.run
 
     def _give_up_shortcut(self, why: str) -> None:

@@ -15,8 +15,8 @@ import torch
 from compile_explorer.errors import ExplorerError
 from compile_explorer.runtime.calls import Failure
 from compile_explorer.runtime.status import Cause, GraphBreak, Recompile
-from compile_explorer.torch_private import support
 from compile_explorer.torch_private.dynamo import frames
+from compile_explorer.torch_private.required import one_line
 
 _OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", _OURS)
@@ -104,7 +104,7 @@ def _describe_own_fault(error: BaseException) -> str | None:
         return None
     place = f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
     return (
-        f"compile_explorer itself failed on torch {torch.__version__}, with {support.one_line(cause)} ({place}). "
+        f"compile_explorer itself failed on torch {torch.__version__}, with {one_line(cause)} ({place}). "
         "Neither the module nor the backend is at fault. Please report it."
     )
 

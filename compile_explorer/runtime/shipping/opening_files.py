@@ -11,6 +11,7 @@ from compile_explorer.runtime.shipping import compiled_file
 from compile_explorer.runtime.shipping.loaded_file import LoadedFile
 from compile_explorer.runtime.shipping.origin import difference, origin_of
 from compile_explorer.torch_private import support
+from compile_explorer.torch_private.required import one_line
 
 
 def load(path: FilePath, plan: Plan, devices: Iterable[torch.device], backends: set[str]) -> LoadedFile:
@@ -32,5 +33,5 @@ def load(path: FilePath, plan: Plan, devices: Iterable[torch.device], backends: 
     try:
         loaded = cache_artifacts.load(contents.artifacts, contents.libraries, manifest.kernels)
     except Exception as error:
-        raise FileError(f"Loading it failed with {support.one_line(error)}") from error
+        raise FileError(f"Loading it failed with {one_line(error)}") from error
     return LoadedFile(str(path), loaded, manifest.threads, manifest.cards)

@@ -10,6 +10,7 @@ from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.shipping.compiled_file import Contents, Manifest, library_name, packed
 from compile_explorer.runtime.shipping.origin import origin_of
 from compile_explorer.torch_private import support
+from compile_explorer.torch_private.required import one_line
 
 
 def pack(
@@ -41,7 +42,7 @@ def pack(
         ) from error
     except (AttributeError, TypeError, ValueError) as error:
         raise CompileError(
-            f"Inductor's kernels cannot be read on torch {torch.__version__} ({support.one_line(error)})."
+            f"Inductor's kernels cannot be read on torch {torch.__version__} ({one_line(error)})."
         ) from error
     if any("CppWrapperCodeCache" in code for graph in graphs for code in graph.generated_code):
         warn("With cpp_wrapper the file holds generated code only, which the C++ compiler will build again.")

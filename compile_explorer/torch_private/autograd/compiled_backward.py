@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from compile_explorer.torch_private import support
 from compile_explorer.torch_private.autograd import edges, inner_outputs
 from compile_explorer.torch_private.autograd.gradient_paths import Reach, count_results, inputs_reached
 from compile_explorer.torch_private.autograd.missing_gradients import (
@@ -18,6 +17,7 @@ from compile_explorer.torch_private.autograd.missing_gradients import (
     tensor_hooks,
 )
 from compile_explorer.torch_private.autograd.saved_tensors import SavedTensors
+from compile_explorer.torch_private.required import require_names
 
 Compiled = Callable[..., Any]
 
@@ -41,7 +41,7 @@ def wrapper_for(
     """
     if not (results := count_results(traced)):
         return lambda compiled: compiled
-    support.require_names(_NAMES)
+    require_names(_NAMES)
     return partial(
         CompiledBackward,
         reach=inputs_reached(traced, inputs) if results > 1 else None,

@@ -17,9 +17,10 @@ from torch._dynamo import convert_frame, eval_frame, exc, symbolic_convert, trac
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
 from compile_explorer.errors import CompileError
-from compile_explorer.torch_private import checkpoints, modes, support
+from compile_explorer.torch_private import checkpoints, modes
 from compile_explorer.torch_private.dynamo import backward, module_keys
 from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode
+from compile_explorer.torch_private.required import require_names
 
 RESTART_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)
 """What a backend raises to steer Dynamo; these are no failures."""
@@ -134,7 +135,7 @@ class Optimized(NamedTuple):
 
 def check() -> None:
     """Raises unless this torch has all that running a plan needs."""
-    support.require_names(
+    require_names(
         [
             "torch._C._dynamo.eval_frame:set_code_exec_strategy",
             "torch._C._dynamo.eval_frame:set_eval_frame",

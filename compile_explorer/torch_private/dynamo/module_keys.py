@@ -17,8 +17,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import TensorVariable, UnspecializedNNModuleVariable, UserDefinedObjectVariable
 from torch._guards import Source
 
-from compile_explorer.torch_private import support
 from compile_explorer.torch_private.dynamo import identities
+from compile_explorer.torch_private.required import one_line, require_names
 
 _TORCH = str(Path(torch.__file__).parent / "nn")
 _HASHING_METHODS = ("get_python_hash", "hash_impl", "tp_hash_impl")  # Torch 2.11, 2.13 and 2.16.
@@ -30,9 +30,9 @@ def why_unshared() -> str | None:
     if not all(any(hasattr(kind, name) for name in _HASHING_METHODS) for kind in _KEYS):
         return "Dynamo hashes objects in an unknown way"
     try:
-        support.require_names(identities.NAMES)
+        require_names(identities.NAMES)
     except (AttributeError, ImportError) as error:
-        return support.one_line(error)
+        return one_line(error)
     return None
 
 

@@ -12,15 +12,15 @@ import torch
 from torch._functorch._aot_autograd.runtime_wrappers import RuntimeWrapper
 from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 
-from compile_explorer.torch_private import support
 from compile_explorer.torch_private.linking import examples
+from compile_explorer.torch_private.required import require_names
 
 Boxed = Callable[[list[Any]], Sequence[Any]]
 _WORK = ("num_mutated_inp_runtime_indices", "num_outputs_aliased", "num_intermediate_bases", "tokens")
 
 
 def check() -> None:
-    support.require_names(["torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile"])
+    require_names(["torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile"])
     if not {"input_info", "grad_enabled_mutation"} <= ViewAndMutationMeta.__dataclass_fields__.keys():
         raise LookupError("AOTAutograd describes a graph's effects in another way")
 

@@ -11,8 +11,8 @@ from torch._inductor.utils import get_first_incompatible_cudagraph_node
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from compile_explorer.torch_private import support
 from compile_explorer.torch_private.linking.examples import example, storage
+from compile_explorer.torch_private.required import require_names
 
 _MARK = "_dynamo_static_input_type"
 _BRANCHING = ("cond", "while_loop", "scan", "map_impl")
@@ -135,4 +135,4 @@ def _may_be_written(fake: Any) -> bool:
 
 
 def check() -> None:
-    support.require_names(["torch.utils._python_dispatch:TorchDispatchMode.supports_higher_order_operators"])
+    require_names(["torch.utils._python_dispatch:TorchDispatchMode.supports_higher_order_operators"])

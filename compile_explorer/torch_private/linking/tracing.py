@@ -25,7 +25,6 @@ from torch._dynamo.variables.base import MutationType, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.ctx_manager import ContextWrappingVariable, WithExitFunctionVariable
 
-from compile_explorer.torch_private import support
 from compile_explorer.torch_private.dynamo import identities, module_keys
 from compile_explorer.torch_private.linking import known
 from compile_explorer.torch_private.linking.accesses import NEW, Accesses, Write, constant_in
@@ -33,6 +32,7 @@ from compile_explorer.torch_private.linking.reusable_guards import BlockSources,
 from compile_explorer.torch_private.linking.signals import Misfit, Unlinkable, Unrepeatable
 from compile_explorer.torch_private.linking.templates import Template
 from compile_explorer.torch_private.linking.values import Flat, Variable, flatten
+from compile_explorer.torch_private.required import require_names
 
 BLOCK_CALL = "linked_block_call"
 """In the `meta` of a node: the number of the block's call that it belongs to."""
@@ -66,7 +66,7 @@ class SharedTrace:
 
 
 def check() -> None:
-    support.require_names(
+    require_names(
         [
             "torch._dynamo.output_graph:OutputGraph.dump_guards_state",
             "torch._dynamo.side_effects:SideEffects.mutation",

@@ -9,7 +9,7 @@ from torch import nn
 from compile_explorer.torch_private import modules
 from compile_explorer.torch_private.measuring import hook_tables
 from compile_explorer.torch_private.measuring.trials import unknown_torch, with_shape_marks_of
-from compile_explorer.torch_private.support import one_line
+from compile_explorer.torch_private.required import one_line
 
 
 @cache

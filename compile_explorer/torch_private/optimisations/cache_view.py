@@ -26,7 +26,6 @@ from torch._dynamo.symbolic_convert import (
 from torch._dynamo.variables import ConstantVariable, LambdaVariable, builder
 from torch._dynamo.variables.builder import VariableBuilder
 
-from compile_explorer.torch_private import support
 from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode, Locals
 from compile_explorer.torch_private.dynamo.frames import Frame
 from compile_explorer.torch_private.dynamo.variables import is_unread, origin, peek
@@ -37,6 +36,7 @@ from compile_explorer.torch_private.optimisations.cache_containers import (
     NotProven,
     is_within_item,
 )
+from compile_explorer.torch_private.required import require_names
 
 
 class ViewFailed(BaseException):
@@ -44,7 +44,7 @@ class ViewFailed(BaseException):
 
 
 def check() -> None:
-    support.require_names(
+    require_names(
         [
             "torch._dynamo.side_effects:SideEffects.track_mutable",
             "torch._dynamo.symbolic_convert:InliningInstructionTranslator.dispatch_table",

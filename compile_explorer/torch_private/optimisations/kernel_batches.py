@@ -21,7 +21,7 @@ from torch._inductor.codecache import CppPythonBindingsCodeCache as Kernels
 from torch._inductor.cpp_builder import CppBuilder, CppTorchDeviceOptions
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 
-from compile_explorer.torch_private import support
+from compile_explorer.torch_private.required import require_names
 
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 _INCLUDE = re.compile(r"^[ \t]*#include .*$", re.MULTILINE)
@@ -31,7 +31,7 @@ Loader = Callable[[], ModuleType]
 
 
 def check() -> None:
-    support.require_names(
+    require_names(
         f"torch._inductor.codecache:CppPythonBindingsCodeCache.{name}"
         for name in ("load_async.__func__", "cache", "cpp_compile_command_flags")
     )

@@ -21,11 +21,11 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame, external_utils, output_graph
 from torch._dynamo import eval_frame as contexts
 
-from compile_explorer.torch_private import support
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.dynamo import frames
 from compile_explorer.torch_private.modules import without_compile_wrapper
 from compile_explorer.torch_private.patching import replaced
+from compile_explorer.torch_private.required import require_names
 
 _LIMIT_HIT = ("recompile limit exceeded", "Hard failure due to")
 _watched_code: weakref.WeakSet[CodeType] = weakref.WeakSet()
@@ -53,7 +53,7 @@ class Attempt:
 
 
 def check() -> None:
-    support.require_names(
+    require_names(
         [
             "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
             "torch._dynamo.convert_frame:_compile",
