@@ -39,7 +39,7 @@ class GraphBreak:
 @dataclass(frozen=True)
 class Recompile:
     cause: str
-    """In plain words."""
+    """Why no earlier graph fitted, in plain words."""
     guard: str
     """The check that failed, as Dynamo wrote it."""
 
@@ -69,7 +69,7 @@ class RegionStatus:
     path: str
     state: State = "pending"
     reason: str = ""
-    """Why it is in that state; empty where there is nothing to explain."""
+    """Why the region is in that state, or why it recompiled; empty where there is nothing to explain."""
     backend: str = ""
     """The backend that it was given to: never `"auto"`."""
     notes: tuple[str, ...] = ()

@@ -10,7 +10,7 @@ from compile_explorer.torch_private.dynamo import frames
 
 
 def may_compile(frame: frames.Frame, call: RegionCall, versions: Versions) -> bool:
-    """Where not, `call` is told why. Raises `RecompileError` where the user has asked torch for that."""
+    """If not, the reason is left on `call`. Raises `RecompileError` if the user has forbidden recompiles."""
     region, known, stance = call.region, versions.of(frame.code), modes.stance()
     if not known and not frame.has_tensors:
         return True  # Dynamo skips it without tracing.
@@ -21,7 +21,7 @@ def may_compile(frame: frames.Frame, call: RegionCall, versions: Versions) -> bo
     if known and frames.is_set("error_on_recompile"):
         raise _error("torch._dynamo.config.error_on_recompile is set", frame, call, versions)
     if call.forward:
-        # Past the limit too: the gradients would be wrong without a graph like the forward's.
+        # A checkpoint's recomputation ignores the limit: without its forward's graph, gradients would be wrong.
         is_repeated = any(version.graph is call.graph_to_repeat for version in known if version.graph)
         return is_repeated or not call.forward.is_cut_short
     if stance == "eager_on_recompile" or (stance.endswith("eager_then_compile") and not region.ledger.calls):
@@ -30,7 +30,7 @@ def may_compile(frame: frames.Frame, call: RegionCall, versions: Versions) -> bo
         if frames.is_set("fail_on_recompile_limit_hit"):
             setting = "torch._dynamo.config.fail_on_recompile_limit_hit is set"
             raise _error(f"it is at its recompile_limit and {setting}", frame, call, versions)
-        # Finding the guard takes longer than many an eager call, so only an error gets a fresh one.
+        # Finding the failed guard can take longer than the eager call, so it is found anew only to raise.
         limit = region.ledger.limit if region.settings.on_error == "fallback" else None
         call.refusal = limit or _limit(frame, call, versions)
     return not call.is_cut_short

@@ -1,4 +1,4 @@
-"""Calling a `forward` through Dynamo. A region and a linked model each make their own of the outcome."""
+"""Calling a `forward` through Dynamo. The runners of regions and of linked models both use this."""
 
 import inspect
 import threading
@@ -20,7 +20,7 @@ from compile_explorer.torch_private.required import one_line
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-_spending = threading.Lock()
+_count_lock = threading.Lock()
 
 
 class CompiledForward:
@@ -28,7 +28,7 @@ class CompiledForward:
         self.region = region
         self.entry = entry
         self._shortcuts: tuple[Any, ...] = ()
-        """Into the graphs that it has run, the latest first."""
+        """Each checks one graph's guards and calls it, without Dynamo's frame evaluation. Latest first."""
         self._may_take_shortcut = True
         if frames.is_set("caching_precompile"):
             note = "Dynamo's precompile cache is not used for regions, so each process traces anew."
@@ -40,7 +40,7 @@ class CompiledForward:
     def follow(self, forward: Callable[..., Any]) -> None:
         """Makes `forward` what the region runs."""
         self.eager = forward
-        # With `self` as a plain argument, alike modules pass the same guards.
+        # With `self` as a plain argument, modules that are built alike pass the same guards.
         self._function = forward.__func__ if isinstance(forward, MethodType) else forward
         self._self = (forward.__self__,) if isinstance(forward, MethodType) else ()
         region = self.region
@@ -51,7 +51,7 @@ class CompiledForward:
         region.is_split = False
 
     def frame_locals(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
-        """As the entry's guards see this call."""
+        """The locals of the entry's frame for this call, which its guards are evaluated on."""
         return {"forward": self._function, "args": self._self + args, "kwargs": kwargs}
 
     def run(self, call: RegionCall, args: Args, kwargs: Kwargs) -> Any:
@@ -62,7 +62,7 @@ class CompiledForward:
         try:
             while True:
                 try:
-                    result = self._way_in(args, kwargs)(self._function, args, kwargs)
+                    result = self._choose_callable(args, kwargs)(self._function, args, kwargs)
                     break
                 except LookAgain:
                     call.lookups += 1
@@ -78,7 +78,7 @@ class CompiledForward:
         return result
 
     def count(self, call: RegionCall) -> bool:
-        """Enters a call that has returned in the ledger, and tells whether the region's state may have changed."""
+        """Count a finished call in the ledger, and return whether the region's state may have changed."""
         region, ledger = self.region, self.region.ledger
         # A loop may run its graphs any number of times.
         graphs, last = tuple(dict.fromkeys(call.graphs) if len(call.graphs) > 1 else call.graphs), ledger.last
@@ -89,14 +89,14 @@ class CompiledForward:
         if ran in ledger.calls and not call.built:
             ledger.count(ran)
             return bool(graphs) != bool(last.graphs) and not ledger.limit
-        with _spending:  # Threads that share the pieces of one compile count once.
+        with _count_lock:  # Threads that share the pieces of one compile count once.
             is_first_to_build = bool(call.built) and call.spent_before == region.spent
             is_new_here = not set(graphs).issubset(ledger.graphs)
             region.spent += (is_first_to_build or is_new_here) and not call.forward
             ledger.count(ran)
         return True
 
-    def _way_in(self, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
+    def _choose_callable(self, args: Args, kwargs: Kwargs) -> Callable[..., Any]:
         if modes.stance() != "default":
             return self.entry.run_despite_stance
         try:

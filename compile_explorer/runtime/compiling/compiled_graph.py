@@ -63,7 +63,8 @@ class CompiledGraph:
     def _backward_wrapper(
         self, traced: fx.GraphModule, inputs: Sequence[Any], region: AppliedRegion
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        # A CUDA graph saves copies anyway. A whole model's outputs, such as logits, are too large to copy on a guess.
+        # Tensors saved for the backward may need copies, in case later code writes to them. But a CUDA graph
+        # saves copies anyway, and a whole model's outputs, such as logits, are too large to copy as a precaution.
         is_exposed = not (self._is_recorded or region.is_root)
         return backward_wrapper(traced, inputs, region, may_be_written_to=is_exposed)
 
@@ -101,7 +102,7 @@ class CompiledGraph:
         raise failure.error  # type: ignore[misc]
 
     def _raise_if_eager_does(self, inputs: Sequence[Any]) -> None:
-        """The graph may have written to its inputs already, so eager is only asked on copies."""
+        """The graph may have written to its inputs already, so the eager graph is run on copies of them."""
         with torch.no_grad():
             copies = [
                 value.clone() if isinstance(value, Tensor) and position not in self._unchanged else value

@@ -1,4 +1,4 @@
-"""Compiling one frame with the optimisations that can work, each stepping aside with a note if it fails."""
+"""Compiling one frame with our optimisations. One that fails is left out, with a note in the status."""
 
 import sys
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Outcome:
     code: CompiledCode | None
     """None where Dynamo skips the frame."""
     bind: Bind | None
-    """The cache view's guard, which the code cannot run without."""
+    """Set if the code was traced for any layer of a KV cache: the guard that binds this layer's entries."""
     notes: tuple[str, ...]
 
 

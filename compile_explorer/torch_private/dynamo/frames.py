@@ -51,7 +51,7 @@ _OTHER_SETTINGS = (
     *("allow_empty_graphs", "optimize_ddp", "skip_fwd_side_effects_in_bwd_under_checkpoint"),
     *("disable", "fail_on_recompile_limit_hit"),
 )
-"""Those that only some frames set, or that we only read."""
+"""Dynamo's settings that only some frames set, or that we only read."""
 
 
 class RecompileError(CompileError, exc.RecompileError):
@@ -91,7 +91,7 @@ class Frame:
         return bool(convert_frame.has_tensor_in_frame(self._frame))
 
     def cached_guards(self) -> list[object] | None:
-        """Those of all the code that Dynamo holds for this frame. None where torch does not tell."""
+        """The guards of each entry in Dynamo's cache for this frame. None where torch does not tell."""
         entries = getattr(c_eval_frame, "_debug_get_cache_entry_list", None)
         return [entry.guard_manager for entry in entries(self.code)] if entries else None
 

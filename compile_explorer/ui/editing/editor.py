@@ -22,13 +22,13 @@ def toggle(store: Store, row: int) -> None:
     selector = plan_edits.describe(outline, set(outline.rows[row].nodes))
     is_on = state.switches[row].position not in ("off", "mixed")
     # A module whose parts have different settings never gets past "mixed", and then goes off.
-    if is_on or not _edit_if_it_matters(store, switched_on(outline, state.plan, selector, {})):
+    if is_on or not _edit_if_regions_differ(store, switched_on(outline, state.plan, selector, {})):
         _switch_off(store, selector)
 
 
 @action
 def configure(store: Store, row: int, /, **settings: Any) -> None:
-    """Change a row's settings. One that is off is switched on; one that is partly on gets no more on."""
+    """Change a row's settings. A row that is off is switched on. In a mixed row, only the compiled parts change."""
     outline, state = store.outline, store.state
     nodes = set(outline.rows[row].nodes)
     if state.switches[row].position == "mixed":
@@ -40,7 +40,7 @@ def configure(store: Store, row: int, /, **settings: Any) -> None:
 def compile(store: Store, /, selector: Selector | None = None, **settings: Any) -> None:
     """Switch modules on; by default the selector's matches. Settings that are left out stay as they are."""
     selector, nodes = target(store, selector)
-    if not _edit_if_it_matters(store, switched_on(store.outline, store.state.plan, selector, settings)):
+    if not _edit_if_regions_differ(store, switched_on(store.outline, store.state.plan, selector, settings)):
         if not settings and _regions_around(store, nodes):
             text = "Nothing changed: the matches are compiled already, as parts of larger regions."
             store.update(
@@ -48,7 +48,7 @@ def compile(store: Store, /, selector: Selector | None = None, **settings: Any) 
             )
         else:
             store.say("Nothing changed: the matches are compiled already, with these settings.")
-    _mention_idle_exclusion(store, selector)
+    _mention_unused_exclusion(store, selector)
 
 
 @action
@@ -56,7 +56,7 @@ def eager(store: Store, selector: Selector | None = None) -> None:
     """Switch modules off; by default the selector's matches."""
     selector = target(store, selector)[0]
     _switch_off(store, selector)
-    _mention_idle_exclusion(store, selector)
+    _mention_unused_exclusion(store, selector)
 
 
 @action
@@ -113,7 +113,7 @@ def edit(store: Store, plan: Plan) -> None:
 
 
 def adopt(store: Store, plan: Plan, **history: tuple[Plan, ...]) -> None:
-    """Hand `plan` to its owner. One that does not fit the model is refused, and the old one stays."""
+    """Check `plan`, and give it to the store. One that does not fit the model is refused, and the old one stays."""
     resolve(store.outline.tree, plan)
     for settings in settings_of(plan):
         check_settings(settings, store.device)
@@ -121,16 +121,16 @@ def adopt(store: Store, plan: Plan, **history: tuple[Plan, ...]) -> None:
     store.drop_user_error()
 
 
-def _edit_if_it_matters(store: Store, plan: Plan) -> bool:
-    """Whether `plan` has other regions than the present one, and so was adopted."""
-    if matters := resolve(store.outline.tree, plan) != store.state.regions:
+def _edit_if_regions_differ(store: Store, plan: Plan) -> bool:
+    """Adopt `plan` if its regions differ from the present plan's, and return whether they did."""
+    if differ := resolve(store.outline.tree, plan) != store.state.regions:
         edit(store, plan)
-    return matters
+    return differ
 
 
 def _switch_off(store: Store, selector: str | tuple[str, ...]) -> None:
     plan = plan_edits.with_rule(store.outline, store.state.plan, Rule(selector, None))
-    if not _edit_if_it_matters(store, plan):
+    if not _edit_if_regions_differ(store, plan):
         store.say("Nothing changed: none of the matches is compiled.")
 
 
@@ -147,7 +147,7 @@ def _regions_around(store: Store, nodes: set[Node]) -> set[Node]:
     return {region.node for region in regions if not nodes.isdisjoint(region.node.walk())} - nodes
 
 
-def _mention_idle_exclusion(store: Store, selector: str | tuple[str, ...]) -> None:
+def _mention_unused_exclusion(store: Store, selector: str | tuple[str, ...]) -> None:
     # The selector box explains its own text.
     if isinstance(selector, str) and selector != store.state.selection.text.strip():
         text, instead = selector_help.hint(store.outline, selector)

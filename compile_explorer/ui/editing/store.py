@@ -18,7 +18,7 @@ from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import State
 
 Urgency = Literal["if due", "now", "everything"]
-"""`everything` includes what is otherwise put off to save time: the plots and the still picture."""
+"""`everything` also draws what is otherwise put off: the plots, and the picture for a saved notebook."""
 
 
 class Store(ABC):
@@ -31,7 +31,7 @@ class Store(ABC):
         self.lock = threading.RLock()
         self.on_redraw: Callable[[Urgency], None] = lambda urgency: None
         self.own_figures: Callable[[], list[Figure]] = list
-        """What a monitor has below the tree in the saved picture."""
+        """The monitor's plots, which go below the tree in the picture for a saved notebook."""
         self.unraised: Exception | None = None
         """An error that had no caller to reach. The next `wait()` raises it."""
 
@@ -51,7 +51,7 @@ class Store(ABC):
         self.update(notices=(*self._state.notices, *texts))
 
     def redraw(self, urgency: Urgency = "now") -> None:
-        """Call it only from a cell or a message handler: Colab is reported to drop what other threads send."""
+        """Call this only from a cell or a message handler: Colab is reported to drop what other threads send."""
         self.on_redraw(urgency)
 
     def fail(self, error: Exception) -> None:

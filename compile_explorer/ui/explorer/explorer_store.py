@@ -20,7 +20,7 @@ POLL_S = 0.02
 
 
 class ExplorerStore(Store):
-    """Its plan is kept in its state, and is never put on the user's model."""
+    """An explorer's plan is only kept in the state. It is never applied to the user's own model."""
 
     def __init__(self, workload: Workload, in_process: bool) -> None:
         try:
@@ -36,7 +36,7 @@ class ExplorerStore(Store):
         self.outcome: Any = None
         """The last job, and what it gave."""
         self.ends_with_page: Run[Any] | None = None
-        """A live run that a button started, as against a cell: without the page, nobody could stop it."""
+        """The run that the Live button started. It ends when the widget is removed, as its Stop button is gone."""
 
     def put_plan(self, plan: Plan, **history: tuple[Plan, ...]) -> None:
         if self.run and self.state.is_live and plan != self.state.plan and not self.run.done:
@@ -61,7 +61,7 @@ class ExplorerStore(Store):
             self.open_session()
 
     def end_worker(self, unless_running: bool = False) -> None:
-        """The next job starts another."""
+        """Cancel the job and end the worker. The next job starts a new worker."""
         with self.lock:
             if unless_running and self.state.busy:
                 return
@@ -75,6 +75,6 @@ class ExplorerStore(Store):
 
     def close(self) -> None:
         if self.session is None and not (self.is_closed or self._in_process):
-            end_spare()  # One may have been started for this explorer, and never taken.
+            end_spare()  # A worker may have been started ahead for this explorer, and never taken.
         self.is_closed = True
         self.end_worker()

@@ -42,7 +42,7 @@ class ExplorerView(View):
         super().__init__(kit, JobToolbar(kit, store), tabs)
 
     def draw(self, urgency: Urgency) -> None:
-        # Where steps are quick, a live switch is drawn with its first sample, which the browser would slow.
+        # In live mode, wait briefly for a new plan's first sample: the browser's redraw would slow that step.
         state = self._store.state
         is_quick = state.activity is not None and state.activity.quickest_pair_s < _LONGEST_WAIT_S / 2
         if self.kit.changed("live plan", state.plan) and is_quick:

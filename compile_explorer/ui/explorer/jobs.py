@@ -119,7 +119,7 @@ def _start(store: ExplorerStore, kind: Kind, job: Job[Any]) -> None:
 
 
 def _session_for(store: ExplorerStore, kind: Kind) -> Session:
-    """It refuses a job that cannot start now."""
+    """The open session. Raises if a job of this kind cannot start now."""
     store.require_open()
     if store.state.busy:
         raise TrialError("A job is still running. Wait for it, or cancel it first.")
@@ -134,14 +134,14 @@ def _session_for(store: ExplorerStore, kind: Kind) -> Session:
 
 
 def _show_running(store: ExplorerStore, started: Run[Any], activity: Activity) -> None:
-    """The action holds the lock, so no event is handled before this."""
+    """The calling `@action` holds `store.lock`, so `_on_event` cannot run before this has."""
     store.run, store.outcome = started, None
     store.drop_user_error()
     store.update(activity=activity, tab="results")
 
 
 def _on_event(store: ExplorerStore, event: Event) -> None:
-    """Runs on the session's thread, so it touches no widget. The page asks to be drawn meanwhile."""
+    """Runs on the session's thread, so it touches no widget. The page's next poll draws the new state."""
     with store.lock:
         activity = store.state.activity
         assert activity is not None
@@ -164,8 +164,8 @@ def _show_outcome(
 ) -> None:
     tree, results = store.outline.tree, store.state.results
     if isinstance(outcome, Result):
-        is_fit = outcome.matches_eager is not False
-        compiled = (outcome.plan, activity.compiled) if activity.compiled and is_fit else None
+        may_be_saved = outcome.matches_eager is not False
+        compiled = (outcome.plan, activity.compiled) if activity.compiled and may_be_saved else None
         store.update(
             activity=Activity.of_result(outcome, tree), results=(*results, outcome), compiled=compiled
         )

@@ -15,6 +15,7 @@ from compile_explorer.ui.widgets.texts import html_of
 
 _FIND = "Find the wrong layer"
 _LEAST_PAUSE_S = 0.4
+# Seconds without plotting, for each second of CPU time that the last plots took.
 _PAUSE_PER_DRAWING_S = 12
 _PAUSE_PER_DRAWING_BESIDE_STEPS_S = 30
 
@@ -53,12 +54,12 @@ class ResultsPanel:
             is_current = activity.plan == state.plan or state.is_live
             self.text.value = html_of(*summary.job_document(activity, self.kit.outline, is_current))
             self.live_plans.value = html_of(summary.live_plans(activity)) if activity.changes else ""
-        # A drawing would hold up the sample that a click is waiting for.
+        # In live mode, plotting would delay the first timing of a plan that was just switched to.
         if activity.has_plots and (self.kit.must_plot or not state.awaits_sample):
             self._plot(activity)
 
     def _draw_offers(self, state: State) -> None:
-        """The clicks that follow from wrong outputs."""
+        """Show the buttons that find, and then switch off, the regions whose outputs differ from eager's."""
         activity = state.activity if state.activity and state.activity.plan == state.plan else None
         result = activity.result if activity and state.regions else None
         is_wrong = result is not None and not result.matches_eager
@@ -76,9 +77,13 @@ class ResultsPanel:
     def _plot(self, activity: Activity) -> None:
         kit, started = self.kit, time.thread_time()
         # The browser, the kernel and the worker may share two cores, and one busy core stalls every parallel
-        # operation of a step. So drawing rests far longer than it works, except for news.
-        news = (activity.started, bool(activity.current_samples) and len(activity.changes) + 1, kit.theme)
-        is_due = kit.changed("news", *news) or time.monotonic() >= self._next_plot
+        # operation of a step. So plots are rare, except for a new job, a plan's first sample or a new theme.
+        milestone = (
+            activity.started,
+            bool(activity.current_samples) and len(activity.changes) + 1,
+            kit.theme,
+        )
+        is_due = kit.changed("milestone", *milestone) or time.monotonic() >= self._next_plot
         if activity.running and not kit.must_plot and not is_due:
             return
         bars, latencies = figures.compile_times(activity), figures.latencies(activity)

@@ -49,7 +49,7 @@ class Activity:
     samples: tuple[Sample, ...] = ()
     changes: tuple[PlanChange, ...] = ()
     earlier_steps_ms: tuple[float | None, ...] = ()
-    """Kept apart, since only the latest samples are."""
+    """The median step under each earlier plan of a live job, whose samples may have been dropped."""
     log: tuple[str, ...] = ()
     """A line for each trial that tuning has finished."""
     expected_trials: int = 0
@@ -87,14 +87,14 @@ class Activity:
 
     @property
     def quickest_pair_s(self) -> float:
-        """The least that one of the latest samples took."""
+        """The shortest time for an eager step plus a step under the plan, among the latest samples."""
         return min((sample.eager_ms + sample.plan_ms for sample in self.samples[-10:]), default=inf) / 1000
 
     def status(self, path: str) -> RegionStatus:
         return self.statuses.get(path) or RegionStatus(path)
 
     def state(self, path: str) -> str:
-        """A region's state, with three more that only make sense for a job."""
+        """A region's state, or one that only a job has: "compiling", "never_called" or "stopped"."""
         if self.compiling and self.compiling[0] == path:
             return "compiling"
         status = self.status(path)

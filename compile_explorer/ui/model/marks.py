@@ -1,4 +1,4 @@
-"""What a plan and a trial have to say about each row."""
+"""What each row of the tree shows: its switch, its chip (a badge with the region's state), and its totals."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ class Chip(NamedTuple):
     state: str
     text: str
     is_tally: bool = False
-    """It only sums up rows below, so it is left out while they are in view."""
+    """Whether the chip only sums up the rows below. It is then hidden while they are in view."""
 
 
 def backend_name(settings: Settings) -> str:

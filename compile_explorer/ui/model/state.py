@@ -36,7 +36,7 @@ class Selection:
     nodes: frozenset[Node] = frozenset()
     error: str = ""
     typed: bool = False
-    """It came from the box, where the user may have typed more since."""
+    """Whether `text` came from the selector box, where the user may have typed more since."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class State:
     plan: Plan = field(default_factory=Plan)
     regions: Mapping[str, Region] = field(default_factory=dict)
     switches: Sequence[Switch] = ()
-    """Each row's, for these regions."""
+    """The switch of each row of the tree, as it follows from `regions`."""
     undoable: tuple[Plan, ...] = ()
     redoable: tuple[Plan, ...] = ()
 
@@ -59,9 +59,9 @@ class State:
     unticked: frozenset[int] = frozenset()
     """The results that are left out of the break-even plot and the report."""
     rtol: float | None = None
-    """That of the last trial."""
+    """The tolerance with which the last trial compared outputs."""
     job_steps: int | None = None
-    """The length of the job that was last tuned for."""
+    """The `steps` of the last `tune`: how many steps the user means to run."""
     profile: Profile | None = None
     check: Check | None = None
     """The last profile, and the last check."""

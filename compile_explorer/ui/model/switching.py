@@ -20,7 +20,7 @@ _SAME_BACKEND = ("auto", "inductor")
 def switched_on(
     outline: Outline, plan: Plan, selector: str | tuple[str, ...], named: Mapping[str, Any]
 ) -> Plan:
-    """`plan`, with one rule for `selector` and then one for each exception in it."""
+    """`plan`, with a rule for `selector`, and then rules for the matches and submodules whose settings differ."""
     changed = _with_rules(outline, plan, selector, named)
     if "dynamic" not in named and any(rule.settings and rule.settings.dimensions for rule in plan.rules):
         try:

@@ -39,7 +39,7 @@ class Inbox:
 
     def _handle(self, frames: list[Any]) -> bool:
         kernel, session = self._kernel, self._kernel.session
-        if len(frames) == 1:  # One of the kernel's notes to itself.
+        if len(frames) == 1:  # ipykernel's own internal message, not one from the page.
             return False
         senders, parts = session.feed_identities(frames, copy=False)
         envelope = session.deserialize(parts, content=False, copy=False)

@@ -26,7 +26,7 @@ from compile_explorer.workloads.workload import Workload
 
 
 class MonitorStore(Store):
-    """It holds no plan. The recorder's `PlanKeeper` does, since the user's own `ce.apply` changes it too."""
+    """The plan is read from the recorder's `PlanKeeper`, since the user's own `ce.apply` changes it too."""
 
     def __init__(self, model: Model) -> None:
         self.recorder = recorder = Recorder(model)

@@ -1,4 +1,4 @@
-"""The monitor's widgets. They are drawn between two steps, and rest far longer than they work."""
+"""The monitor's widgets. They are drawn between two steps, and rarely, so as not to slow the user's loop."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ from compile_explorer.ui.widgets.panels.module_tab import DetailPanel
 from compile_explorer.ui.widgets.view import View
 
 _INBOX_S = 0.05
-_LEAST_REST_S, _LONGEST_REST_S, _REST_PER_DRAWING = 0.5, 5.0, 100
+_LEAST_PAUSE_S, _LONGEST_PAUSE_S, _PAUSE_PER_DRAWING_S = 0.5, 5.0, 100
 _QUIET_S = 3.0
 _NO_INBOX = "This kernel holds clicks back until the running cell ends. ipykernel 6 and 7 do not."
 
@@ -29,7 +29,7 @@ _NO_INBOX = "This kernel holds clicks back until the running cell ends. ipykerne
 class MonitorView(View):
     def __init__(self, store: MonitorStore) -> None:
         self._store, recorder, kit = store, store.recorder, Kit(store)
-        self._next_inbox = self._rest_until = self._last_step = 0.0
+        self._next_inbox = self._pause_until = self._last_step = 0.0
         self._inbox: Inbox | None = None
         self._is_in_background = False
         self._trial = TrialToolbar(kit, store)
@@ -78,15 +78,15 @@ class MonitorView(View):
                 self._trial.must_wait = False
 
     def _draw_if_due(self) -> None:
-        if self._last_step >= self._rest_until:
+        if self._last_step >= self._pause_until:
             started = time.thread_time()
             self.draw("now")
-            rest_s = _REST_PER_DRAWING * (time.thread_time() - started)
-            self._rest_until = time.monotonic() + min(max(_LEAST_REST_S, rest_s), _LONGEST_REST_S)
+            pause_s = _PAUSE_PER_DRAWING_S * (time.thread_time() - started)
+            self._pause_until = time.monotonic() + min(max(_LEAST_PAUSE_S, pause_s), _LONGEST_PAUSE_S)
 
     def _draw_compiling(self) -> None:
-        """The next drawing is due as soon as the step ends, to take the mark off again."""
-        self._rest_until = 0
+        """Show that a region is compiling. The next drawing, which clears that, is due when the step ends."""
+        self._pause_until = 0
         self._store.read_recorder()
         self.tree.draw(self._store.state)
         self.toolbar.draw(self._store.state)

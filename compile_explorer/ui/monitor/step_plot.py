@@ -15,7 +15,7 @@ _LINE_POINTS = 30
 
 
 def steps_figure(digest: Digest) -> Figure:
-    """A step that compiled would flatten the others, so it is only marked."""
+    """A step that compiled is marked but not plotted, since its time would dwarf the others."""
     runs: dict[str, dict[int, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
     for index, ms, kind, plan in digest.points:
         runs[kind][plan].append((index, ms))

@@ -15,7 +15,7 @@ from compile_explorer.ui.widgets.texts import html_of
 
 SHOWN_STEPS = 2000
 _SHOWN_LINES = 50
-_REST_PER_PLOT = 50
+_PAUSE_PER_PLOT_S = 50
 
 
 class StepsPanel:
@@ -32,9 +32,9 @@ class StepsPanel:
     def draw(self, state: State) -> None:
         kit, recorder = self.kit, self._store.recorder
         timeline = recorder.timeline
-        news = (recorder.keeper.changes[-1], timeline.compile_s, kit.theme, recorder.is_stepping)
-        is_due = kit.changed("news of steps", *news) or kit.must_plot or time.monotonic() >= self._next_plot
-        if not (is_due and kit.changed("steps", timeline.count, *news)):
+        milestone = (recorder.keeper.changes[-1], timeline.compile_s, kit.theme, recorder.is_stepping)
+        is_due = kit.changed("milestone", *milestone) or kit.must_plot or time.monotonic() >= self._next_plot
+        if not (is_due and kit.changed("steps", timeline.count, *milestone)):
             return
         started = time.thread_time()
         found = digest(recorder, SHOWN_STEPS)
@@ -43,7 +43,7 @@ class StepsPanel:
         self.tables.value = html_of(*self._tables(found))
         if found.points:
             self.plot.value = self._plot.png(steps_figure(found), kit.theme)
-        self._next_plot = time.monotonic() + _REST_PER_PLOT * (time.thread_time() - started)
+        self._next_plot = time.monotonic() + _PAUSE_PER_PLOT_S * (time.thread_time() - started)
 
     def _tables(self, found: Digest) -> Document:
         """The newest lines first."""

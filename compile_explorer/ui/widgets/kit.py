@@ -34,7 +34,7 @@ class Kit:
         self._drawn: dict[object, tuple[object, ...]] = {}
 
     def make(self, kind: Any, *classes: str, **traits: Any) -> Any:
-        """Looks come from the style sheet, so widgets share their layout and style, each a model of its own."""
+        """Make a widget. All share their `layout` and `style`, since ipywidgets syncs each as one more widget."""
         for name, trait in kind.class_traits().items():
             if name in ("layout", "style"):
                 if trait.klass not in self._shared:
@@ -47,9 +47,9 @@ class Kit:
     def part(
         self, scripts: str, on_message: Callable[[Any], object], *classes: str, host: type = Host, **data: Any
     ) -> tuple[Any, Any]:
-        """A link that shares `data` with these files of `front_end`, and the widget that runs them.
+        """Make two widgets: a link, whose traits sync `data` with the page, and a host that runs `scripts`.
 
-        To hide that widget, hide a box around it.
+        `scripts` names files in `front_end`. To hide the host, hide a box around it.
         """
         link = new_link(data)
         handle = self.guarded(on_message)
@@ -64,7 +64,7 @@ class Kit:
         return link, self.make(host, *classes, link=link, _esm=front_end("page.js", *scripts.split()))
 
     def guarded(self, handler: Callable[..., object]) -> Callable[..., None]:
-        """ipywidgets would only log a handler's exception."""
+        """Wrap `handler` so that its exception is shown in the widget. ipywidgets would only log it."""
 
         def handle(*args: Any) -> None:
             try:
@@ -78,7 +78,7 @@ class Kit:
         return any(widget.comm and widget.model_id == model_id for widget in self._widgets)
 
     def changed(self, key: object, *inputs: object) -> bool:
-        """Whether the part named `key` was last drawn from other inputs."""
+        """Whether `inputs` differ from those of the last call with this `key`. They are kept for the next."""
         before, self._drawn[key] = self._drawn.get(key), inputs
         return before != inputs
 

@@ -15,9 +15,9 @@ def front_end(*names: str) -> str:
 
 
 def new_link(data: Mapping[str, Any]) -> Any:
-    """A widget with a synced trait for each entry. The page may draw before any update, so each is drawable.
+    """A widget with a synced trait for each entry. The page may draw these first values, so they must be valid.
 
-    It is no anywidget, because one whose script takes over two seconds to load drops every later message.
+    It is a plain widget, because an anywidget whose script takes over two seconds to load drops every later message.
     """
     traits = {name: traitlets.Any().tag(sync=True) for name in data}
     return type("Link", (ipywidgets.Widget,), traits)(**data)

@@ -35,7 +35,7 @@ class Picture:
         self._outputs.append(display(data, raw=True, display_id=True))
 
     def follow(self, state: State, at_once: bool) -> None:
-        """Nobody sees it while the widget is alive, so it waits until clicks and jobs have ended."""
+        """Redraw the picture once clicks and jobs have ended. Nobody sees it while the widget is alive."""
         shown = (state.plan, state.activity, state.expanded, state.selection, state.search)
         if self.kit.changed("picture", *shown) and self._outputs:
             self.due = time.monotonic() + QUIET_S

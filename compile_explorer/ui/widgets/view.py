@@ -1,4 +1,4 @@
-"""The whole widget, but for the toolbar and the tabs that the explorer or the monitor brings.
+"""The widget that the explorer and the monitor share. Each adds its own toolbar and tabs.
 
 It is drawn only in a cell or in answer to a message, since Colab is reported to drop what other threads send.
 So while something runs in the background, the page polls.
@@ -30,7 +30,7 @@ class View(ABC):
         self._lock = threading.RLock()
         self._is_closed = False
         self._next_drawing = 0.0
-        # The frame's scripts see to the widget as a whole: its keys, polls, theme and saved picture.
+        # frame.js handles what concerns the whole widget: its keys, polls, theme and saved picture.
         self._frame, frame = kit.part(
             "saved_picture.js frame.js",
             self.on_page,

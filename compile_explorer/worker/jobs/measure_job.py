@@ -47,10 +47,10 @@ class MeasureJob(PlanJob):
     warm_compile: bool = True
     for_ranking: bool = False
     patience: float = PATIENCE
-    """This and `for_ranking` are those of `StoppingRule`."""
+    """`patience` and `for_ranking` are passed to `StoppingRule`."""
     rtol: float | None = None
     sends_compiled: bool = False
-    """Whether to emit `Compiled`."""
+    """Whether to send the compiled code back, as a `Compiled` event, so that the explorer can save it."""
 
     def __post_init__(self) -> None:
         require_seconds("sampling_s", self.sampling_s)
@@ -131,7 +131,7 @@ class MeasureJob(PlanJob):
         if not reason and context.worker.has_profiled_cuda and subject.device.type == "cuda":
             reason = _PROFILED
         notes = [note for status in statuses for note in status.notes]
-        notes += _shortfall(statuses) if not reason else []
+        notes += _partly_eager_note(statuses) if not reason else []
         with pairing.eager():
             if any(status.cuda_graphs for status in statuses) and cache_grows(steps):
                 notes.append(RECORDS_EACH_LENGTH)
@@ -191,7 +191,7 @@ def _send_compiled(pairing: Pairing) -> None:
 
 
 def _compile_s(pairing: Pairing, extra_step_s: float) -> float:
-    """Some of the cost comes only when a graph first runs: autotuning, recording CUDA graphs, Thunder."""
+    """Compile time. Some of it is spent only when a graph first runs: autotuning, recording CUDA graphs, Thunder."""
     in_regions_s = pairing.compile_s()
     return max(in_regions_s, extra_step_s) if in_regions_s else 0.0
 
@@ -207,7 +207,7 @@ def _why_no_verdict(plan: Plan, statuses: list[RegionStatus], nvtx: bool) -> str
     return ""
 
 
-def _shortfall(statuses: list[RegionStatus]) -> list[str]:
+def _partly_eager_note(statuses: list[RegionStatus]) -> list[str]:
     """A verdict on a plan of which a part ran eager has to say so."""
     eager = [status for status in statuses if not status.ran_compiled]
     if not eager:

@@ -1,4 +1,4 @@
-"""Steps under a plan and eager steps, side by side."""
+"""Timing a step under a plan and an eager step back to back, in random order. The two are a pair."""
 
 import random
 import time
@@ -59,7 +59,7 @@ class Pairing(AbstractContextManager["Pairing"]):
         if self.applied is not earlier:
             keep_fallbacks(earlier, self.applied)
             if self.report:
-                self.applied.watch(self._tell)
+                self.applied.watch(self._emit_status)
         self._loss = None
         if plan.function_settings and steps.workload.loss is None:
             steps.context.notice(
@@ -72,8 +72,10 @@ class Pairing(AbstractContextManager["Pairing"]):
                 )
             self._loss = self._losses[plan.function_settings]
         steps.loss = self._loss or steps.workload.loss
-        # A mark takes some microseconds on the plan's side alone, which very short steps would show as "slower".
-        steps.around_step = self.applied.step if _needs_marks(plan, steps.subject.device) else nullcontext
+        # `applied.step()` costs microseconds that eager does not pay, so only NVTX and CUDA graphs get it.
+        steps.around_step = (
+            self.applied.step if _needs_step_boundaries(plan, steps.subject.device) else nullcontext
+        )
 
     @contextmanager
     def eager(self) -> Iterator[None]:
@@ -90,7 +92,7 @@ class Pairing(AbstractContextManager["Pairing"]):
         return self._loss.status() if self._loss else None
 
     def statuses(self) -> list[RegionStatus]:
-        """Of the regions and the loss."""
+        """The status of each region, and of the loss if the plan compiles it."""
         return [*self.applied.status().values(), *([self._loss.status()] if self._loss else ())]
 
     def compile_s(self) -> float:
@@ -100,7 +102,7 @@ class Pairing(AbstractContextManager["Pairing"]):
         """Run until steps are steady. Gives the seconds that compiling added to them."""
         before = self.compilations()
         first = self.steps.timed_pass()
-        return 0.0 if self._is_steady(before) else self._settle(first, before)
+        return 0.0 if self._is_steady(before) else self._finish_warm_up(first, before)
 
     def switch(self, plan: Plan, index: int) -> tuple[float, Sample | None]:
         """`use` and `warm_up`. Where the plan's graphs exist, its first steps already give a sample."""
@@ -112,8 +114,8 @@ class Pairing(AbstractContextManager["Pairing"]):
             self._is_switching = False
         if self._is_steady(before):
             return 0.0, first.sample
-        # Where every step compiles, none stands out from the others, so the regions' own clocks count too.
-        return max(self._settle(first.planned, before), self.compile_s() - spent_s), None
+        # If every step compiles, step times do not show the cost, so the regions' `compile_s` counts too.
+        return max(self._finish_warm_up(first.planned, before), self.compile_s() - spent_s), None
 
     def pair(self, index: int, before_each: Callable[[], None] = lambda: None) -> Pair:
         before = self.compilations()
@@ -155,24 +157,24 @@ class Pairing(AbstractContextManager["Pairing"]):
     def _is_steady(self, compilations_before: int) -> bool:
         return self.compilations() == compilations_before and self.steps.subject.device.type != "cuda"
 
-    def _settle(self, first: Timing, compilations_before: int) -> float:
+    def _finish_warm_up(self, first: Timing, compilations_before: int) -> float:
         times_ms = [first.step_ms, *(self.steps.timed_pass().step_ms for _ in range(_WARM_UP_PASSES - 1))]
         if self.compilations() == compilations_before:
             return 0.0
         return (sum(times_ms) - len(times_ms) * min(times_ms)) * len(self.steps.batches) / 1000
 
-    def _tell(self, status: RegionStatus, compiling: bool) -> None:
+    def _emit_status(self, status: RegionStatus, compiling: bool) -> None:
         # A message from each region that only reuses a graph would slow the step that is being timed.
         if compiling or status.compile_s or not self._is_switching:
             self.steps.context.emit(RegionUpdate(status, compiling))
 
 
-def _needs_marks(plan: Plan, device: torch.device) -> bool:
+def _needs_step_boundaries(plan: Plan, device: torch.device) -> bool:
     return any(s.nvtx or uses_cuda_graphs(s, choose_backend(s, device)[0]) for s in settings_of(plan))
 
 
 def _as_new_function(own: Callable[..., Any]) -> Callable[..., Any]:
-    """The loss may be a module, and graphs that an earlier trial built for it would make this one warm."""
+    """Wrap the loss, which may be a module, in a new function, so that no earlier trial's graph is reused."""
 
     def loss(*arguments: Any) -> Any:
         return own(*arguments)

@@ -85,7 +85,7 @@ def _switch_data(switches: Sequence[marks.Switch]) -> dict[str, Any]:
 
 
 def _outline_data(outline: Outline) -> dict[str, Any]:
-    """What never changes, as columns: a large model has many rows."""
+    """The tree's fixed data, as one list for each field, which keeps a large model's message small."""
     rows = outline.rows
     classes = [name for name, _ in Counter(row.class_name for row in rows).most_common()]
     kind_of = {name: number for number, name in enumerate(classes)}
@@ -110,7 +110,7 @@ def _outline_data(outline: Outline) -> dict[str, Any]:
 
 
 def _backend_choices(known: Mapping[str, BackendInfo]) -> list[list[str]]:
-    """Each row's list. The Module tab has the others, which are mostly for debugging torch."""
+    """Each row's drop-down list. The Module tab has the others, which are mostly for debugging torch."""
     return [
         [name, "" if known[name].available else known[name].reason]
         for name in _MAIN_BACKENDS
