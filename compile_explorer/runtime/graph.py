@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.runtime.thunder import ThunderGraph
 
 _numbers = itertools.count(1)
@@ -23,6 +24,8 @@ class Graph:
     thunder: ThunderGraph | None = None
     is_whole: bool = False
     """Whether it covers a region's `forward` from start to end."""
+    breaks: tuple[GraphBreak, ...] = ()
+    """Those of its frame, which every region that runs it meets."""
     notes: tuple[str, ...] = ()
     """Which optimisation stepped aside while it was built, and why."""
     build: Any = None

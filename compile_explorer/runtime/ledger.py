@@ -105,7 +105,10 @@ def status_of(
 ) -> RegionStatus:
     """`target` is the module or function. `shared_breaks` are those of code that an alike region compiled."""
     calls, graphs = Counter(dict(ledger.calls)), ledger.graphs
-    breaks = by_line(ledger.all(GraphBreak) or shared_breaks)
+    met = {(found.file, found.line) for graph in graphs for found in graph.breaks}
+    own, shared = ledger.all(GraphBreak), list(shared_breaks)
+    # A break before a frame's first operation leaves no graph, which would tell who else meets it.
+    breaks = by_line([*own, *(found for found in shared if not own or (found.file, found.line) in met)])
     built = sum(graph.builder() is target for graph in graphs)
     state, cause, reason = _state(ledger, calls, "\n".join(map(str, breaks)), has_built=built > 0)
     notes = [note.text for note in ledger.all(Noted)]

@@ -220,6 +220,7 @@ class Dispatcher:
                 return Outcome(error=worker.death(), ends_worker=True)
             event = pickler.loads(message)
             if isinstance(event, Outcome):
+                worker.pass_on_torch_logs()
                 return event
             if isinstance(event, Imported):
                 worker.code |= (code := pickle.loads(event.pickled_catalogue))

@@ -53,6 +53,7 @@ class WorkerProcess:
         self.folder = Path(tempfile.mkdtemp(prefix="compile-explorer-"))
         self.messages: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         """What the worker has sent. None follows the last message."""
+        self._logged_bytes = 0
         self.code: Catalogue = {}
         """What it has imported for its workload, as that is without patches."""
         self.patched: dict[Place, tuple[int, str]] = {}
@@ -106,6 +107,14 @@ class WorkerProcess:
         with suppress(OSError):
             pickle.dump(message, pipe)
             pipe.flush()
+
+    def pass_on_torch_logs(self) -> None:
+        """With `TORCH_LOGS` set, what the worker has printed since the last call goes to our own stderr."""
+        if os.environ.get("TORCH_LOGS"):
+            with (self.folder / "worker.log").open("rb") as log:
+                log.seek(self._logged_bytes)
+                self._logged_bytes += len(printed := log.read())
+            sys.stderr.write(printed.decode(errors="replace"))
 
     def death(self) -> TrialError:
         """Why the worker ended, with the last that it printed."""

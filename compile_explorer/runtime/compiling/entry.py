@@ -191,8 +191,9 @@ class Entry:
             call.start_compiling()
         if guard:
             call.report(guard)
-        self._note_breaks(list(breaks), call)
+        noted = self._note_breaks(list(breaks), call)
         for built in self._new_graphs:
+            built.graph.breaks = noted
             built.graph.is_whole = not breaks and (is_entry or frame.code in region.forward_code)
             built.graph.notes = outcome.notes
         if is_entry and (breaks or not outcome.code) and frames.is_library_code(region.forward_code[-1]):
@@ -227,12 +228,12 @@ class Entry:
             else:
                 self.shortcuts[built.graph] = shortcut
 
-    def _note_breaks(self, breaks: Sequence[GraphBreak], call: RegionCall) -> None:
+    def _note_breaks(self, breaks: Sequence[GraphBreak], call: RegionCall) -> tuple[GraphBreak, ...]:
         """Alike regions name a line by its first report, whichever of them that came from."""
         self.breaks, lines = by_line([*self.breaks, *breaks]), {(found.file, found.line) for found in breaks}
-        for known in self.breaks:
-            if (known.file, known.line) in lines:
-                call.report(known)
+        noted = tuple(known for known in self.breaks if (known.file, known.line) in lines)
+        call.events += noted
+        return noted
 
 
 def entry_for(

@@ -78,8 +78,11 @@ def describe_guard(reason: str, argument_names: Sequence[str]) -> Recompile:
     text = text.replace("cache.length[i]", "len(cache)")
     for pattern, words in _GUARD_WORDS:
         if match := re.match(pattern, text):
-            return Recompile(words(match) if callable(words) else match.expand(words), guard)
-    return Recompile(f"this no longer holds: {text}", guard)
+            text = words(match) if callable(words) else match.expand(words)
+            break
+    else:
+        text = f"this no longer holds: {text}"
+    return Recompile(re.sub(r"\b_+stack\d+", "the value that a graph break passes on", text), guard)
 
 
 def failure(error: BaseException, cause: Cause, opening: str, otherwise_at: CodeType) -> Failure:
@@ -92,6 +95,10 @@ def failure(error: BaseException, cause: Cause, opening: str, otherwise_at: Code
         )
     root = frames.root_cause(error)
     message = re.split(r"\n\s*(?:from user code:|Set TORCH)", str(root))[0]
+    # The command line of the C++ compiler comes first, and is longer than any reason may be.
+    _, is_cpp, output = message.partition("\nOutput:\n")
+    if is_cpp:
+        message = " ".join(re.findall(r"\berror\b.*", output)[:3]) or output
     text = _shortened(f"{type(root).__name__}: {' '.join(message.split())}")
     return Failure(cause, f"{opening} {text}", error)
 

@@ -67,7 +67,15 @@ class Version:
             self._is_not_the_forwards(call) if call.forward else self.is_past_limit or self._changed()
         ):
             return False
+        if not call.forward and self._has_a_whole_sibling_for(frame_locals):
+            return False
         return self._bind is None or self._bind(frame_locals) is None
+
+    def _has_a_whole_sibling_for(self, frame_locals: Locals) -> bool:
+        """Dynamo keeps no guard on what caused a break, so code in pieces also fits a region that needs none."""
+        if self.graph and self.graph.is_whole:
+            return False
+        return any(s.graph and s.graph.is_whole and s.code.holds(frame_locals) for s in self.siblings)
 
     def _changed(self) -> str | None:
         for cls, name, function, code in self._methods:
@@ -120,22 +128,31 @@ class Versions:
         now, ran = _circumstances(frame.locals), call.region.ledger.graphs
 
         def distance(version: Version) -> tuple[bool, int]:
-            differences = sum(then != kind for then, kind in zip(version.circumstances, now, strict=True))
-            return version.graph not in ran, differences
+            return version.graph not in ran, _differences(version.circumstances, now)
 
         nearest = min(reversed(self.of(frame.code)), key=distance, default=None)
         return nearest.why_not(frame.locals, call.region.argument_names) if nearest else None
 
 
-def _circumstances(frame_locals: Locals) -> tuple[Any, ...]:
-    """A call's gradient mode, autocast, shapes, dtypes, constants and training mode. Each counts as one difference."""
-    values = list(arguments(frame_locals))
-    tensors = [value for value in values if isinstance(value, Tensor) and not value.is_nested]
-    return (
-        (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), [t.requires_grad for t in tensors]),
-        [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")],
-        [str(tensor.shape) for tensor in tensors],
-        [(tensor.dtype, tensor.device) for tensor in tensors],
-        [value for value in values if type(value) in (bool, int, float, str, type(None))],
-        [value.training for value in values if isinstance(value, nn.Module)],
-    )
+def _circumstances(frame_locals: Locals) -> list[dict[str, Any]]:
+    """Torch's modes, and then each argument, by the respects in which two calls may differ."""
+    autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
+    found = [
+        {"gradients": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()), "autocast": autocast}
+    ]
+    for value in arguments(frame_locals):
+        if isinstance(value, Tensor) and not value.is_nested:
+            shape, dtype = str(value.shape), (value.dtype, value.device)
+            found.append({"kind": Tensor, "gradients": value.requires_grad, "shape": shape, "dtype": dtype})
+        elif type(value) in (bool, int, float, str, type(None)):
+            found.append({"kind": type(value), "constant": value})
+        elif isinstance(value, nn.Module):
+            found.append({"kind": nn.Module, "training": value.training})
+    return found
+
+
+def _differences(then: list[dict[str, Any]], now: list[dict[str, Any]]) -> int:
+    """Each respect counts once, since one new size changes many arguments."""
+    pairs = zip(then, now, strict=False)
+    respects = {name for old, new in pairs for name in old.keys() & new.keys() if old[name] != new[name]}
+    return len(respects) + (len(then) != len(now))

@@ -113,6 +113,7 @@ def region_lines(statuses: Sequence[RegionStatus]) -> list[str]:
     if not statuses:
         return ["Nothing is compiled."]
     lines = [regions_in_words(statuses), *as_sentences(findings(statuses))]
+    lines += dict.fromkeys(status.not_linked for status in statuses if status.not_linked)
     eager = Counter({s.path or "@root": s.eager_calls for s in statuses if s.state in ("compiled", "reused")})
     if eager := +eager:
         lines.append(f"ran eager: {count(eager.total(), 'call')} of {', '.join(eager):.200}")
