@@ -1,4 +1,4 @@
-"""The one owner of a watched model's plan: it reads it, changes it, and puts back what was there."""
+"""Reading and changing a monitored model's plan, and restoring the user's own when the monitor closes."""
 
 from collections import deque
 from collections.abc import Callable
@@ -74,7 +74,7 @@ class PlanKeeper:
             if present:
                 for earlier in self._users:
                     earlier.undo()
-            self._give_back()
+            self._restore_users_plan()
         if self._users_set_aside is None:
             self._users_plan = Plan.from_model(self._model)
             self._record(self._users_plan)
@@ -84,9 +84,9 @@ class PlanKeeper:
         self.requested, self.waited_steps = plan, 0
 
     def switch(self, plan: Plan) -> None:
-        """If that fails, the plan before stays on."""
+        """Applies `plan` now. If that fails, the previous plan stays."""
         if plan == self._users_plan:
-            self._give_back()
+            self._restore_users_plan()
         else:
             was_set_aside = self._users_set_aside is not None
             if not was_set_aside:
@@ -95,7 +95,7 @@ class PlanKeeper:
                 earlier, self._own = self._own, apply(self._model, plan)
             except Exception:
                 if not was_set_aside:
-                    self._give_back()
+                    self._restore_users_plan()
                 raise
             if earlier and earlier is not self._own:
                 earlier.undo()
@@ -113,7 +113,7 @@ class PlanKeeper:
 
     def close(self) -> None:
         self._watchers.close()
-        self._give_back()
+        self._restore_users_plan()
 
     def _record(self, plan: Plan) -> None:
         """Number the plan that is now on the model. One under which no step ran gives up its number."""
@@ -133,7 +133,7 @@ class PlanKeeper:
         self._users_set_aside.enter_context(without_user_compiles(self._model))
         self._users_set_aside.enter_context(without_compiled_methods(self._model))
 
-    def _give_back(self) -> None:
+    def _restore_users_plan(self) -> None:
         own, set_aside, self._own, self._users_set_aside = self._own, self._users_set_aside, None, None
         if own:
             own.undo()

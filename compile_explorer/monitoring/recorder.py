@@ -45,7 +45,7 @@ class _Thread(threading.local):
 
 class Recorder:
     def __init__(self, model: Model, is_for_run: bool = False) -> None:
-        """It closes any other of its sort on the same modules, as when a cell is run again."""
+        """Closes any other recorder with the same `is_for_run` on these modules, as when a cell is run again."""
         self.is_for_run = is_for_run
         self.model = as_module(model)
         self.tree = ModuleTree(self.model)
@@ -105,7 +105,7 @@ class Recorder:
                 self._read_plan()
 
     def rest(self) -> None:
-        """The program has come to an end for now, as with a notebook's cell."""
+        """Ends the open step, since the loop has stopped for now, as at the end of a cell."""
         with self._lock:
             self.timeline.end(perf_counter())
             self.backwards.forget()
@@ -115,7 +115,7 @@ class Recorder:
         with self._lock:
             if not self.is_closed:
                 self.rest()
-                self._tell(self.before_closing)
+                self._call_listeners(self.before_closing)
                 try:
                     self._final_statuses = self.statuses()
                 finally:
@@ -123,7 +123,7 @@ class Recorder:
                     self._cleanup.close()
                     _open.discard(self)
                     in_force.step_followers.discard(self)
-                self._tell(self.after_closing)
+                self._call_listeners(self.after_closing)
 
     def enter(self, module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         thread = self._thread
@@ -202,12 +202,12 @@ class Recorder:
         self.timeline.end(perf_counter())
         if self.keeper.is_outdated or self.methods.is_outdated:
             self._read_plan()
-        self._tell(self.between_steps)
+        self._call_listeners(self.between_steps)
         if self.keeper.requested is not None:
-            self._switch_if_free(self.keeper.requested)
+            self._switch_unless_backward_is_due(self.keeper.requested)
         return self.timeline.start(kind, self.keeper.changes[-1].number, perf_counter())
 
-    def _switch_if_free(self, plan: Plan) -> None:
+    def _switch_unless_backward_is_due(self, plan: Plan) -> None:
         keeper = self.keeper
         if plan != keeper.plan and self.backwards.is_one_due() and keeper.waited_steps < LONGEST_WAIT_STEPS:
             keeper.waited_steps += 1
@@ -229,9 +229,9 @@ class Recorder:
     def _set_compiling(self, path: str | None) -> None:
         self.compiling = None if path is None else (path, perf_counter())
         if path is not None:
-            self._tell(self.on_compiling)
+            self._call_listeners(self.on_compiling)
 
-    def _tell(self, listeners: list[Callable[[], None]]) -> None:
+    def _call_listeners(self, listeners: list[Callable[[], None]]) -> None:
         for listener in tuple(listeners):
             try:
                 listener()

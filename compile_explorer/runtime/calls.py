@@ -39,9 +39,9 @@ class AppliedRegion:
     """The code of `forward` and of its decorators, outermost first."""
     argument_names: tuple[str, ...] = ()
     spent: int = 0
-    """Toward `recompile_limit`: the calls that compiled, or ran a graph that it had not run before."""
+    """The count that `recompile_limit` bounds: calls that compiled, or ran a graph new to this region."""
     is_split: bool = False
-    """Set for a stock layer that breaks its graph; see `Entry`."""
+    """Whether only the callees of `forward` are compiled, as for a torch.nn layer with a graph break."""
 
     @property
     def name(self) -> str:
@@ -49,7 +49,7 @@ class AppliedRegion:
 
 
 class RegionCall:
-    """Graphs and entries are shared between regions, so they report here, and the runner tells the ledger."""
+    """One call's events. Graphs and entries, which regions share, report here; the runner fills the ledger."""
 
     # Class attributes, since a call that compiles nothing should set as little as it can.
     events: tuple[Event, ...] = ()
@@ -59,7 +59,7 @@ class RegionCall:
     """The versions that it compiled and kept."""
     failure: Failure | None = None
     failure_is_certain = False
-    """Whether it counts even if the call raises, when eager has had no say."""
+    """Whether the region falls back although the call raises: the eager graph accepted the same inputs."""
     refusal: ReachedLimit | None = None
     """Set where a frame was not compiled at the recompile limit."""
     why_eager = ""

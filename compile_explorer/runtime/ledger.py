@@ -40,7 +40,7 @@ class FellBack:
 
 @dataclass(frozen=True)
 class TriedAgain:
-    """What it fell back for is gone."""
+    """The cause of the fallback is gone, so the region may compile again."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Ledger:
         self.calls: dict[Ran, int] = defaultdict(int)
         self.last = self.last_eager = Ran()
         self.cuda_graphs: Usage | None = None
-        # Each call asks for these, so they are kept at hand.
+        # Also in `events`, but every call reads these two.
         self.fallback: FellBack | None = None
         self.limit: ReachedLimit | None = None
 
@@ -96,7 +96,7 @@ class Ledger:
 
     @property
     def graphs(self) -> list[Graph]:
-        """Those that it has run."""
+        """The graphs that the region has run."""
         return list(dict.fromkeys(graph for ran in list(self.calls) for graph in ran.graphs))
 
 
@@ -153,6 +153,7 @@ def by_line(breaks: Iterable[GraphBreak]) -> tuple[GraphBreak, ...]:
 def _state(
     ledger: Ledger, calls: Counter[Ran], breaks: str, has_built: bool
 ) -> tuple[State, Cause | None, str]:
+    """The region's state, its cause, and the sentence that becomes `RegionStatus.reason`."""
     eager_calls = _eager_calls(calls)
     share = f"{eager_calls:,} of its {calls.total():,} calls ran eager."
     if ledger.fallback:

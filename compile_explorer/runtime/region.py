@@ -154,15 +154,15 @@ class RegionRunner:
             if call.watcher_error:
                 self.region.context.log_once(one_line(call.watcher_error), "A watcher raised as well:")
             raise
-        is_news = self.forward.count(call)
+        status_changed = self.forward.count(call)
         if (usage := self.region.ledger.cuda_graphs) and usage.has_news:
-            usage.has_news, is_news = False, True
-        if is_news or call.events or call.failure or call.refusal or not call.graphs:
-            self._conclude(call, is_news)
+            usage.has_news, status_changed = False, True
+        if status_changed or call.events or call.failure or call.refusal or not call.graphs:
+            self._conclude(call, status_changed)
         return result
 
-    def _conclude(self, call: RegionCall, is_news: bool) -> None:
-        """Only now is it known that eager accepts these inputs, and so that they were not at fault."""
+    def _conclude(self, call: RegionCall, status_changed: bool) -> None:
+        """Records the call's events and any fallback. The call has returned, so its inputs were not at fault."""
         self.ledger.add(*call.events)
         if call.failure:
             self._fall_back(call)
@@ -171,8 +171,8 @@ class RegionRunner:
             self._log(
                 call.refusal.reason, "runs eager where none of its graphs fits, as does any alike region."
             )
-            is_news = True
-        if is_news or call.has_compiled or call.failure:
+            status_changed = True
+        if status_changed or call.has_compiled or call.failure:
             self.announce(call, compiling=False)
         if call.watcher_error:
             raise call.watcher_error
@@ -187,7 +187,7 @@ class RegionRunner:
     def _fall_back(self, call: RegionCall) -> None:
         assert call.failure
         self.ledger.add(FellBack(call.failure.cause, call.failure.reason))
-        # They also see torch's own graph modules, which they may not expect.
+        # Global hooks also run on torch's graph modules and may be the cause, so it tries again when they change.
         self._hooks_at_failure = modes.global_hooks()
         self._log(call.failure.reason, "runs eager, as does any region that fails alike.")
 

@@ -45,7 +45,7 @@ class _MorePatches(Exception):
 
 
 class Dispatcher:
-    """All but `closing` and `worker_pid` is for the session's thread alone."""
+    """Only the session's thread may use this, except for `closing` and `worker_pid`."""
 
     def __init__(self, in_process: bool, in_background: bool) -> None:
         self.closing = threading.Event()
@@ -56,7 +56,7 @@ class Dispatcher:
         self._refusal = (b"", "")
         self._file: Path | None = None
         self._patched_modules: set[str] = set()
-        """Those that a job imported only as it went."""
+        """Modules that the user has patched, and that a job imported only while it ran."""
 
     @property
     def worker_pid(self) -> int | None:
@@ -145,7 +145,7 @@ class Dispatcher:
         return outcome
 
     def _patches(self, job: ImportJob, request: Request) -> tuple[Patch, ...] | Outcome:
-        """Those that an empty worker lacks, or the outcome of its failure."""
+        """The user's patches that a new worker lacks, or the `Outcome` if importing failed there."""
         if self._worker is None or not self._worker.is_alive or self._worker.has_stale_patch():
             self.close()
             request.run.emit(Progress("Starting the worker"))

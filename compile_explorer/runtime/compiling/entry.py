@@ -39,7 +39,7 @@ _MOST_REPAIRS = 32
 
 
 class LookAgain(BaseException):
-    """Out of `Entry.run`, before anything has run: call it again."""
+    """Raised by `Entry.run` before anything has run: Dynamo missed a graph that fits, so call it again."""
 
 
 class GuardsChanged(BaseException):
@@ -123,13 +123,13 @@ class Entry:
         elif why := frames.why_dynamo_is_off():
             call.why_eager = why
         # Asked before the lock too, so that an eager call does not wait for another thread's compile.
-        elif not call.is_cut_short and self._is_unserved(frame, call):
+        elif not call.is_cut_short and self._should_compile(frame, call):
             with frames.compile_lock:
-                if self._is_unserved(frame, call):
+                if self._should_compile(frame, call):
                     self._compile_or_fall_back(frame, call)
 
-    def _is_unserved(self, frame: frames.Frame, call: RegionCall) -> bool:
-        """Whether the frame is for this call to compile."""
+    def _should_compile(self, frame: frames.Frame, call: RegionCall) -> bool:
+        """Whether no version fits the frame, and `may_compile` allows another."""
         if not (version := self.versions.overlooked(frame)):
             return may_compile(frame, call, self.versions)
         if frame.code is self._code and not version.is_new and call.lookups < _MOST_LOOKUPS:

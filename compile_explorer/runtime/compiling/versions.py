@@ -24,7 +24,7 @@ Bind = Callable[[Locals], str | None]
 
 
 class Version:
-    """What Dynamo compiled for one frame, with guards on what Dynamo takes for granted."""
+    """Dynamo's code for one frame, with our guards on what it does not check: methods and global hooks."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class Versions:
         return None
 
     def why_none_fits(self, frame: frames.Frame, call: RegionCall) -> Recompile | None:
-        """The failed guard of the nearest: one that this region has run, under circumstances most like these."""
+        """The failed guard of the version for the most similar call, preferring those that this region has run."""
         now, ran = _circumstances(frame.locals), call.region.ledger.graphs
 
         def distance(version: Version) -> tuple[bool, int]:

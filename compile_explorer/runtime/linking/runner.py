@@ -75,10 +75,10 @@ class ModelRunner:
                 runner.region.ledger.count(ran)
         else:
             self._explain(call, args, kwargs, first_hook)
-        is_news = self.forward.count(call)
+        status_changed = self.forward.count(call)
         if (usage := self.ledger.cuda_graphs) and usage.has_news:
-            usage.has_news, is_news = False, True
-        if is_news or call.has_compiled or call.failure:
+            usage.has_news, status_changed = False, True
+        if status_changed or call.has_compiled or call.failure:
             for runner in self._blocks.values():
                 runner.announce(call, compiling=False)
         if call.watcher_error:
