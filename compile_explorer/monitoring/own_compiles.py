@@ -88,7 +88,8 @@ class Target:
         ledger = self._ledger
         self._attempts.update(dict.fromkeys(ran))
         if ran:
-            ledger.count(Ran(tuple(dict.fromkeys(_graphs[attempt] for attempt in ran if attempt in _graphs))))
+            graphs = tuple(dict.fromkeys(_graphs[attempt] for attempt in ran if attempt in _graphs))
+            ledger.count(Ran(graphs, how="in_pieces" if len(graphs) > 1 else "alone"))
         elif self._may_have_older_graphs:
             ledger.count(Ran(how="unseen"))
         else:

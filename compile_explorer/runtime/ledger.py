@@ -19,7 +19,7 @@ class Ran(NamedTuple):
 
     graphs: tuple[Graph, ...] = ()
     why_eager: str = ""
-    how: Literal["alone", "linked", "unseen"] = "alone"
+    how: Literal["alone", "in_pieces", "linked", "unseen"] = "alone"
     """`"unseen"`: it may have run a graph that was built before anyone watched."""
 
     @property
@@ -184,6 +184,7 @@ def _eager_calls(calls: Counter[Ran]) -> int:
     return sum(times for ran, times in calls.items() if ran.is_eager)
 
 
-def _ran_in_pieces(calls: Iterable[Ran]) -> bool:
-    alone = (ran.graphs for ran in calls if ran.how == "alone" and ran.graphs)
-    return any(len(graphs) > 1 or not graphs[0].is_whole for graphs in alone)
+def _ran_in_pieces(calls: Counter[Ran]) -> bool:
+    """DDP cuts a whole graph into several, so their number does not tell."""
+    alone = (graph for ran in calls if ran.how == "alone" for graph in ran.graphs)
+    return any(ran.how == "in_pieces" for ran in calls) or not all(graph.is_whole for graph in alone)

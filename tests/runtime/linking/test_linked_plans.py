@@ -274,14 +274,14 @@ def test_each_model_of_a_pipeline_is_linked_by_itself():
     assert ce.Plan.from_model(pipeline) == applied.plan
 
 
-def test_it_is_written_as_code_and_as_a_file_of_version_2(tmp_path):
+def test_it_is_written_as_code_and_as_a_file(tmp_path):
     plan, path = PLAN.compile_functions(), tmp_path / "plan.json"
     assert repr(PLAN) == 'ce.Plan.linked(backend="eager")'
     plan.save(path)
     assert (ce.Plan.load(path), eval(repr(plan))) == (plan, plan)
     assert "cannot link" in plan.to_code(Headed())
     for old, new, problem in [
-        ("true", "3", '"linked" is true or false'),
+        ("true", "3", "linked=3: Input should be a valid boolean"),
         ("@repeated", "head", "first rule"),
     ]:
         plan.save(path)
