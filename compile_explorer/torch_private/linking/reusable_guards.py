@@ -134,6 +134,8 @@ class GuardsOnBlock:
         sources = set()
         for guard in self._guards:
             source: Any = guard.originating_source
+            if guard.create_fn is GuardBuilder.HASATTR:  # In torch 2.11 its source may be what is absent.
+                source = source.base
             while self._root.holds(source):
                 sources.add(self._root.moved(source).name)
                 source = getattr(source, "base", None)
