@@ -15,7 +15,7 @@ import numpy
 from compile_explorer.results.result import Result
 from compile_explorer.results.statistics import ERROR_OF_A_LOOK
 
-BETWEEN_TRIALS = 0.01
+BETWEEN_TRIALS = 0.015
 """The standard deviation of a trial's log speed-up that another process and another compile add."""
 PACE_SHARE, MOST_FROM_PACE = 0.4, 0.1
 """How much of a difference in eager's pace counts as error, and the largest error that it can give."""

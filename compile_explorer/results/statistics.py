@@ -73,8 +73,8 @@ class StoppingRule:
         is_late = elapsed_s >= self.sampling_s
         if is_late and pairs >= TELLING_PAIRS:
             return True
-        # A short calm spell says little about the machine, so a tenth of the time is always used.
-        if pairs not in LOOKS or elapsed_s < self.sampling_s / 10:
+        # A busy spell can last a second and shift every pair in it, so a third of the time is always used.
+        if pairs not in LOOKS or elapsed_s < self.sampling_s / 3:
             return False
         speedup = paired_speedup(steady)
         width = speedup.high / speedup.low

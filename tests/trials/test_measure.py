@@ -193,7 +193,7 @@ def test_a_step_that_recompiles_is_marked_and_left_out(measured):
 
 def test_sampling_stops_once_the_interval_is_tight(planted_clock):
     def step(model, x):
-        time.sleep(0.01)  # The first tenth of `sampling_s` has to pass.
+        time.sleep(0.02)  # The first third of `sampling_s` has to pass.
         planted.spend(0.03)
         return model(x)
 
