@@ -186,7 +186,7 @@ def test_two_sessions_never_time_steps_at_once(session, tmp_path):
 
     order = (tmp_path / "steps").read_text()
     assert [turn for turn in pairwise(order) if turn[0] != turn[1]] == [("a", "b")]
-    assert Progress("Waiting for another trial on this device") in events
+    assert Progress("Waiting for another trial on this device", is_waiting=True) in events
 
 
 def test_a_closed_session_refuses_jobs():
