@@ -137,7 +137,7 @@ class Versions:
 def _circumstances(frame_locals: Locals) -> list[dict[str, Any]]:
     """Torch's modes, and then each argument, by the respects in which two calls may differ."""
     autocast = [torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")]
-    found = [
+    found: list[dict[str, Any]] = [
         {"gradients": (torch.is_grad_enabled(), torch.is_inference_mode_enabled()), "autocast": autocast}
     ]
     for value in arguments(frame_locals):
