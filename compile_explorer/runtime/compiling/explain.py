@@ -2,7 +2,6 @@
 
 import ast
 import linecache
-import os
 import re
 import traceback
 from collections.abc import Callable, Sequence
@@ -16,10 +15,9 @@ from compile_explorer.errors import ExplorerError
 from compile_explorer.runtime.calls import Failure
 from compile_explorer.runtime.status import Cause, GraphBreak, Recompile
 from compile_explorer.torch_private.dynamo import frames
+from compile_explorer.torch_private.folders import NOT_THE_USERS, OURS
 from compile_explorer.torch_private.required import one_line
 
-_OURS = f"{Path(__file__).parents[2]}{os.sep}"
-_NOT_THE_USERS = (f"{Path(torch.__file__).parent}{os.sep}", _OURS)
 _LONGEST_MESSAGE = 600
 
 _GUARD_WORDS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
@@ -45,7 +43,7 @@ _GUARD_WORDS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
 
 
 def users_frames(stack: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    return [entry for entry in stack if not entry.filename.startswith(_NOT_THE_USERS)]
+    return [entry for entry in stack if not entry.filename.startswith(NOT_THE_USERS)]
 
 
 def describe_break(found: frames.Break, otherwise_at: CodeType) -> GraphBreak:
@@ -58,7 +56,7 @@ def describe_break(found: frames.Break, otherwise_at: CodeType) -> GraphBreak:
     cause = found.kind or found.message.strip().splitlines()[0]
     if explanation:
         cause = f"{cause}: {explanation[1]}"
-    is_users = found.skipped_at and not found.skipped_at[0].startswith(_NOT_THE_USERS)
+    is_users = found.skipped_at and not found.skipped_at[0].startswith(NOT_THE_USERS)
     skipped = (_function_at(*found.skipped_at),) if found.skipped_at and is_users else ()
     source = linecache.getline(file, line).strip()
     return GraphBreak(file, line, _shortened(cause), source, _function_at(file, line), skipped)
@@ -107,7 +105,7 @@ def _describe_own_fault(error: BaseException) -> str | None:
     """Where this package raised `error` by accident, as when a private part of torch has changed."""
     cause = frames.root_cause(error)
     stack = traceback.extract_tb(cause.__traceback__)
-    if isinstance(cause, ExplorerError) or not stack or not stack[-1].filename.startswith(_OURS):
+    if isinstance(cause, ExplorerError) or not stack or not stack[-1].filename.startswith(OURS):
         return None
     place = f"{Path(stack[-1].filename).name}:{stack[-1].lineno}"
     return (

@@ -7,7 +7,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -18,9 +17,10 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables import ConstDictVariable, TensorVariable, UserFunctionVariable
 
+from compile_explorer.torch_private.folders import TORCH
+
 Variable = Any
 
-_TORCH = str(Path(torch.__file__).parent)
 _NAMES_ATTRIBUTE = "attr" in inspect.signature(GuardBuilder.HASATTR).parameters
 """Torch 2.11 takes the attribute from the guard's source."""
 
@@ -86,7 +86,7 @@ def _asking_for(translator: Any, owner: Variable, name: str) -> Iterator[None]:
     elif name in ("is_leaf", "_base") and issubclass(kind, TensorVariable):
         _guard(owner, same_origin)
     # Torch's own code looks there only for the tables that each module has.
-    elif name == "__dict__" and not translator.f_code.co_filename.startswith(_TORCH):
+    elif name == "__dict__" and not translator.f_code.co_filename.startswith(TORCH):
         _guard(owner, same_attribute_names)
 
 

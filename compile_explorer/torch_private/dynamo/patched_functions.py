@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 from unittest.mock import patch
@@ -20,8 +19,7 @@ from torch.nn import functional
 from torch.overrides import handle_torch_function
 
 from compile_explorer.errors import BackendError
-
-_UNPATCHED = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
+from compile_explorer.torch_private.folders import NOT_THE_USERS
 
 
 @contextmanager
@@ -46,7 +44,7 @@ def _is_patched_method(name: str) -> bool:
     method = vars(torch.Tensor).get(name)
     if not (isinstance(method, FunctionType) and hasattr(torch._C.TensorBase, name)):
         return False
-    return not method.__code__.co_filename.startswith(_UNPATCHED)
+    return not method.__code__.co_filename.startswith(NOT_THE_USERS)
 
 
 def _has_lost_its_name(function: Any) -> bool:
@@ -59,7 +57,7 @@ def _has_lost_its_name(function: Any) -> bool:
     present = getattr(sys.modules.get(home), function.__name__, function)
     code = getattr(present, "__code__", None)
     # Torch decorates some of its own, which are then not what their name gives either.
-    return present is not function and not (code and code.co_filename.startswith(_UNPATCHED))
+    return present is not function and not (code and code.co_filename.startswith(NOT_THE_USERS))
 
 
 @cache  # Alike pieces of a linked model have to hold the same one.
@@ -74,7 +72,7 @@ def _under_new_name(function: Callable[..., Any]) -> Callable[..., Any]:
 def _handle_as_called(public_api: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`public_api` is whatever has the calling function's name now."""
     code = getattr(public_api, "__code__", None)
-    if not (code and code.co_filename.startswith(_UNPATCHED)):
+    if not (code and code.co_filename.startswith(NOT_THE_USERS)):
         caller = sys._getframe(1)
         names = caller.f_code.co_varnames[: caller.f_code.co_argcount]
         public_api = FunctionType(

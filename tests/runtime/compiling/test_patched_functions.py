@@ -54,6 +54,13 @@ def test_a_wrapped_method_of_tensors_runs_eager(monkeypatch):
     assert states == ["fell_back", "fell_back"]
 
 
+def test_a_patch_from_a_package_whose_name_starts_with_torch_counts(monkeypatch):
+    original = torch.rsqrt
+    patch = eval(compile("lambda x: x", f"{torch.__path__[0]}vision/patches.py", "eval"))
+    monkeypatch.setattr(torch, "rsqrt", patch)
+    assert _has_lost_its_name(original)
+
+
 def test_none_of_torchs_own_functions_is_taken_for_patched():
     functions = [function for held in get_overridable_functions().values() for function in held]
     assert [function for function in functions if _has_lost_its_name(function)] == []
