@@ -4,11 +4,12 @@ READY := .venv/.ready
 # Notebook kernels and Inductor's tools are looked up on PATH.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: lab test test-quick lint notebooks screenshot sweep bench bench-quick gpu-kit gpu-check
-.PHONY: test-versions test-oldest test-newest test-newest-quick venv-oldest venv-newest
+.PHONY: lab test test-quick lint notebooks screenshot sweep bench bench-quick bench-pretrained gpu-kit gpu-check
+.PHONY: test-versions test-oldest test-newest test-newest-quick venv-oldest venv-newest test-rehearsal venv-rehearsal
 
+# The root holds docs/, which the lessons link to.
 lab: $(READY)
-	$(BIN)/jupyter lab --allow-root notebooks/01_quickstart.ipynb $(ARGS)
+	$(BIN)/jupyter lab --allow-root --ServerApp.root_dir=. notebooks/01_quickstart.ipynb $(ARGS)
 
 # Each process takes whole files, notebooks first since they are the longest. Idle OpenMP threads must not spin
 # on the other's core.
@@ -47,6 +48,9 @@ bench: $(READY)
 bench-quick: $(READY)
 	$(BIN)/python -m benchmarks.side_by_side --quick
 
+bench-pretrained: $(READY)
+	$(BIN)/python -m benchmarks.pretrained $(ARGS)
+
 gpu-kit:
 	$(PYTHON) -m benchmarks.gpu_kit $(ARGS)
 
@@ -56,6 +60,8 @@ gpu-check:
 
 VERSIONS_oldest := torch==2.11.0 'transformers==5.17.*'
 VERSIONS_newest := --upgrade -r requirements-newest.txt
+# On Linux, the package index has the CUDA build.
+VERSIONS_rehearsal := torch==2.14.1
 
 test-versions: test-oldest test-newest
 
@@ -68,12 +74,16 @@ test-newest-quick: venv-newest
 		tests/runtime/linking tests/runtime/compiling tests/runtime/test_fallback.py tests/runtime/test_status.py \
 		tests/runtime/test_training.py tests/shipping/test_edited_code.py $(ARGS)
 
-venv-oldest venv-newest: venv-%:
+test-rehearsal: venv-rehearsal
+	.venv-rehearsal/bin/python -c "import torch; assert torch.backends.cuda.is_built(), 'This torch has no CUDA.'"
+	OMP_WAIT_POLICY=PASSIVE .venv-rehearsal/bin/pytest tests/rehearsal $(ARGS)
+
+venv-oldest venv-newest venv-rehearsal: venv-%:
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install $(VERSIONS_$*) -e '.[thunder]' pytest pytest-xdist hypothesis accelerate peft diffusers
+	.venv-$*/bin/pip install $(VERSIONS_$*) -e '.[thunder,onnxruntime]' pytest pytest-xdist hypothesis accelerate peft diffusers
 	.venv-$*/bin/python -c "import torch, transformers; print(torch.__version__, transformers.__version__)"
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -c constraints.txt -e '.[lab,thunder,ray,dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[lab,thunder,onnxruntime,ray,dev]'
 	touch $@

@@ -13,7 +13,6 @@ dependencies:
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - numpy>=1.26
-  - nvtx>=0.2.10
   - psutil>=5.9
   - pydantic>=2.12
   - python-rapidjson>=1.20

@@ -1,15 +1,17 @@
 """How quickly the explorer answers, in real JupyterLab and Chromium.
 
-    python -m benchmarks.explorer [--part size|live] [--quick]
+    python -m benchmarks.explorer [--part size|live|plots] [--quick]
 
 size: opening, selector keystrokes and widget models, at 1,000 and 10,000 modules.
 live: click to first new sample where the graph exists, and step time with the plots on against off.
+plots: the kernel's processor time for the plots in live mode.
 Run it on a quiet machine. It prints the tables of docs/explorer.md.
 """
 
 import argparse
 import json
 import random
+import sys
 from statistics import fmean, median
 
 from playwright.sync_api import Locator
@@ -130,6 +132,32 @@ def live(jupyter: Jupyter, layers: int, backend: str, rounds: int, seconds: floa
     jupyter.python("ex.close()")
 
 
+def plots(jupyter: Jupyter, seconds: float) -> None:
+    """On a small model, whose steps soon fill all that the plot keeps."""
+    jupyter.run_cell(
+        "WIDTH = 64\nplan = ce.Plan.regional(backend='aot_eager')\n"
+        "ex = ce.explore(llama(2), torch.randint(1024, (1, 32)), plan=plan); ex.live(); ex"
+    )
+    jupyter.python("ex.wait()")
+    jupyter.page.wait_for_timeout(seconds * 1000)
+    jupyter.python(
+        f"import sys; sys.path[:0] = {json.dumps(sys.path[:1])}\n"
+        "from benchmarks.drawing_time import DrawingTime\n"
+        "plotting, whole, view = DrawingTime(), DrawingTime(), ex._view\n"
+        "view.panels['results']._plot = plotting.wrapped(view.panels['results']._plot)\n"
+        "ex._store.on_redraw, began = whole.wrapped(view.draw), time.monotonic()"
+    )
+    jupyter.page.wait_for_timeout(seconds * 1000)
+    *shares, samples = jupyter.python(
+        "print(*(each.seconds() / (time.monotonic() - began) for each in (plotting, whole)), "
+        "len(ex._store.state.activity.samples)); ex.close()"
+    ).split()
+    print(
+        f"The kernel's processor time in live mode, of the time that it steps, with {samples} samples: "
+        f"{float(shares[0]):.2%} for plots (target: under 1%), {float(shares[1]):.2%} for the whole widget."
+    )
+
+
 def _switch_off_and_on(jupyter: Jupyter, toggle: Locator, plan_number: int) -> list[float]:
     for number in (plan_number, plan_number + 1):
         jupyter.page.wait_for_timeout(random.uniform(1000, 3000))  # A look at the last change.
@@ -147,16 +175,18 @@ def _steps_ms(jupyter: Jupyter, tab: str, seconds: float) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["size", "live"])
+    parser.add_argument("--part", choices=["size", "live", "plots"])
     parser.add_argument("--quick", action="store_true", help="a small size, to see that it runs")
     arguments = parser.parse_args()
     with jupyter_in_chromium() as jupyter:
         jupyter.open("benchmark.ipynb")
         jupyter.python(SETUP)
-        if arguments.part != "live":
+        if arguments.part in (None, "size"):
             size(jupyter, *(([100, 1000], 1) if arguments.quick else ([1000, 10_000], 5)))
-        if arguments.part != "size":
+        if arguments.part in (None, "live"):
             live(jupyter, *((4, "aot_eager", 2, 2) if arguments.quick else (24, "inductor", 11, 5)))
+        if arguments.part in (None, "plots"):
+            plots(jupyter, 2 if arguments.quick else 15)
 
 
 if __name__ == "__main__":

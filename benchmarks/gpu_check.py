@@ -22,9 +22,17 @@ ROOT = Path(__file__).parents[1]
 STAGE_LIMIT_S = 520
 """It leaves time to start, and to print the table."""
 STAGES = {
-    "1": ["cuda-graph-tests", "regional", "cuda-graphs", "linked-cuda-graphs", "monitor", "live"],
+    "1": [
+        "cuda-graph-tests",
+        "regional",
+        "cuda-graphs",
+        "linked-cuda-graphs",
+        "monitor",
+        "live",
+        "tool-tests",
+    ],
     "2": ["decoding", "linked-decoding", "training", "trial-tests"],
-    "3": ["runtime-tests", "whole", "whole-cuda-graphs", "thunder", "eager"],
+    "3": ["runtime-tests", "rehearsal-tests", "whole", "whole-cuda-graphs", "thunder", "eager"],
 }
 TESTS = {
     "cuda-graph-tests": [
@@ -32,13 +40,23 @@ TESTS = {
         "tests/runtime/test_recorded_steps.py",
         "tests/monitoring/test_card_clock.py",
     ],
+    "tool-tests": [
+        "tests/diagnoses/test_check.py::test_a_linked_plan_that_its_backend_cannot_link_is_a_problem",
+        "tests/trials/test_nsys.py::test_a_linked_plan_is_replayed_linked",
+        "tests/diagnoses/test_blame.py::test_a_kernel_whose_rounding_varies_is_compared_in_training_mode",
+        "tests/diagnoses/test_blame.py::test_a_cards_own_atomics_are_compared_and_not_blamed",
+        "tests/diagnoses/test_blame.py::test_gradients_are_drawn_on_the_models_device_and_a_fault_in_them_is_found",
+        "tests/worker/test_device.py::test_a_late_write_in_the_worker_misses_the_users_weights",
+        "tests/worker/test_device.py::test_weights_that_do_not_fit_twice_on_the_card_are_refused_and_the_remedy_works",
+        "tests/shipping/test_compiled_files.py::test_a_second_card_runs_from_the_file_if_it_is_the_only_one_shown",
+    ],
+    "rehearsal-tests": ["tests/rehearsal/test_on_a_card.py"],
     "runtime-tests": ["tests/runtime/test_nvtx.py", "tests/runtime/test_thunder.py"],
     "trial-tests": [
         "tests/worker/test_device.py",
         "tests/trials/test_profile.py",
         "tests/trials/test_nsys.py",
         "tests/shipping/test_compiled_files.py::test_a_new_process_trains_on_a_card_from_the_file",
-        "tests/diagnoses/test_blame.py::test_gradients_are_drawn_on_the_models_device_and_a_fault_in_them_is_found",
     ],
 }
 PARTS = [part for parts in STAGES.values() for part in parts]

@@ -1,6 +1,6 @@
 """What `ce.monitor` costs: python -m benchmarks.monitor_overhead [--part step|memory|plots]
 
-Each part takes turns between a watched model and its twin. Run it on a quiet machine.
+Times are set against those of a twin that is not watched. Run it on a quiet machine.
 """
 
 import argparse
@@ -27,9 +27,12 @@ monitor = ce.monitor(model)
 monitor
 """
 _ROUNDS = """
-watched, plain = map(sum, zip(*((seconds_for(model, 1), seconds_for(twin, 1)) for _ in range(750))))
-rounds = [seconds_for(model) / seconds_for(twin) for _ in range(7)]
-print(json.dumps([(watched - plain) / (2 * plain), rounds]))
+from benchmarks.drawing_time import DrawingTime
+drawing, listeners = DrawingTime(), monitor._recorder.between_steps
+listeners[:] = map(drawing.wrapped, listeners)
+rounds = [(seconds_for(model), seconds_for(twin)) for _ in range(3)]
+share = drawing.seconds() / sum(watched for watched, _ in rounds)
+print(json.dumps([share, [watched / plain for watched, plain in rounds]]))
 """
 
 
@@ -70,7 +73,7 @@ def step_part() -> None:
         for step in (train, evaluate):
             added = median(_us_a_step(step, model) - _us_a_step(step, twin) for _ in range(31))
             print(
-                f"Added to a step that {step.__name__}s, without a display: {added:.1f} µs (target: under 50)"
+                f"Added to a step that {step.__name__}s, without a display: {added:.1f} µs (target: under 25)"
             )
 
 
@@ -82,8 +85,8 @@ def memory_part() -> None:
         return psutil.Process().memory_info().rss / 2**20
 
     with ce.monitor(model := Tiny()):
-        early, late = mebibytes_after(50_000), mebibytes_after(950_000)
-    print(f"Memory after 50,000 steps: {early:.1f} MiB; after a million: {late:.1f} MiB (target: flat)")
+        early, late = mebibytes_after(50_000), mebibytes_after(250_000)
+    print(f"Memory after 50,000 steps: {early:.1f} MiB; after 300,000: {late:.1f} MiB (target: flat)")
 
 
 def twenty_ms_loop() -> tuple[nn.Module, nn.Module, Callable[[nn.Module], float]]:
@@ -107,11 +110,10 @@ def plots_part() -> None:
         jupyter.open("monitor.ipynb")
         jupyter.python(f"import sys; sys.path[:0] = {json.dumps(sys.path[:1])}")
         monitor = jupyter.run_cell(_SETUP)
-        jupyter.run_cell("seconds_for(model, 100)", 1)
-        monitor.locator(".ce-figure-steps").wait_for()
+        jupyter.run_cell("seconds_for(model, 500)", 1)
+        monitor.locator(".ce-figure-steps .ce-plot-key").first.wait_for()
         share, ratios = json.loads(jupyter.run_cell(_ROUNDS, 1).locator(".jp-OutputArea").inner_text())
-    # Turns of one step cancel the machine's drift, but also the browser's work, which slows both alike.
-    print(f"The kernel's work for plots, of a 20 ms step: {share:.1%} (target: under 3%)")
+    print(f"The kernel's processor time for the whole widget, of 20 ms steps: {share:.2%} (target: under 1%)")
     print(
         f"A round with plots over one without, the browser's work included: {median(ratios):.2f}× "
         f"({min(ratios):.2f} to {max(ratios):.2f})"

@@ -37,7 +37,7 @@ class StartJob:
 
 def contest(session: Session, steps: int, backends: list[str]) -> list[str]:
     given = [{"backend": backend} for backend in backends] or None
-    survey = session.start(SurveyJob()).wait()
+    survey = session.start(SurveyJob(profiles=not given)).wait()
     candidates = given_candidates(given) if given else default_candidates(survey)
     session.start(StartJob(candidates)).wait()
 

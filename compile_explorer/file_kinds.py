@@ -1,9 +1,13 @@
 """Saving without loss: a file replaces an earlier one of its own kind, whichever release wrote it, and no other."""
 
 import csv
+import io
+import mimetypes
 import mmap
 import os
+import re
 import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
@@ -23,11 +27,14 @@ class Kind(StrEnum):
     TABLE = "a comparison's table"
     COMPARISON_REPORT = "a comparison's report"
     RUN_REPORT = "a monitor's report"
+    RUN_TABLE = "a monitor's table"
     TRACE = "a profile's trace"
     COMPILED = "a compiled file"
     REPLAY = "an nsys job"
+    REPRODUCER = "a reproducer"
 
 
+REPRODUCER_HEADER = "# A reproducer, written by compile-explorer."
 _FORMATS = {
     "compile_explorer.plan": Kind.PLAN,
     "compile_explorer.result": Kind.RESULT,
@@ -39,6 +46,21 @@ _HEADINGS = {
     b"<body>\n<h1>What the program did</h1>": Kind.RUN_REPORT,
 }
 _FIRST_COLUMNS = ["name", "verdict", "speedup", "speedup_low", "speedup_high"]
+RUN_COLUMNS = (
+    "model",
+    "rank",
+    "plan",
+    "first_step",
+    "kind",
+    "steps",
+    "ms",
+    "p95_ms",
+    "call_ms",
+    "host_ms",
+    "code",
+)
+# A spreadsheet that splits at semicolons or tabs starts cells there too.
+_FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _HEAD_BYTES, _MOST_JSON_BYTES = 4 * 2**20, 64 * 2**20
 _FIRST_ZIP_MEMBER = len(b"manifest.json") + 30
 
@@ -46,6 +68,26 @@ _FIRST_ZIP_MEMBER = len(b"manifest.json") + 30
 def save(path: FilePath, content: str | bytes, kind: Kind, overwrite: bool) -> None:
     require_replaceable(path, kind, overwrite)
     write_atomically(path, content)
+
+
+def table_text(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    """As CSV, in which a spreadsheet takes no text for a formula."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, extrasaction="ignore", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({k: _FORMULA_START.sub("'", v) if isinstance(v, str) else v for k, v in row.items()})
+    return f"\ufeff{text.getvalue()}"  # Without a byte-order mark, Excel does not read UTF-8.
+
+
+def run_report_kind(path: FilePath, overwrite: bool) -> Kind:
+    """What a monitor's report is saved as, by its name. Refuses a name that promises another format."""
+    file = as_path(path)
+    kind = Kind.RUN_TABLE if file.suffix.lower() == ".csv" else Kind.RUN_REPORT
+    require_replaceable(path, kind, overwrite)
+    if kind is Kind.RUN_REPORT and mimetypes.guess_type(file.absolute())[0] not in (None, "text/html"):
+        raise FileError(f"A monitor's report cannot be a {file.suffix} file. End its name in .html or .csv.")
+    return kind
 
 
 def require_writable(path: FilePath, kind: Kind, overwrite: bool) -> None:
@@ -84,12 +126,16 @@ def kind_of(file: Path) -> Kind | None:
             return Kind.TRACE
     if head.startswith(b"compile_explorer.replay "):
         return Kind.REPLAY
+    if head.startswith(REPRODUCER_HEADER.encode()):
+        return Kind.REPRODUCER
     if head.startswith(b"PK"):
         return Kind.COMPILED if b'"format": "compile_explorer.compiled"' in _first_member(head) else None
     if head.startswith(b"<!doctype html>") and b"<title>compile-explorer: " in head:
         return next((kind for heading, kind in _HEADINGS.items() if heading in head), None)
     if _first_row(head)[: len(_FIRST_COLUMNS)] == _FIRST_COLUMNS:
         return Kind.TABLE
+    if tuple(_first_row(head)[:5]) == RUN_COLUMNS[:5]:
+        return Kind.RUN_TABLE
     with suppress(FileError):  # It is no JSON.
         data = read_json(file, max_bytes=_MOST_JSON_BYTES)
         kind = _FORMATS.get(format_of(data))

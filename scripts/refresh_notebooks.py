@@ -29,7 +29,7 @@ def refresh(path: Path) -> None:
     local_paths = [f"{folder}/" for folder in (ROOT, Path.home(), sys.prefix, tempfile.gettempdir())]
     for cell in notebook.cells:
         for output in cell.get("outputs", ()):
-            # A widget dies with its kernel. The text tree and the picture stand in for it.
+            # A widget dies with its kernel. The picture stands in for it.
             output.get("data", {}).pop(WIDGET_VIEW, None)
             text = output.get("text") or output.get("data", {}).get("text/plain", "")
             if any(local in text for local in local_paths):

@@ -22,11 +22,11 @@ ex"""
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="", help="a Hugging Face name; by default the built-in one")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hugging Face name")
     parser.add_argument(
-        "--tokens", default=32, type=int, help="fewer leave more of a step for compiling to gain"
+        "--tokens", default=16, type=int, help="fewer leave more of a step for compiling to gain"
     )
-    parser.add_argument("--sampling-s", default=60, type=float)
+    parser.add_argument("--sampling-s", default=10, type=float)
     parser.add_argument("--theme", default="Light", choices=["Light", "Dark"])
     parser.add_argument("--out", default=PICTURE, type=Path)
     arguments = parser.parse_args()
@@ -37,9 +37,9 @@ def main() -> None:
         jupyter.set_theme(arguments.theme)
         jupyter.run_cell(CELL.format(name=arguments.model or None, tokens=arguments.tokens))
         explorer = page.locator(".ce-explorer")
-        explorer.get_by_role("button", name="Regional", exact=True).click()
+        explorer.get_by_role("button", name="Linked", exact=True).click()
         explorer.get_by_role("button", name="Remove rule 1").wait_for()
-        # With more patience than Run has, since a small gain takes many steps to show.
+        jupyter.python("ex.plan = ce.Plan.linked(freeze_weights=True)")
         print(jupyter.python(f"ex.run(sampling_s={arguments.sampling_s}); result = ex.wait(); print(result)"))
         is_clear = jupyter.python("print(result.verdict in ('faster', 'slower') and result.matches_eager)")
         if is_clear != "True":
@@ -47,9 +47,7 @@ def main() -> None:
         jupyter.python("ex.expand('model.layers.0'); ex.selector = '**.mlp'")
         explorer.locator(".ce-tiles").get_by_text("Verdict", exact=True).wait_for()
         explorer.locator(".ce-match").first.wait_for()
-        page.wait_for_function(
-            "[...document.querySelectorAll('img.ce-figure')].every((image) => image.complete)"
-        )
+        explorer.locator(".ce-figure-latency .ce-plot-key").first.wait_for()
         page.mouse.move(0, 0)
         explorer.screenshot(path=arguments.out)
         jupyter.python("ex.close()")

@@ -132,3 +132,12 @@ def test_the_table_for_a_gpu_hides_no_failure_wrong_output_or_eager_layer(tmp_pa
     page.write_gpu({"1b-forward": found})
     row = "| 9.0 ms | 2.0 s, 5.0 ms | 2.0 s, **outputs differ** | 2.0 s, 5.0 ms (8 of 16 layers) | failed |"
     assert row in (tmp_path / "docs" / "gpu.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_every_test_that_gpu_check_names_is_found_without_widgets(tmp_path):
+    for name in ("ipywidgets", "anywidget", "matplotlib"):
+        (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError(__name__)")
+    named = [test for tests in gpu_check.TESTS.values() for test in tests]
+    command = [sys.executable, "-m", "pytest", "--collect-only", "-qq", *named]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)

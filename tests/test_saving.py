@@ -83,8 +83,8 @@ def test_a_save_replaces_its_own_kind_and_no_other(savers, folder, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_overwrite_replaces_any_file(savers, folder, kind):
-    savers[kind](folder / "train.py", overwrite=True)
-    assert (folder / "train.py").read_bytes() != USERS_FILES["train.py"]
+    savers[kind](folder / "index.html", overwrite=True)
+    assert (folder / "index.html").read_bytes() != USERS_FILES["index.html"]
 
 
 @pytest.mark.slow
@@ -146,7 +146,7 @@ def test_an_nsys_folder_replaces_only_the_files_of_an_earlier_call(name, tmp_pat
         "profile absent:model --nsys .",
         "check absent:model --plan plan.json --save plan.json",
         "blame absent:model --save-plan train.py",
-        "run --report train.py absent.py",
+        "run --report index.html absent.py",
     ],
 )
 def test_a_command_refuses_before_it_loads_the_model(words, tmp_path, monkeypatch):
@@ -154,6 +154,7 @@ def test_a_command_refuses_before_it_loads_the_model(words, tmp_path, monkeypatc
     monkeypatch.setattr(sys, "path", list(sys.path))
     ce.Plan().save("plan.json")
     Path("train.py").write_text("print('training')")
+    Path("index.html").write_text("<p>Mine.")
     Path("report.nsys-rep").write_text("Last night's.")
     command, *rest = words.split()
     refused, allowed = (CliRunner().invoke(app, [command, *more, *rest]) for more in ([], ["--overwrite"]))

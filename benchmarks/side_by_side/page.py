@@ -63,7 +63,7 @@ def write(results: Results) -> None:
     picture = "![First call against step speed](images/performance.png)"
     on_cpu = {case: found for case, found in results.items() if case not in GPU_CASES}
     figures = f"{picture}\n\n{table(results)}\n\nMeasured on {machines}."
-    _rewrite("performance.md", figures=figures, misses=misses(on_cpu))
+    rewrite("performance.md", figures=figures, misses=misses(on_cpu))
     _figure(results).savefig(ROOT / "docs" / "images" / "performance.png", dpi=110)
 
 
@@ -77,10 +77,10 @@ def write_gpu(results: Results) -> None:
         lines.append(f"| {title} | {' | '.join(cells)} |")
     machines = {figures.get("machine"): None for found in cases.values() for figures in found.values()}
     lines += ["", f"Measured on {' and on '.join(filter(None, machines))}."]
-    _rewrite("gpu.md", figures="\n".join(lines))
+    rewrite("gpu.md", figures="\n".join(lines))
 
 
-def _rewrite(name: str, **parts: str) -> None:
+def rewrite(name: str, **parts: str) -> None:
     page = ROOT / "docs" / name
     text = page.read_text(encoding="utf-8")
     for label, part in parts.items():

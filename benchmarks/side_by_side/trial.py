@@ -88,7 +88,7 @@ def run(case_name: str, contender: str, cache_folder: str, turns: IO[str]) -> di
             samples.append(Sample(len(samples), eager_ms=times[twin], plan_ms=times[model]))
     speedup = paired_speedup(samples)
     return {
-        "machine": _machine(),
+        "machine": machine(),
         "first_call_s": first_call_s,
         "step_ms": median(sample.plan_ms for sample in samples),
         "eager_ms": median(sample.eager_ms for sample in samples),
@@ -102,7 +102,7 @@ def run(case_name: str, contender: str, cache_folder: str, turns: IO[str]) -> di
     }
 
 
-def _machine() -> str:
+def machine() -> str:
     device = f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}, no GPU"
     versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, accelerate))
     return f"{torch.cuda.get_device_name() if torch.cuda.is_available() else device}, with {versions}"

@@ -1,11 +1,12 @@
 """How a command ends: its output, its files and its exit code."""
 
 import json
+import math
 import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from enum import IntEnum
 from functools import wraps
 from pathlib import Path
@@ -16,6 +17,8 @@ import typer
 from compile_explorer.errors import CompileError, ExplorerError, ExplorerWarning, FileError, TrialError
 from compile_explorer.file_kinds import Kind, require_writable
 from compile_explorer.files import as_path
+from compile_explorer.plans.file_format import plan_to_data
+from compile_explorer.plans.plan import Plan
 from compile_explorer.present.document import Document
 from compile_explorer.present.shown import show
 
@@ -29,13 +32,16 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
+Writer = Callable[..., object]
+
+
 @dataclass(frozen=True)
 class Answer:
     document: Document | str
     """A string is printed as it is."""
     data: Any
     code: Exit = Exit.OK
-    files: Mapping[Callable[..., None], Path | None] = field(default_factory=dict)
+    files: Mapping[Writer, Path | None] = field(default_factory=dict)
     """Each writer with its path, if one was given. They come after the output, which a bad path so cannot lose."""
 
 
@@ -83,6 +89,19 @@ def answering(command: Callable[..., Answer]) -> Callable[..., None]:
         raise typer.Exit(code.value)
 
     return run
+
+
+def as_data(value: Any) -> Any:
+    """For `--json`: a plan as in its file, and infinity, which JSON lacks, as text."""
+    if isinstance(value, Plan):
+        return plan_to_data(value)
+    if is_dataclass(value):
+        return {field.name: as_data(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, dict):
+        return {name: as_data(held) for name, held in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_data, value))
+    return "Infinity" if value == math.inf else value
 
 
 def _print(answer: Document | str) -> None:

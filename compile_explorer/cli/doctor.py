@@ -16,7 +16,7 @@ from typing import Literal
 import torch
 
 from compile_explorer.errors import ExplorerError
-from compile_explorer.runtime import thunder
+from compile_explorer.runtime import onnx_runtime, thunder
 from compile_explorer.runtime.backends import backends
 from compile_explorer.torch_private import compilers, support
 from compile_explorer.torch_private.required import one_line
@@ -64,6 +64,7 @@ def run_checks(system: str | None = None) -> list[Check]:
         "CUDA": partial(_cuda, system),
         "Triton": partial(_triton, system),
         "Thunder": _thunder,
+        "ONNX Runtime": _onnx_runtime,
         "Widget front end": _widget,
     }
     return [Check(name, *_attempt(check)) for name, check in checks.items()]
@@ -154,6 +155,19 @@ def _thunder() -> _Found:
             return "problem", str(error), thunder.INSTALL_LINE
         return "absent", "It is not installed.", thunder.INSTALL_LINE
     return "ok", f"lightning-thunder {_version('lightning-thunder')} imports."
+
+
+def _onnx_runtime() -> _Found:
+    if onnx_runtime.why_unavailable("cpu"):
+        return "absent", "It is not installed, or its exporter is not.", onnx_runtime.INSTALL_LINE
+    version = onnx_runtime.load().__version__
+    if problem := support.why_unusable("weights.onnx_export"):
+        return (
+            "problem",
+            f"Graphs cannot be exported to it: {problem}.",
+            f"{onnx_runtime.INSTALL_LINE} --upgrade",
+        )
+    return "ok", f"onnxruntime {version} imports, with its telemetry off."
 
 
 def _widget() -> _Found:

@@ -1,7 +1,6 @@
 """The `compile-explorer` command. Each subcommand turns its options into a call of the library."""
 
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +9,9 @@ import typer
 import compile_explorer as ce
 from compile_explorer.cli import diagnoses, running
 from compile_explorer.cli import options as o
-from compile_explorer.cli.answers import Answer, Exit, answering
+from compile_explorer.cli.answers import Answer, Exit, answering, as_data
 from compile_explorer.cli.doctor import run_checks
+from compile_explorer.cli.kernel_listing import kernels
 from compile_explorer.cli.models import load_structure
 from compile_explorer.cli.timing import compare, measure, profile, tune
 from compile_explorer.cli.tree_listing import matches_document, tree_data, tree_document
@@ -76,14 +76,14 @@ def tree(
 
 
 def doctor(as_json: o.Json = False) -> Answer:
-    """Check the compiler, CUDA, Triton, Thunder and the widget's front end."""
+    """Check the compiler, CUDA, Triton, Thunder, ONNX Runtime and the widget's front end."""
     checks = run_checks()
     rows: list[tuple[str, str, str]] = []
     for check in checks:
         rows += [(check.state, check.name, one_line(check.detail))]
         rows += [("", "", f"Remedy: {check.remedy}")] if check.remedy else []
     code = Exit.UNFIT if any(check.state == "problem" for check in checks) else Exit.OK
-    return Answer([Table((), rows)], {"checks": list(map(asdict, checks))}, code)
+    return Answer([Table((), rows)], {"checks": list(map(as_data, checks))}, code)
 
 
 def replay(folder: Path, as_json: o.Json = False) -> Answer:
@@ -92,11 +92,22 @@ def replay(folder: Path, as_json: o.Json = False) -> Answer:
         regions = nsys.replay(folder, show)
     compiled = sum(status.ran_compiled for status in regions.values())
     text = f"Ran {REPEATS} steps on each batch; {compiled} of {len(regions)} regions ran compiled."
-    data = {"regions": {path: asdict(status) for path, status in regions.items()}}
+    data = {"regions": {path: as_data(status) for path, status in regions.items()}}
     return Answer(text, data, Exit.UNFIT if regions and not compiled else Exit.OK)
 
 
-_ANSWERING = (tree, measure, compare, tune, profile, diagnoses.check, diagnoses.diff, diagnoses.blame, doctor)
+_ANSWERING = (
+    tree,
+    measure,
+    compare,
+    tune,
+    profile,
+    kernels,
+    diagnoses.check,
+    diagnoses.diff,
+    diagnoses.blame,
+    doctor,
+)
 for _command in _ANSWERING:
     app.command()(answering(o.with_groups(_command)))
 app.command(hidden=True)(answering(replay))

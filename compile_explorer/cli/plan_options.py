@@ -9,6 +9,7 @@ from compile_explorer.cli import options as o
 from compile_explorer.cli.models import TrialOptions
 from compile_explorer.errors import PlanError, RecipeError
 from compile_explorer.formats.parsing import read_json
+from compile_explorer.formats.validation import unquoted_boolean
 from compile_explorer.plans.plan import Plan, named_plan
 from compile_explorer.plans.presets import PRESETS
 from compile_explorer.plans.settings import Settings
@@ -39,13 +40,30 @@ class TracingOptions:
         ),
     ] = None
     fullgraph: Annotated[bool, typer.Option("--fullgraph", help="Treat a graph break as a failure.")] = False
+    dynamo: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME[=VALUE]", help="A setting of Dynamo's, as a remedy names it. Repeat it."),
+    ] = None
+    freeze_weights: Annotated[
+        bool, typer.Option("--freeze-weights", help="For inference: run on a packed copy of the weights.")
+    ] = False
 
     def settings(self, backend: str | None = None, mode: str | None = None) -> dict[str, Any]:
         """The keywords of `Plan.compile` that were given."""
         if self.dimensions and self.dynamic is not None:
             raise PlanError("Give either --dynamic-dims, or --dynamic or --no-dynamic.")
         dynamic = _read_dimensions(self.dimensions) if self.dimensions else self.dynamic
-        settings = {"backend": backend, "mode": mode, "dynamic": dynamic, "fullgraph": self.fullgraph or None}
+        settings: dict[str, Any] = {
+            "backend": backend,
+            "mode": mode,
+            "dynamic": dynamic,
+            "fullgraph": self.fullgraph or None,
+            "freeze_weights": self.freeze_weights or None,
+        }
+        given = (setting.partition("=") for setting in self.dynamo or ())
+        settings["dynamo"] = {
+            name: unquoted_boolean(value) if sign else True for name, sign, value in given
+        } or None
         return {name: value for name, value in settings.items() if value is not None}
 
 
@@ -71,7 +89,7 @@ def load_plan(word: str, settings: dict[str, Any]) -> Plan:
         return Plan().compile(word, **settings)
     if settings:
         raise PlanError(
-            f"--plan {word} has its own settings, so leave out --backend and --mode, --dynamic and --fullgraph."
+            f"--plan {word} has its own settings, so leave out --backend and --mode, --dynamic and the like."
         )
     return Plan() if word in ("eager", OWN) else _plan_in_file(word)
 

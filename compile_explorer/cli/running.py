@@ -15,7 +15,7 @@ from compile_explorer.cli.run_gate import RunGate
 from compile_explorer.cli.termination import Termination
 from compile_explorer.cli.watch import Watch
 from compile_explorer.errors import ExplorerError, PlanError
-from compile_explorer.file_kinds import Kind
+from compile_explorer.file_kinds import Kind, run_report_kind
 
 SETTINGS = {"allow_interspersed_args": False}
 
@@ -50,7 +50,8 @@ def run(
     target, *arguments = program
     with ExitStack() as stack:
         try:
-            require_outputs(overwrite, report=(report, Kind.RUN_REPORT), save=(save, Kind.RUN_BASELINE))
+            report_kind = run_report_kind(report, overwrite) if report else Kind.RUN_REPORT
+            require_outputs(overwrite, report=(report, report_kind), save=(save, Kind.RUN_BASELINE))
             settings = tracing.settings(backend, mode)
             if plan is None and settings:
                 raise PlanError(f"--{next(iter(settings))} is a setting of a plan. Add --plan.")

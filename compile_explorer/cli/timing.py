@@ -1,6 +1,5 @@
 """The commands that time steps: `measure`, `compare`, `tune` and `profile`."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ import typer
 
 import compile_explorer as ce
 from compile_explorer.cli import options as o
-from compile_explorer.cli.answers import Answer, Exit, require_outputs
+from compile_explorer.cli.answers import Answer, Exit, Writer, as_data, require_outputs
 from compile_explorer.cli.models import TrialOptions
 from compile_explorer.cli.plan_options import (
     OWN,
@@ -58,12 +57,16 @@ def measure(
         for_ranking=save is not None,  # A saved result will be held against another.
         rtol=rtol,
         sends_compiled=save_compiled is not None,
+        is_last=True,
     )
     with shown_progress(True) as show, Session(workload, warm=False, **trial.where) as session:
         compiled = CompiledCode(show)
         result = session.start(job, compiled.listen).wait()
-    files = {result.save: save, compiled.save: save_compiled if result.matches_eager is not False else None}
-    return Answer(result.document(), result_to_data(result), _fitness(result), {**files})
+    files: dict[Writer, Path | None] = {
+        result.save: save,
+        compiled.save: save_compiled if result.matches_eager is not False else None,
+    }
+    return Answer(result.document(), result_to_data(result), _fitness(result), files)
 
 
 def compare(
@@ -163,28 +166,26 @@ def profile(
         Path | None,
         typer.Option(metavar="FOLDER", help="Run nothing: fill this folder, and print the nsys command."),
     ] = None,
+    save_plan: Annotated[Path | None, typer.Option(help="Write the best advice's plan as JSON.")] = None,
     overwrite: o.Overwrite = False,
     as_json: o.Json = False,
 ) -> Answer:
-    """Show the time of each module, eager beside compiled."""
-    require_outputs(overwrite, trace=(trace, Kind.TRACE))
+    """Show where the time goes, and what to try. With --plan eager, nothing compiles."""
+    require_outputs(overwrite, trace=(trace, Kind.TRACE), save_plan=(save_plan, Kind.PLAN))
     if nsys:
         require_nsys_folder(nsys, overwrite)
-    if nsys and trace:
-        raise typer.BadParameter("--nsys runs nothing, so there is no --trace to write.")
+    if nsys and (trace or save_plan):
+        raise typer.BadParameter("--nsys runs nothing, so there is no --trace or --save-plan to write.")
     workload, plan = chosen.load(trial, runs_here=not nsys)
     if nsys:
         command = ce.nsys_command(workload, plan, nsys, overwrite=overwrite)
         return Answer(command, {"command": command})
     found = ce.profile(workload, plan, **trial.where)
-    data = {name: value for name, value in vars(found).items() if name != "packed_trace"}
-    data |= {
-        name: {path: asdict(value) for path, value in data[name].items()}
-        for name in ("eager", "planned", "regions")
-    }
+    data = {name: as_data(value) for name, value in vars(found).items() if name != "packed_trace"}
+    advised = next(entry.plan for entry in found.advice if entry.plan)
     is_eager = found.regions and not any(status.ran_compiled for status in found.regions.values())
     code = Exit.UNFIT if is_eager else Exit.OK
-    return Answer(found.document(rows), data | {"plan": plan_to_data(plan)}, code, {found.save_trace: trace})
+    return Answer(found.document(rows), data, code, {found.save_trace: trace, advised.save: save_plan})
 
 
 def _fitness(result: ce.Result) -> Exit:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compile_explorer.monitoring.timeline import Step
+from compile_explorer.monitoring.step import Step
 from compile_explorer.torch_private import modes
 from compile_explorer.torch_private.enclosing import never_compile
 

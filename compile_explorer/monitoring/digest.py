@@ -1,27 +1,31 @@
 """What one process has recorded of one model, as plain data for plots, reports and other ranks."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
+from compile_explorer.monitoring.memory import Reading
 from compile_explorer.monitoring.recorder import Recorder
-from compile_explorer.monitoring.timeline import Compile, Kind, Step
+from compile_explorer.monitoring.step import Compile, Kind, Step
+from compile_explorer.monitoring.timeline import Timeline
+from compile_explorer.monitoring.totals import MOST_POINTS, Pace, Totals
+from compile_explorer.present.figure import Span, is_sampled
 from compile_explorer.runtime.status import RegionStatus
 
-MOST_POINTS = 400
+_NEWEST = 20
+"""So many steps are all plotted, so that a new plan shows at once in a run of any length."""
 
 
-@dataclass(frozen=True)
-class Pace:
-    """Of the ordinary steps of one kind, under one plan."""
-
-    plan: int
-    kind: Kind
-    steps: int
+class StepPoint(NamedTuple):
+    step: int
     ms: float
-    p95_ms: float
-    call_ms: float
+    kind: Kind
+    plan: int
+    host_ms: float | None
+    """None unless a card timed it."""
+    has_card_waited: bool
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,11 @@ class Digest:
     step_count: int
     pauses: int
     compile_s: float
+    steps_with_compiles: int
     paces: tuple[Pace, ...]
-    points: tuple[tuple[int, float, Kind, int], ...]
-    """A sample of the ordinary steps: index, milliseconds, kind and plan."""
-    span: tuple[int, int]
-    """The first and the last step that are kept."""
+    points: tuple[StepPoint, ...]
+    """A sample of the ordinary steps, in order."""
+    memory: tuple[Reading, ...]
     compiles: tuple[Compile, ...]
     plans: tuple[PlanUsed, ...]
     regions: tuple[RegionStatus, ...]
@@ -50,15 +54,14 @@ class Digest:
     rank: int = 0
     ranks: int = 1
     is_final: bool = False
-    host_points: tuple[tuple[int, float], ...] = ()
-    """For those of `points` that a card timed: index, and the host's milliseconds."""
 
-    @property
-    def compiles_by_step(self) -> dict[int, list[Compile]]:
+    @cached_property
+    def marks(self) -> dict[int, list[Compile]]:
+        """The compiles of each step that has any, by a number that holds for the whole run."""
         by_step = defaultdict(list)
         for found in self.compiles:
             by_step[found.step].append(found)
-        return by_step
+        return dict(enumerate(by_step.values(), max(1, self.steps_with_compiles - len(by_step) + 1)))
 
     @property
     def main_pace(self) -> Pace | None:
@@ -66,44 +69,37 @@ class Digest:
         return max(self.paces, key=lambda pace: (pace.plan, pace.kind != "eval", pace.steps), default=None)
 
 
-def digest(recorder: Recorder, latest: int | None = None) -> Digest:
-    """Its figures are of the `latest` steps that have ended, by default of all that are kept."""
-    steps = recorder.ended_steps(latest)
-    ordinary = [step for step in steps if step.is_ordinary]
-    timeline, shown = recorder.timeline, _sample(ordinary)
-    changes = tuple(recorder.keeper.changes)
-    is_linked = any(each.plan.is_linked for each in changes[-1:])
+def digest(recorder: Recorder, zoom: Span | None = None) -> Digest:
+    """Its figures are of the whole run. With `zoom`, its points are of those steps."""
+    timeline, changes = recorder.timeline, tuple(recorder.keeper.changes)
+    totals = timeline.totals()
     return Digest(
         name=recorder.name,
         step_count=timeline.count,
-        pauses=sum(step.paused for step in steps),
+        pauses=totals.pauses,
         compile_s=timeline.compile_s,
-        paces=_paces(ordinary),
-        points=tuple((s.index, s.ms, s.kind, s.plan) for s in shown),
-        host_points=tuple((step.index, step.host_ms) for step in shown if step.is_on_card),
-        span=(steps[0].index if steps else 0, max(timeline.count - 1, 0)),
+        steps_with_compiles=timeline.steps_with_compiles,
+        paces=totals.paces,
+        points=tuple(
+            StepPoint(s.index, s.ms, s.kind, s.plan, s.host_ms if s.is_on_card else None, bool(s.card_waited))
+            for s in _plotted(timeline, totals, zoom)
+        ),
+        memory=tuple(timeline.memory.readings),
         compiles=tuple(timeline.compiles),
-        plans=tuple(PlanUsed(each.number, each.step, repr(each.plan)) for each in changes),
+        plans=tuple(PlanUsed(each.number, each.step, each.code) for each in changes),
         regions=tuple(recorder.statuses().values()),
-        linked=tuple(model.path for model in recorder.tree.components) if is_linked else (),
+        linked=tuple(model.path for model in recorder.tree.components) if changes[-1].plan.is_linked else (),
     )
 
 
-def _paces(steps: Sequence[Step]) -> tuple[Pace, ...]:
-    groups: dict[tuple[int, Kind], list[Step]] = defaultdict(list)
-    for step in steps:
-        groups[step.plan, step.kind].append(step)
-    paces = []
-    for (plan, kind), alike in groups.items():
-        times = sorted(step.ms for step in alike)
-        inside = median(step.call_ms for step in alike)
-        paces.append(Pace(plan, kind, len(times), median(times), times[int(0.95 * len(times))], inside))
-    return tuple(paces)
-
-
-def _sample(steps: Sequence[Step]) -> list[Step]:
-    """Of each kind apart, or a regular stride could miss one."""
-    kinds: dict[Kind, list[Step]] = defaultdict(list)
-    for step in steps:
-        kinds[step.kind].append(step)
-    return [step for alike in kinds.values() for step in alike[:: 1 + len(alike) // MOST_POINTS]]
+def _plotted(timeline: Timeline, totals: Totals, zoom: Span | None) -> list[Step]:
+    sample = totals.sample
+    if zoom is None:
+        detail = list(islice(reversed(timeline.ended), _NEWEST))
+    else:
+        sample = [step for step in sample if zoom[0] <= step.index <= zoom[1]]
+        detail = [step for step in timeline.ended.copy() if zoom[0] <= step.index <= zoom[1]]
+        share = MOST_POINTS / max(len(detail), 1)
+        detail = [step for step in detail if is_sampled(step.index, share)]
+    by_index = {step.index: step for step in (*sample, *(step for step in detail if step.is_ordinary))}
+    return [by_index[index] for index in sorted(by_index)]

@@ -18,6 +18,7 @@ from compile_explorer.monitoring.ranks import Ranks
 from compile_explorer.monitoring.recorder import Recorder
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import resolve
+from compile_explorer.present.wording import some
 from compile_explorer.runtime.attaching.method_wrappers import listened_to
 from compile_explorer.structure.pipelines import Model, as_module
 from compile_explorer.structure.tree import ModuleTree
@@ -74,6 +75,12 @@ class Discovery:
         remarks = [f"The plan was not put on {each.ranks.name}. {each.misfit}" for each in misfits]
         if not self.found:
             remarks.append("The script called no module with parameters, outside functions that it compiled.")
+        if self.plan is None and (names := own_compiles.uncalled_compiles()):
+            remarks.append(
+                f"torch.compile had no effect on {some(names)}: the script never called the compiled form. Methods "
+                "such as generate() go past the wrapper that it returns, and forward() goes past Module.compile(). "
+                "Write model.forward = torch.compile(model.forward), or run with --plan."
+            )
         if self.left_out:
             remarks.append(f"Only the first {MOST_MODELS} models were followed, and got the plan.")
         return remarks

@@ -48,11 +48,23 @@ class _Thread(threading.local):
 
 
 class _Wrapped:
-    modules = 0
-    """How many modules, or methods of one, have been handed to `torch.compile`."""
+    """The modules, or methods of one, that have been handed to `torch.compile`."""
 
-    def count(self) -> None:
+    def __init__(self) -> None:
+        self.modules = 0
+        self.uncalled: dict[weakref.ref[nn.Module], str] = {}
+        """The class names of those whose compiled form has not been called."""
+
+    def add(self, module: nn.Module) -> Callable[[], None]:
         self.modules += 1
+        for part in module.modules():  # An outer compile traces through an inner one, without calling it.
+            self.uncalled.pop(weakref.ref(part), None)
+        self.uncalled[key := weakref.ref(module)] = type(module).__name__
+
+        def on_call() -> None:
+            self.uncalled.pop(key, None)
+
+        return on_call
 
 
 wrapped = _Wrapped()
@@ -162,11 +174,12 @@ def _listening_to_dynamo() -> Iterator[None]:
     from compile_explorer.torch_private.watching import dynamo_compiles
 
     try:
-        with dynamo_compiles.watching(wrapped.count, _on_attempt, _on_run):
+        with dynamo_compiles.watching(wrapped.add, _on_attempt, _on_run):
             yield
     finally:
         _functions.clear()
         _limits.clear()
+        wrapped.uncalled.clear()
 
 
 _patches = SharedPatches(lambda: [_listening_to_dynamo()])
@@ -182,6 +195,12 @@ def function_statuses() -> dict[str, RegionStatus]:
     """Of compiled code outside the modules that are watched, such as a training step or a loss."""
     statuses = {name: target.status() for name, target in list(_functions.items())}
     return {name: status for name, status in statuses.items() if status.state != "pending"}
+
+
+def uncalled_compiles() -> list[str]:
+    """The classes of the modules whose compile had no effect. A compiled function may have traced through any."""
+    has_traced_through = any(status.graphs for status in function_statuses().values())
+    return [] if has_traced_through else list(dict.fromkeys(wrapped.uncalled.values()))
 
 
 @never_raising

@@ -4,29 +4,33 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from torch import nn
 
 from compile_explorer.monitoring.guard import never_raising
 from compile_explorer.monitoring.own_compiles import FIRST_CALL
 from compile_explorer.monitoring.timeline import Timeline
+from compile_explorer.monitoring.totals import KEPT_PLANS
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime import in_force
 from compile_explorer.runtime.apply import Applied, apply, keep_fallbacks, plans_set_aside
 from compile_explorer.runtime.attaching.user_compiles import without_compiled_methods, without_user_compiles
+from compile_explorer.runtime.kernels.listing import Kernels
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.tree import ModuleTree
 
-_KEPT_CHANGES = 200
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Change:
     step: int
     """The first under this plan."""
     number: int
     plan: Plan
+
+    @cached_property
+    def code(self) -> str:
+        return repr(self.plan)
 
 
 class PlanKeeper:
@@ -39,7 +43,7 @@ class PlanKeeper:
     ) -> None:
         self._model, self._tree = model, tree
         self._timeline, self._on_compiling = timeline, on_compiling
-        self.changes = deque([Change(0, 1, Plan())], _KEPT_CHANGES)
+        self.changes = deque([Change(0, 1, Plan())], KEPT_PLANS)
         self.requested: Plan | None = None
         """A plan that waits for the start of a step."""
         self.waited_steps = 0
@@ -106,10 +110,20 @@ class PlanKeeper:
     def statuses(self) -> dict[str, RegionStatus]:
         found = {}
         for applied in self._followed:
-            for status in applied.status().values():
+            for status in applied._statuses().values():
                 if (path := self._path(applied, status.path)) is not None:
                     found[path] = replace(status, path=path)
         return found
+
+    def try_remedies(self) -> None:
+        """`statuses` never traces, since it is also read while the loop runs."""
+        for applied in self._followed:
+            applied._context.try_remedies()
+
+    def kernels(self, path: str) -> Kernels | None:
+        module = self._tree.nodes[path].module
+        found = (a.kernels(own) for a in self._followed for own, held in a._paths.items() if held is module)
+        return max(found, key=lambda kernels: len(kernels.graphs), default=None)
 
     def close(self) -> None:
         self._watchers.close()
@@ -144,7 +158,7 @@ class PlanKeeper:
         self._watchers.close()
         self._followed, self._revision = in_force.reaching(self._model), in_force.plans.revision
         for applied in self._followed:
-            watcher = never_raising(partial(self._on_status, applied, applied.status()))
+            watcher = never_raising(partial(self._on_status, applied, applied._statuses()))
             applied.watch(watcher)
             self._watchers.callback(applied._context.watchers.remove, watcher)
 

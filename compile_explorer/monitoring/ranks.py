@@ -47,6 +47,8 @@ class Ranks:
     def publish(self, is_final: bool = False) -> Digest:
         self._join()
         if recorder := self.recorder():
+            if is_final:
+                recorder.keeper.try_remedies()
             self._last = digest(recorder)
         own = replace(self._last, rank=self.rank, ranks=self.count, is_final=is_final)
         if self._store:

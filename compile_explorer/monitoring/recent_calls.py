@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import WorkloadError
-from compile_explorer.monitoring.timeline import Shapes, Step
+from compile_explorer.monitoring.step import Shapes, Step
 from compile_explorer.torch_private.modules import CALL_IMPLS
 from compile_explorer.workloads.inputs import Call, autocast_dtype, fresh_copy, innermost, tensors_in
 from compile_explorer.workloads.workload import Workload
@@ -19,6 +19,7 @@ KEPT_SHAPES, KEPT_BYTES, KEPT_CALLS = 8, 256 * 2**20, 16
 _REST_S = 1.0
 """Between two copies once all places are taken, for a program whose shapes never repeat."""
 _MOST_TENSORS = 16
+_WITH_SHAPES = (Tensor, dict, list, tuple, Mapping)
 
 
 class _Kept(NamedTuple):
@@ -37,6 +38,11 @@ def shapes_of(callee: Any, method: str, args: tuple[Any, ...], kwargs: dict[str,
     for name, value in kwargs.items():
         _add_shapes(shapes, name, value)
     return shapes
+
+
+def decides_shapes(values: Iterable[Any]) -> bool:
+    """Whether a call's shapes follow from the shapes of its plain tensors, and the types of its other values."""
+    return not any(type(value) is not Tensor and isinstance(value, _WITH_SHAPES) for value in values)
 
 
 def _add_shapes(shapes: dict[str, tuple[int, ...]], name: str, value: Any) -> None:
@@ -73,7 +79,10 @@ class RecentCalls:
         self._next_copy = 0.0
         self._why_none = "The model has not been called yet. Run some steps first."
 
-    def add(self, step: Step, callee: tuple[Any, str], call: tuple[Any, Any], now: float) -> None:
+    def add(
+        self, step: Step, callee: tuple[Any, str], call: tuple[Any, Any], now: float
+    ) -> Callable[[], None] | None:
+        """If the call is kept, gives a quicker way to add one more like it."""
         mode = (step.kind, torch.is_grad_enabled())
         key = (mode, id(callee[0]), callee[1], *step.shapes.items())
         if key not in self._kept and (len(self._kept) < KEPT_SHAPES or now >= self._next_copy):
@@ -81,8 +90,10 @@ class RecentCalls:
             self._keep(key, callee, Call(*call))
         if mode not in self._order:
             self._order[mode] = deque(maxlen=KEPT_CALLS)
-        if key in self._kept:
-            self._order[mode].append(key)
+        if key not in self._kept:
+            return None
+        self._order[mode].append(key)
+        return partial(self._order[mode].append, key)
 
     def workload(self, has_backward: bool) -> Workload:
         """Of training if there was any, since evaluation usually comes last."""

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.monitoring import own_compiles
@@ -16,8 +16,9 @@ from compile_explorer.monitoring.backwards import Backwards
 from compile_explorer.monitoring.card_clock import CardClock
 from compile_explorer.monitoring.guard import log
 from compile_explorer.monitoring.plan_keeper import PlanKeeper
-from compile_explorer.monitoring.recent_calls import RecentCalls, shapes_of
-from compile_explorer.monitoring.timeline import Kind, Step, Timeline
+from compile_explorer.monitoring.recent_calls import RecentCalls, decides_shapes, shapes_of
+from compile_explorer.monitoring.step import Kind, Shapes, Step
+from compile_explorer.monitoring.timeline import Timeline
 from compile_explorer.monitoring.watched_methods import WatchedMethods
 from compile_explorer.plans.plan import Plan
 from compile_explorer.runtime import in_force
@@ -26,9 +27,11 @@ from compile_explorer.structure.pipelines import Model, as_module
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.torch_private import modes
 from compile_explorer.torch_private.enclosing import never_compile
+from compile_explorer.torch_private.modules import is_compile_wrapper
 
 LONGEST_WAIT_STEPS = 64
 """How long a change of plan waits for a backward that may never come."""
+_LISTEN_EVERY_S, _FIRST_STEPS = 0.02, 64
 _WRAPPED = (
     "The model is called through a torch.compile wrapper that the monitor was not given, so the tree does not "
     "show that compile, and a plan cannot replace it. Monitor what torch.compile returned, or leave it out."
@@ -41,6 +44,17 @@ class _Thread(threading.local):
     is_in_call = False
     explicit_step: Step | None = None
     """The step that `applied.step()` holds open."""
+    step: Step | None = None
+    """The last that this thread has started."""
+    is_in_own_work = False
+
+
+class _LastCall(NamedTuple):
+    """Most calls are like the one before, and then need no closer look."""
+
+    signature: list[Any] | None
+    shapes: Shapes
+    add_to_recent: Callable[[], None] | None
 
 
 class Recorder:
@@ -60,12 +74,13 @@ class Recorder:
         self.compiling: tuple[str, float] | None = None
         self.problems: list[str] = []
         self.between_steps: list[Callable[[], None]] = []
-        """Called before each step. Their time counts in none, and one that raises is dropped."""
+        """Called between steps, soon at most every 20 ms. Their time counts in none. One that raises is dropped."""
         self.on_compiling: list[Callable[[], None]] = []
         self.before_closing: list[Callable[[], None]] = []
         self.after_closing: list[Callable[[], None]] = []
         self.is_stepping = self.is_closed = False
         self._final_statuses: dict[str, RegionStatus] = {}
+        self._last_call, self._next_listening = _LastCall(None, {}, None), 0.0
         self._thread, self._lock = _Thread(), threading.RLock()
         self.keeper = PlanKeeper(self.model, self.tree, self.timeline, self._set_compiling)
         self.methods = WatchedMethods(self.model, self.tree, self, self.timeline.add_compile)
@@ -82,10 +97,6 @@ class Recorder:
     def is_in_call(self) -> bool:
         """On this thread."""
         return self._thread.is_in_call
-
-    def ended_steps(self, latest: int | None = None) -> list[Step]:
-        self.timeline.read_card()
-        return list(self.timeline.ended)[-(latest or 0) :]
 
     def steps(self) -> list[Step]:
         with self._lock:
@@ -110,6 +121,7 @@ class Recorder:
             self.timeline.end(perf_counter())
             self.backwards.forget()
             self.compiling, self.is_stepping = None, False
+            self.keeper.try_remedies()
 
     def close(self) -> None:
         with self._lock:
@@ -134,26 +146,20 @@ class Recorder:
                 if modes.is_in_backward() and (repeated := self.timeline.open):
                     repeated.kind = "train"  # A reentrant checkpoint ran its forward without gradients.
                 return None
-            if modes.is_in_compile_wrapper() and not self.is_for_run and _WRAPPED not in self.problems:
-                self.problems.append(_WRAPPED)
-                log.warning(_WRAPPED)
+            if modes.is_in_compile_wrapper():
+                self._note_compile_wrapper(module)
             with self._lock:
-                is_training = torch.is_grad_enabled() and getattr(module, "training", False)
+                has_gradients = torch.is_grad_enabled()
+                is_training = has_gradients and getattr(module, "training", False)
                 kind: Kind = "generate" if method == "generate" else "train" if is_training else "eval"
-                step = (
-                    thread.explicit_step or (self.methods.is_in_counted_call() and self.timeline.open) or None
-                )
-                if step is None:
-                    step = self._start("generate" if self.methods.late_method() == "generate" else kind)
+                if (step := thread.explicit_step) is None:
+                    step = self._late_step(kind) if self.methods.late_call else self._start(kind)
                 if step.kind == "eval":
                     step.kind = kind
                 if not step.shapes:
-                    began = perf_counter()
-                    step.shapes = shapes_of(module, method, args, kwargs)
-                    if self.recent:
-                        self.recent.add(step, (module, method), (args, kwargs), began)
-                    self.timeline.leave_out(perf_counter() - began)
-                self.timeline.card.enter_call()
+                    self._note_call(step, module, method, args, kwargs, has_gradients)
+                if step.is_on_card:
+                    self.timeline.card.enter_call()
         except Exception as error:  # noqa: BLE001 - it is reported
             self._give_up(error)
             return None
@@ -165,16 +171,36 @@ class Recorder:
             return
         self._thread.is_in_call = False
         step, started = entered
+        now, timeline = perf_counter(), self.timeline
         if step.device_ms is None:
-            step.call_ms += 1000 * (perf_counter() - started)
+            step.call_ms += 1000 * (now - started)
         try:
             if step.is_on_card:
                 with self._lock:
-                    self.timeline.card.leave_call(step)
+                    timeline.card.leave_call(step)
+            if now >= timeline.memory.next_time:
+                self._read_memory(step, now)
             if output is not None and torch.is_grad_enabled():
                 self.backwards.expect(output, step)
         except Exception as error:  # noqa: BLE001 - it is reported
             self._give_up(error)
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """What the loop itself asks of the monitor, such as a change of plan, counts in no step's time."""
+        thread, timeline = self._thread, self.timeline
+        if (step := thread.step) is None or step is not timeline.open or thread.is_in_own_work:
+            yield
+            return
+        began, thread.is_in_own_work = perf_counter(), True
+        try:
+            with timeline.card.left_out():
+                yield
+        finally:
+            thread.is_in_own_work = False
+            if step is timeline.open:
+                timeline.leave_out(seconds := perf_counter() - began)
+                step.call_ms -= 1000 * seconds * thread.is_in_call
 
     @contextmanager
     def explicit_step(self, model: nn.Module) -> Iterator[None]:
@@ -198,14 +224,62 @@ class Recorder:
                 thread.explicit_step = None
 
     def _start(self, kind: Kind) -> Step:
+        timeline, keeper, now = self.timeline, self.keeper, perf_counter()
         self.is_stepping = True
-        self.timeline.end(perf_counter())
-        if self.keeper.is_outdated or self.methods.is_outdated:
+        timeline.end(now)
+        if keeper.is_outdated or self.methods.is_outdated:
             self._read_plan()
-        self._call_listeners(self.between_steps)
-        if self.keeper.requested is not None:
-            self._switch_unless_backward_is_due(self.keeper.requested)
-        return self.timeline.start(kind, self.keeper.changes[-1].number, perf_counter())
+        if now >= self._next_listening or timeline.count < _FIRST_STEPS:
+            self._next_listening = now + _LISTEN_EVERY_S
+            self._call_listeners(self.between_steps)
+        if keeper.requested is not None:
+            self._switch_unless_backward_is_due(keeper.requested)
+        self._thread.step = step = timeline.start(kind, keeper.changes[-1].number, perf_counter())
+        return step
+
+    def _late_step(self, kind: Kind) -> Step:
+        """The step of a method of the model that was under way before it could be wrapped."""
+        if self.methods.is_in_counted_call() and self.timeline.open:
+            return self.timeline.open
+        return self._start("generate" if self.methods.late_method() == "generate" else kind)
+
+    def _note_call(
+        self,
+        step: Step,
+        module: Any,
+        method: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        has_gradients: bool,
+    ) -> None:
+        signature = [module, method, step.kind, has_gradients, *kwargs]
+        for value in (*args, *kwargs.values()):
+            signature.append(value.shape if type(value) is Tensor and not value.is_nested else type(value))
+        last_signature, step.shapes, add_to_recent = self._last_call
+        if signature == last_signature:
+            if add_to_recent:
+                add_to_recent()
+            return
+        began = perf_counter()
+        step.shapes = shapes_of(module, method, args, kwargs)
+        add_to_recent = (
+            self.recent.add(step, (module, method), (args, kwargs), began) if self.recent else None
+        )
+        may_repeat = (add_to_recent or not self.recent) and decides_shapes((*args, *kwargs.values()))
+        self._last_call = _LastCall(signature if may_repeat else None, step.shapes, add_to_recent)
+        self.timeline.leave_out(perf_counter() - began)
+
+    def _note_compile_wrapper(self, called: Any) -> None:
+        if not (self.is_for_run or is_compile_wrapper(called) or _WRAPPED in self.problems):
+            self.problems.append(_WRAPPED)
+            log.warning(_WRAPPED)
+
+    def _read_memory(self, step: Step, now: float) -> None:
+        with self._lock:
+            card = self.timeline.card.measured_device
+            if step is self.timeline.open and (card or not step.is_on_card):
+                self.timeline.memory.read(step.index, card, now)
+                self.timeline.leave_out(perf_counter() - now)
 
     def _switch_unless_backward_is_due(self, plan: Plan) -> None:
         keeper = self.keeper

@@ -1,73 +1,36 @@
-"""The record of a loop's steps. It keeps the latest, so its size does not grow with the run."""
+"""The record of a loop: its latest steps, and a summary of all. Its size does not grow with the run."""
 
 import threading
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from itertools import islice, takewhile
 from statistics import median
-from typing import Literal
 
 from compile_explorer.monitoring.card_clock import CardClock
-
-Kind = Literal["train", "eval", "generate"]
-Shapes = Mapping[str, tuple[int, ...]]
+from compile_explorer.monitoring.memory import MemoryLog
+from compile_explorer.monitoring.step import Compile, Kind, Step
+from compile_explorer.monitoring.totals import Totals
 
 KEPT_STEPS, KEPT_COMPILES = 10_000, 1000
 SHORTEST_PAUSE_MS, PAUSE_OVER_USUAL = 1000, 10
-
-
-@dataclass(frozen=True)
-class Compile:
-    step: int
-    path: str
-    cause: str
-    seconds: float
-
-
-@dataclass(slots=True)
-class Step:
-    index: int
-    kind: Kind
-    plan: int
-    """The number of the plan that it ran under, from 1."""
-    shapes: Shapes = field(default_factory=dict)
-    """Of the tensors that the model was called with, by argument."""
-    ms: float = 0.0
-    """From its call of the model to the next one, compiling included. It is `device_ms` once that is known."""
-    call_ms: float = 0.0
-    """The part of that inside the model."""
-    compiles: tuple[Compile, ...] = ()
-    paused: bool = False
-    """The program did something else before its next call, such as saving or waiting."""
-    host_ms: float = 0.0
-    """How long the program took to go through it, which on a GPU may only be to queue its work."""
-    device_ms: float | None = None
-    """From when a CUDA device began it to when that finished it. None until then, and on other devices."""
-    is_on_card: bool = False
-
-    @property
-    def compile_s(self) -> float:
-        return sum((each.seconds for each in self.compiles), 0.0)
-
-    @property
-    def is_ordinary(self) -> bool:
-        """Whether its time counts in medians and plots."""
-        return not (self.paused or self.compiles or (self.is_on_card and self.device_ms is None))
+_SUM_EVERY, _NOT_YET_SUMMED = 256, 64
+"""A late backward still changes the kind of one of the newest steps."""
 
 
 class Timeline:
     """Times are `time.perf_counter()`'s."""
 
     def __init__(self, card: CardClock) -> None:
-        self.card = card
+        self.card, self.memory = card, MemoryLog()
         self.ended: deque[Step] = deque(maxlen=KEPT_STEPS)
         self.compiles: deque[Compile] = deque(maxlen=KEPT_COMPILES)
-        self.count = 0
+        self.count = self.steps_with_compiles = 0
         self.compile_s = 0.0
         self.open: Step | None = None
         self._started = 0.0
         self._reading = threading.Lock()
-        self._gaps_ms: dict[Kind, deque[float]] = {}
+        self._summed: tuple[Totals, list[Step]] = (Totals(), [])
+        """With the ended steps that it lacks. They are replaced as one, since other threads read them."""
 
     def start(self, kind: Kind, plan: int, now: float) -> Step:
         self.open = step = Step(self.count, kind, plan)
@@ -78,22 +41,27 @@ class Timeline:
 
     def end(self, now: float) -> None:
         step, self.open = self.open, None
-        if step is not None:
+        if step is None:
+            return
+        step.ms = step.host_ms = ms = 1000 * (now - self._started)
+        self.ended.append(step)
+        self._summed[1].append(step)
+        if step.is_on_card:
             self.card.end()
-            step.ms = step.host_ms = 1000 * (now - self._started)
-            if not step.is_on_card:
-                self._settle(step)
-            self.ended.append(step)
             self.read_card()
+        elif ms > SHORTEST_PAUSE_MS:
+            step.paused = self._is_pause(step)
+        if not self.count % _SUM_EVERY:
+            self._sum()
 
     def read_card(self) -> None:
         """Any thread may, and none waits for another."""
         if not self._reading.acquire(blocking=False):
             return
         try:
-            for step, whole_ms, call_ms in self.card.read():
-                step.ms, step.call_ms = whole_ms, call_ms
-                self._settle(step)
+            for step, whole_ms, call_ms, waited in self.card.read():
+                step.ms, step.call_ms, step.card_waited = whole_ms, call_ms, waited
+                step.paused = self._is_pause(step)
                 step.device_ms = whole_ms
         finally:
             self._reading.release()
@@ -104,6 +72,7 @@ class Timeline:
 
     def add_compile(self, path: str, cause: str, seconds: float) -> None:
         found = Compile(max(self.count - 1, 0), path, cause, seconds)
+        self.steps_with_compiles += not self.compiles or self.compiles[-1].step != found.step
         self.compiles.append(found)
         self.compile_s += seconds
         if step := self.open:
@@ -119,14 +88,22 @@ class Timeline:
         so_far.paused = self._is_pause(so_far)
         return [*self.ended, so_far]
 
-    def _settle(self, step: Step) -> None:
-        step.paused = self._is_pause(step)
-        if step.kind not in self._gaps_ms:
-            self._gaps_ms[step.kind] = deque(maxlen=9)
-        self._gaps_ms[step.kind].append(step.ms - step.call_ms)
+    def totals(self) -> Totals:
+        """Of every step that has ended."""
+        self.read_card()
+        totals, rest = self._summed
+        return totals.plus(rest.copy())
+
+    def _sum(self) -> None:
+        totals, rest = self._summed
+        self.read_card()
+        unread = self.card.oldest_unread()
+        final = list(takewhile(lambda step: step is not unread, rest[:-_NOT_YET_SUMMED]))
+        self._summed = totals.plus(final), rest[len(final) :]
 
     def _is_pause(self, step: Step) -> bool:
-        gap_ms = step.ms - step.call_ms
-        if gap_ms > SHORTEST_PAUSE_MS and not step.compiles and (usual := self._gaps_ms.get(step.kind)):
-            return gap_ms > PAUSE_OVER_USUAL * median(usual)
-        return False
+        if (gap_ms := step.ms - step.call_ms) <= SHORTEST_PAUSE_MS or step.compiles:
+            return False
+        alike = (s for s in reversed(self.ended.copy()) if s.kind == step.kind and s.index < step.index)
+        usual = [each.ms - each.call_ms for each in islice(alike, 9)]
+        return bool(usual) and gap_ms > PAUSE_OVER_USUAL * median(usual)

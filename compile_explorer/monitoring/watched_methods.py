@@ -31,7 +31,7 @@ class WatchedMethods:
         self._last_late_call: object = None
         self._targets: dict[nn.Module, Target] = {}
         self._compiled: list[nn.Module] = []
-        self._late_call: FrameType | None = None
+        self.late_call: FrameType | None = None
         self._late_call_is_counted = False
         self._compiles_seen = 0
         self._is_closed = False
@@ -57,30 +57,30 @@ class WatchedMethods:
             return
         self._last_late_call = call
         if frame.f_code.co_name in ("generate", "__call__", *USUAL_METHODS):
-            self._late_call, self._late_call_is_counted = frame, False
+            self.late_call, self._late_call_is_counted = frame, False
         # Under a method that is not wrapped, the first part that it calls starts each step.
         with self.renewed():
             self._parts[part] = None
 
     def is_in_counted_call(self) -> bool:
-        if self._late_call is None:
+        if self.late_call is None:
             return False
         frame: FrameType | None = sys._getframe()
-        while frame and frame is not self._late_call:
+        while frame and frame is not self.late_call:
             frame = frame.f_back
-        self._late_call = frame
+        self.late_call = frame
         was_counted, self._late_call_is_counted = self._late_call_is_counted, True
         return frame is not None and was_counted
 
     def late_method(self) -> str | None:
-        return self._late_call.f_code.co_name if self._late_call else None
+        return self.late_call.f_code.co_name if self.late_call else None
 
     def statuses(self) -> dict[str, RegionStatus]:
         """Of the modules that the program has compiled itself."""
         return {self._targets[module].path: self._targets[module].status() for module in self._compiled}
 
     def close(self) -> None:
-        self._is_closed, self._late_call = True, None
+        self._is_closed, self.late_call = True, None
         self._wrappers.close()
 
     def _open(self) -> None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Annotated, Any, Self
 
 import pydantic
+from pydantic_core import core_schema
 
 from compile_explorer.errors import PlanError, SelectorError
 from compile_explorer.file_kinds import Kind, save
@@ -16,7 +17,7 @@ from compile_explorer.files import FilePath
 from compile_explorer.formats.saved_file import SavedFile
 from compile_explorer.formats.validation import Count, Integer, Record, Unquoted, unquoted_boolean
 from compile_explorer.plans.literals import literal
-from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.plan import Plan, Rule, with_each_settings
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.pipelines import Model
@@ -58,6 +59,7 @@ class _SavedSettings(pydantic.BaseModel, extra="allow", defer_build=True):
     """Only the settings that a file may spell otherwise than Python does. `Settings` then checks them all."""
 
     options: dict[str, Annotated[Any, pydantic.AfterValidator(_read_option)]] | None = None
+    freeze_weights: bool = False
     fullgraph: bool = False
     dynamic: dict[str, Integer | list[Integer]] | Unquoted = pydantic.Field(None, union_mode="left_to_right")
     dynamo: dict[str, Unquoted] | None = None
@@ -138,6 +140,32 @@ def plan_to_data(plan: Plan) -> dict[str, Any]:
     if plan.function_settings is not None:
         data["functions"] = _settings_to_data(plan.function_settings)
     return data
+
+
+def record_of(plan: Plan) -> dict[str, Any]:
+    """A measurement is worth keeping even if its plan holds code, which then is kept by name only."""
+    return plan_to_data(with_each_settings(plan, _with_callables_named))
+
+
+PlanField = Annotated[
+    Plan,
+    pydantic.GetPydanticSchema(
+        lambda _, __: core_schema.no_info_plain_validator_function(
+            lambda given: given if isinstance(given, Plan) else SavedPlan.model_validate(given).plan(),
+            serialization=core_schema.plain_serializer_function_ser_schema(record_of),
+        )
+    ),
+]
+"""A plan inside a record that pydantic saves."""
+
+
+def _with_callables_named(settings: Settings) -> Settings:
+    options = {key: _named(value) for key, value in (settings.options or {}).items()} or None
+    return settings.model_copy(update={"backend": _named(settings.backend), "options": options})
+
+
+def _named(value: Any) -> Any:
+    return f"<callable {literal(value)}>" if callable(value) else value
 
 
 def _settings_to_data(settings: Settings) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A plan: an ordered list of rules that say which modules compile, and how."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -131,6 +131,18 @@ def with_each_settings(plan: Plan, change: Callable[[Settings], Settings]) -> Pl
     return replace(
         plan, rules=rules, function_settings=plan.function_settings and change(plan.function_settings)
     )
+
+
+def with_dynamo_switches(
+    plan: Plan, settings: Settings, names: Iterable[str], for_functions: bool = False
+) -> Plan:
+    """`plan`, with these settings of Dynamo's switched on in each rule that has `settings`."""
+    dynamo = (settings.dynamo or {}) | dict.fromkeys(names, True)
+    changed = Settings.of(**settings.changed() | {"dynamo": dynamo})
+    if for_functions:
+        return replace(plan, function_settings=changed)
+    rules = (replace(rule, settings=changed) if rule.settings == settings else rule for rule in plan.rules)
+    return replace(plan, rules=tuple(rules))
 
 
 def named_plan(name: str, settings: Settings) -> Plan:

@@ -8,7 +8,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.entry_methods import entered_parts
 from compile_explorer.structure.pipelines import Model
-from compile_explorer.structure.selectors import select_nodes, what_there_is
+from compile_explorer.structure.selectors import misplaced_position, select_nodes, what_there_is
 from compile_explorer.structure.tree import ModuleTree, Node, as_tree
 
 _NO_RULE = -1
@@ -106,7 +106,8 @@ def _last_rules(tree: ModuleTree, plan: Plan) -> dict[Node, int]:
             remedy = (
                 "It has no repeated blocks; use ce.Plan.full() or name the modules."
                 if rule.selector == "@repeated"
-                else "Try the selector with ce.select(model, selector)."
+                else misplaced_position(tree, rule.selector).text
+                or "Try the selector with ce.select(model, selector)."
             )
             raise SelectorError(
                 f"The selector {rule.selector!r} matches nothing in {tree.root.inner.class_name}. {remedy} "

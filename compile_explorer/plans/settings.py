@@ -14,7 +14,7 @@ from compile_explorer.torch_private.dynamo.region_settings import SET_BY_DYNAMIC
 
 # Read in any letter case. Other names are kept as given, since Dynamo's registry tells cases apart.
 _STOCK_NAMES = {
-    *("auto", "thunder", "inductor", "eager", "aot_eager", "cudagraphs"),
+    *("auto", "thunder", "onnxruntime", "inductor", "eager", "aot_eager", "cudagraphs"),
     *("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"),
     *("fallback", "raise"),
 }
@@ -26,11 +26,13 @@ class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid", strict=True)
 
     backend: str | Callable[..., Any] = "auto"
-    """`"auto"`, `"thunder"`, a name registered with Dynamo, or a callable."""
+    """`"auto"`, `"thunder"`, `"onnxruntime"`, a name registered with Dynamo, or a callable."""
     mode: str | None = None
     """As in `torch.compile`."""
     options: dict[str, Any] | None = None
     """As in `torch.compile`."""
+    freeze_weights: bool = False
+    """For inference with Inductor: run on a packed copy of the weights, which follows every write to them."""
     fullgraph: bool = False
     """Treat a graph break as a failure."""
     dynamic: bool | Dimensions | None = None
@@ -84,6 +86,16 @@ class Settings(pydantic.BaseModel):
     def __hash__(self) -> int:
         # Options and callable backends need not be hashable; equality still tells them apart.
         return hash((self.mode, self.fullgraph, self.torch_dynamic, self.nvtx, self.recompile_limit))
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _freezing_as_a_setting(cls, given: Any) -> Any:
+        """As an option it does nothing, since Dynamo has made the weights inputs by then."""
+        options = given.get("options") if isinstance(given, dict) else None
+        if not (isinstance(options, Mapping) and options.get("freezing") is True):
+            return given
+        others = {name: value for name, value in options.items() if name != "freezing"}
+        return {"freeze_weights": True} | given | {"options": others}
 
     @pydantic.field_validator("backend", "mode", "on_error", mode="before")
     @classmethod

@@ -59,6 +59,54 @@ def compiler_with(dynamo, backend="inductor", **settings):
     return lambda function: functools.wraps(function)(functools.partial(call, function))
 """
 
+_FREEZE = """\
+# Torch bakes each weight into its graph, in all code that it compiles without gradients. A later write to a weight
+# is NOT seen: call torch.compiler.reset() after one. Under ce.apply the copy follows every write.
+import torch._inductor.config
+
+torch._inductor.config.freezing = True"""
+
+_ONNX_RUNTIME = """\
+def onnxruntime_backend(graph, inputs):
+    # The weights stay inputs, so every write to them is seen. ce.apply also packs them, which is faster.
+    if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in inputs):
+        return graph.forward
+
+    def start_session(model):
+        options = onnxruntime.SessionOptions()
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+    def export(functional, given):
+        program = torch.onnx.export(functional.eval(), given, dynamo=True, verbose=False)
+        program.initialize_inference_session(start_session)
+        return program
+
+    def compile_functional(functional, _):
+        programs = []
+
+        def run(*given):
+            given = tuple(value.detach() for value in given)
+            if not programs:  # Exporting fails in a thread that is inside compiled code.
+                with ThreadPoolExecutor() as threads:
+                    programs.append(threads.submit(export, functional, given).result())
+            return list(programs[0](*given))
+
+        return make_boxed_func(run)
+
+    return aot_autograd(fw_compiler=compile_functional)(graph, inputs)
+"""
+
+_IMPORT_ONNX_RUNTIME = """\
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It has to come before the import.
+
+import onnxruntime
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd"""
+
 _IMPORT_NVTX_TRANSFORM = """\
 from thunder.dev_utils.nvtx_profile_transform import NvtxProfileTransform
 
@@ -77,6 +125,8 @@ def plain_pytorch(model: Model | ModuleTree, plan: Plan) -> str:
     if plan.is_linked:
         blocks.append(_comment(_NOT_LINKED))
     blocks.append(_recompile_limit(regions))
+    blocks += [_FREEZE] * any(s.freeze_weights and s.backend in ("auto", "inductor") for s in used)
+    blocks += [_ONNX_RUNTIME] * any(settings.backend == "onnxruntime" for settings in used)
     # get_submodule cannot reach a child whose own name holds a dot.
     has_dots = any("." in name for node in tree.nodes.values() for name in node.children)
     lookup = "dict(model.named_modules())[{}]" if has_dots else "model.get_submodule({})"
@@ -142,6 +192,7 @@ def _parts(root: Node) -> str:
 def _imports(used: list[Settings]) -> list[str]:
     with_thunder = [settings for settings in used if settings.backend == "thunder"]
     first = ["import functools"] * any(settings.dynamo for settings in used)
+    first += [_IMPORT_ONNX_RUNTIME] * any(settings.backend == "onnxruntime" for settings in used)
     if not with_thunder:
         return [*first, "import torch"]
     # It is read, not imported: exporting a plan must work without Thunder.
@@ -235,6 +286,8 @@ def _arguments(settings: Settings) -> list[str]:
         _require_source(name, value)
     if settings.mode == "default" or settings.backend in ("thunder", "eager", "aot_eager", "cudagraphs"):
         given.pop("mode", None)
+    if settings.backend == "onnxruntime":  # It is exported for one shape at a time.
+        return ["backend=onnxruntime_backend", "dynamic=False", *["fullgraph=True"] * settings.fullgraph]
     if settings.backend != "thunder":
         return keywords(given)
     del given["backend"]

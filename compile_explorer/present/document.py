@@ -3,7 +3,7 @@
 A new kind of block needs a case in `terminal.py` and in `markup.py`. mypy names the one that lacks it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -86,6 +86,34 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Stacks:
+    """Stacked bars on one scale, and below them a table that is also their legend."""
+
+    names: Sequence[str]
+    bars: Mapping[str, Sequence[float]]
+    """By label, a value for each name."""
+    in_words: Callable[[float], str]
+
+    @property
+    def longest(self) -> float:
+        return max(map(sum, self.bars.values())) or 1
+
+    def legend(self) -> list[tuple[int, list[str]]]:
+        """For each name that has a value: its number, and its row."""
+        return [
+            (
+                at,
+                [
+                    name,
+                    *(f"{self.in_words(v[at])} ({v[at] / (sum(v) or 1):.0%})" for v in self.bars.values()),
+                ],
+            )
+            for at, name in enumerate(self.names)
+            if any(values[at] for values in self.bars.values())
+        ]
+
+
+@dataclass(frozen=True)
 class Branch:
     """One row of a module tree."""
 
@@ -116,6 +144,19 @@ class Tree:
 
 
 Block = (
-    str | Aside | Note | Labelled | Code | Numbered | Facts | Tile | Table | Tree | Figure | Section | Details
+    str
+    | Aside
+    | Note
+    | Labelled
+    | Code
+    | Numbered
+    | Facts
+    | Tile
+    | Table
+    | Stacks
+    | Tree
+    | Figure
+    | Section
+    | Details
 )
 Document = list[Block]

@@ -8,7 +8,7 @@ from typing import assert_never
 
 from compile_explorer.present import document as d
 from compile_explorer.present import drawing
-from compile_explorer.present.figure import Figure
+from compile_explorer.present.figure import STACKED, Figure
 from compile_explorer.present.shown import as_text
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -75,6 +75,8 @@ def _block(block: d.Block, level: int) -> str:
         case d.Table(titles, rows):
             body = "".join(_row("td", row) for row in rows)
             return f'<div class="ce-scroll"><table>{_row("th", titles)}{body}</table></div>'
+        case d.Stacks():
+            return _stacks(block)
         case d.Tree():
             return tag("pre", as_text([block]))
         case d.Section(title, blocks):
@@ -82,11 +84,31 @@ def _block(block: d.Block, level: int) -> str:
         case d.Details(title, blocks, is_open):
             return f"<details{' open' * is_open}>{tag('summary', title)}{as_html(blocks, level)}</details>"
         case Figure():
-            data = b64encode(drawing.png(block, transparent=False)).decode()
+            data = b64encode(drawing.png(block)).decode()
             alt = escape(block.title)
             return f'<img src="data:image/png;base64,{data}" alt="{alt}" width="720" style="max-width: 100%">'
         case _:
             assert_never(block)
+
+
+def _stacks(stacks: d.Stacks) -> str:
+    """Styled in place, since a notebook's output has no style sheet of ours."""
+
+    def box(at: int, style: str) -> str:
+        look = f"display:inline-block;background:{STACKED[at]};{style}"
+        return f'<span title="{escape(stacks.names[at])}" style="{look}"></span>'
+
+    bars = ""
+    for label, values in stacks.bars.items():
+        boxes = (box(at, f"height:14px;width:{v / stacks.longest:.2%}") for at, v in enumerate(values) if v)
+        bars += f'{tag("span", label)}<span style="display:flex">{"".join(boxes)}</span>'
+        bars += tag("span", stacks.in_words(sum(values)))
+    rows = [_row("th", ["", *stacks.bars])] * (len(stacks.bars) > 1)
+    for at, cells in stacks.legend():
+        key = box(at, "width:9px;height:9px;margin-right:6px")
+        rows.append(_row("td", cells).replace("left>", f"left>{key}", 1))
+    grid = "display:grid;grid-template-columns:max-content 1fr max-content;gap:2px 8px;align-items:center"
+    return f'<div class="ce-stacks"><div style="{grid}">{bars}</div><table>{"".join(rows)}</table></div>'
 
 
 def _row(kind: str, cells: Sequence[str]) -> str:

@@ -42,7 +42,7 @@ class Sheet:
 
     def _write(self, x: float, text: str, size: float = 8, **style: Any) -> None:
         if text:
-            look = {"size": size, "va": "center", "color": drawing.LIGHT.text, "parse_math": False, **style}
+            look = {"size": size, "va": "center", "color": drawing.TEXT, "parse_math": False, **style}
             self.canvas.text(x / _WIDTH, self._y, text, **look)
 
     def _text(self, text: str, family: str) -> None:
@@ -77,4 +77,7 @@ class Sheet:
         for number, figure in enumerate(figures):
             left = 0.06 if figure.y else 0.02
             box = (number * share + left, self._y + 0.45, share - left - 0.03, _PLOTS - 0.75)
-            drawing.draw(self.canvas.add_axes(box), figure, drawing.LIGHT)
+            drawing.draw(self.canvas.add_axes(box), figure)
+        longest = max(sum(bool(s.name) for s in each.series) + bool(each.compiles) for each in figures)
+        self._y -= _LINE * max(0, (longest - 1) // drawing.LEGEND_COLUMNS)
+        self._text("\n".join(figure.caption for figure in figures if figure.caption), "sans-serif")

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import assert_never
 
 from rich import table
@@ -10,11 +11,13 @@ from rich.padding import Padding
 from rich.text import Text
 
 from compile_explorer.present import document as d
-from compile_explorer.present.figure import Figure
+from compile_explorer.present.figure import STACKED, Figure
 from compile_explorer.present.wording import one_line, printable
 
 _UNLIMITED = 10**7
 _FACT_TITLE_WIDTH = 12
+# One for each part of a stacked bar, so that none is told by colour alone.
+_FILLS, _BAR_WIDTH = "#%@=+.", 50
 _TONES = {"plain": "", "warning": "yellow", "error": "red"}
 
 
@@ -49,6 +52,8 @@ def _block(block: d.Block) -> RenderableType:
             return _grid([(title, one_line(text)) for title, text in rows], [titles], gap=1)
         case d.Table(titles, rows):
             return _grid(rows, [table.Column(Text(printable(title))) for title in titles])
+        case d.Stacks():
+            return _stacks(block)
         case d.Tree(branches):
             columns = [table.Column(), table.Column(justify="right")]
             return _grid([branch.cells for branch in branches], columns)
@@ -58,6 +63,17 @@ def _block(block: d.Block) -> RenderableType:
             return Group()
         case _:
             assert_never(block)
+
+
+def _stacks(stacks: d.Stacks) -> Group:
+    bars = table.Table.grid(table.Column(min_width=_FACT_TITLE_WIDTH, style="dim"), padding=(0, 1, 0, 0))
+    for label, values in stacks.bars.items():
+        ends = [round(_BAR_WIDTH * end / stacks.longest) for end in accumulate(values, initial=0.0)]
+        fills = ((_FILLS[at] * (end - start), STACKED[at]) for at, (start, end) in enumerate(pairwise(ends)))
+        bars.add_row(Text(label), Text.assemble(*fills, f" {stacks.in_words(sum(values))}"))
+    rows = [[f"{_FILLS[at]} {name}", *cells] for at, (name, *cells) in stacks.legend()]
+    titles = ["", *stacks.bars] if len(stacks.bars) > 1 else []
+    return Group(bars, Padding.indent(_block(d.Table(titles, rows)), _FACT_TITLE_WIDTH + 1))
 
 
 def _line(text: str, style: str = "") -> Text:

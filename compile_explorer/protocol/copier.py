@@ -17,7 +17,7 @@ from types import CellType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from compile_explorer.protocol import closures, thread_variables
 from compile_explorer.protocol.cached_functions import is_cached_function, reduce_cached_function
@@ -99,7 +99,8 @@ class Copier(pickle.Pickler):
         return _recipe_of_pythons_own(value) or self.instance(value)
 
     def instance(self, value: Any) -> Any:
-        kind = type(value)
+        if issubclass(kind := type(value), fx.GraphModule):
+            return _graph_module(value)
         try:
             reduce = copyreg.dispatch_table.get(kind)
             recipe = reduce(value) if reduce else special_recipe(value) or value.__reduce_ex__(_PROTOCOL)
@@ -147,6 +148,16 @@ def same(value: Any) -> Any:
 
 def identity(value: Any) -> Any:
     return value
+
+
+def _graph_module(module: fx.GraphModule) -> Any:
+    """Its own recipe never ends if an attribute leads back to it, as after `torch.export`. The code is shared."""
+    code = {
+        name: Same(value)
+        for name, value in vars(module).items()
+        if isinstance(value, fx.Graph) or name == "meta"
+    }
+    return object.__new__, (Same(type(module)),), nn.Module.__getstate__(module) | code
 
 
 def _recipe_of_pythons_own(value: Any) -> Any:

@@ -86,7 +86,7 @@ class Reading:
     def __post_init__(self) -> None:
         is_data = is_record(self.config) or (is_list(self.config) and self.system == "nemo")
         if self.config is not None and not is_data:
-            raise self.error(
+            raise RecipeError(
                 f"Expected keys and values, but got {brief(self.config)}. "
                 "Pass a mapping, an object with those attributes, or a YAML, JSON or TOML file."
             )

@@ -1,13 +1,10 @@
 """Named results as versioned JSON, and as CSV."""
 
-import csv
-import io
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from compile_explorer.file_kinds import Kind, save
+from compile_explorer.file_kinds import Kind, save, table_text
 from compile_explorer.files import FilePath
 from compile_explorer.formats.saved_file import SavedFile
 from compile_explorer.results.result import Result, shown_verdict
@@ -23,8 +20,6 @@ _COLUMNS = (
     *("name", *_FIGURES, "plan", "workload", "device", "card", "dtype", "torch", "notes", "failure"),
     *("model", "settings"),
 )
-# A spreadsheet that splits at semicolons or tabs starts cells there too.
-_FORMULA_START = re.compile(r"(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 
 
 class SavedComparison(SavedFile):
@@ -55,13 +50,7 @@ def save_csv(
 ) -> None:
     rows = [{"name": name} | _cells(result) for name, result in results.items()]
     rows += [{"name": name, "failure": failure} for name, failure in failures.items()]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, _COLUMNS, extrasaction="ignore", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writeheader()
-    for row in rows:
-        writer.writerow({k: _FORMULA_START.sub("'", v) if isinstance(v, str) else v for k, v in row.items()})
-    # Without a byte-order mark, Excel does not read UTF-8.
-    save(path, f"\ufeff{text.getvalue()}", Kind.TABLE, overwrite)
+    save(path, table_text(_COLUMNS, rows), Kind.TABLE, overwrite)
 
 
 def _cells(result: Result) -> dict[str, Any]:

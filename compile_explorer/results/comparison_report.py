@@ -9,13 +9,21 @@ from compile_explorer.results.batches import batch_table, batches_in_words
 from compile_explorer.results.break_even import break_even_figure
 from compile_explorer.results.conditions import caveats, why_incomparable
 from compile_explorer.results.findings import region_details
-from compile_explorer.results.result import OUTPUTS, Result, break_even_in_words, result_facts, shown_verdict
+from compile_explorer.results.result import (
+    OUTPUTS,
+    Result,
+    break_even_in_words,
+    compile_bar,
+    result_facts,
+    shown_verdict,
+    step_bars,
+)
 from compile_explorer.workloads.environment import settings_in_words
 
 _MOST_BATCHES = 200
 _METHOD = (
-    "Each plan was timed in pairs with eager; the range of a speed-up is its 99.7% interval. In the plot, each "
-    "trial is scaled so that their eager steps agree. A dot marks a break-even, and a diamond a change of lead."
+    "Each plan was timed in pairs with eager; the range of a speed-up is its 99.7% interval. In the plot, a "
+    "dot marks a break-even, and a diamond a change of lead."
 )
 
 
@@ -40,6 +48,8 @@ def report(results: Mapping[str, Result], failures: Mapping[str, str]) -> Docume
 def conclusion(results: Mapping[str, Result]) -> str:
     if problem := why_incomparable(results):
         return problem
+    if results and not any(result.regions or result.loss for result in results.values()):
+        return "No plan that compiles anything was measured."
     leads: dict[str, int] = {}
     for crossing in ranking.crossings(results):
         if ranking.best(results, crossing.steps + 1) == crossing.leader:
@@ -100,6 +110,8 @@ def _details(result: Result) -> Document:
     return [
         Code(f"plan = {result.plan!r}"),
         result_facts(result),
+        *step_bars(result),
+        *compile_bar(result),
         Table(("", "Plan", "Eager"), figures),
         *region_details(result.regions.values()),
         *([Details(batches_in_words(batches), [batch_table(batches, _MOST_BATCHES)])] * (len(batches) > 1)),

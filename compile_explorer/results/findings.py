@@ -1,25 +1,40 @@
 """What kept regions from running one graph each: as typed problems, and in a few lines."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal
 
 from compile_explorer.present.document import Details, Document, Fact, Table
 from compile_explorer.present.wording import clipped, count, duration, one_line, some
-from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.runtime.ledger import extent
+from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 RegionKind = Literal[
     "fell back",
     "graph break",
+    "remedy",
+    "hint",
     "ran eager",
     "no graph",
     "not reached",
     "never called",
     "recompile",
     "not linked",
+    "no CUDA graph",
+    "at first",
 ]
-CheckKind = Literal["needs values", "quantised", "left eager", "more graphs", "no code", "no region"]
+CheckKind = Literal[
+    "needs values",
+    "quantised",
+    "left eager",
+    "more graphs",
+    "no code",
+    "no region",
+    "taken over",
+    "not rehearsed",
+]
 ChangeKind = Literal["outputs", "slower", "compile time", "state", "break gone"]
 _LONGEST_CAUSE = 300
 
@@ -56,14 +71,37 @@ def findings(statuses: Sequence[RegionStatus], rest: str = "") -> list[Fact]:
     causes: dict[RegionKind, list[tuple[str, str]]] = {
         "fell back": [(s.path, s.reason) for s in statuses if s.state == "fell_back"],
         "graph break": [(s.path, str(found)) for s in statuses for found in s.breaks],
-        "ran eager": [(s.path, s.reason) for s in unexplained],
+        "remedy": [(s.path, remedy_in_words(found)) for s in statuses for found in s.breaks],
+        "ran eager": [*((s.path, s.reason) for s in unexplained), *eager_parts(statuses)],
         "not reached": [(s.path, s.reason) for s in statuses if s.state == "pending" and s.reason],
         "recompile": [(s.path, found.cause) for s in statuses for found in s.recompiles],
     }
     rows = []
     for kind, found in causes.items():
-        rows += grouped((Problem(path, kind, clipped(why, _LONGEST_CAUSE)) for path, why in found), rest, 3)
+        longest = _LONGEST_CAUSE * (3 if kind == "remedy" else 1)
+        rows += grouped((Problem(path, kind, clipped(why, longest)) for path, why in found), rest, 3)
     return rows
+
+
+def remedy_in_words(found: GraphBreak) -> str:
+    remedy = found.remedy
+    is_untried = remedy.settings and not remedy.plan
+    untried = f" Dynamo suggests {' and '.join(remedy.settings)}, which ce.check tries." if is_untried else ""
+    return f"{found.source and f'`{found.source}`: '}{remedy.text}{untried}"
+
+
+def eager_parts(statuses: Iterable[RegionStatus]) -> list[tuple[str, str]]:
+    """How much of each region in pieces runs eager. Those with the same breaks get their mean, and so share a line."""
+    alike: dict[tuple[GraphBreak, ...], list[RegionStatus]] = defaultdict(list)
+    for status in statuses:
+        if status.state == "partial" and status.breaks:
+            alike[status.breaks].append(status)
+    parts = []
+    for breaks, regions in alike.items():
+        shares = [status.eager_share for status in regions if status.eager_share is not None]
+        timed = f"; {fmean(shares):.0%} of the forward's time is outside the graphs" if shares else ""
+        parts += [(status.path, f"{extent(breaks)}{timed}") for status in regions]
+    return parts
 
 
 def as_sentences(rows: Iterable[Fact]) -> list[str]:

@@ -12,18 +12,17 @@ from compile_explorer.file_kinds import Kind, save
 from compile_explorer.files import FilePath
 from compile_explorer.formats.saved_file import SavedFile
 from compile_explorer.formats.validation import brief, place_of
-from compile_explorer.plans.file_format import SavedPlan, plan_to_data
-from compile_explorer.plans.literals import literal
-from compile_explorer.plans.plan import with_each_settings
-from compile_explorer.plans.settings import Settings
+from compile_explorer.plans.file_format import SavedPlan, record_of
 from compile_explorer.results.result import Result
 
-_ADDED_LATER: dict[str, Any] = {"eager_mean_step_ms": None, "batches": []}
+_ADDED_LATER: dict[str, Any] = {"batches": []} | dict.fromkeys(
+    ("eager_mean_step_ms", "parts", "eager_parts", "compile_phases", "warm_up_batches")
+)
 """Fields that the first release did not write."""
 _TYPES: dict[str, Any] = {
     field.name: field.type
     for field in fields(Result)
-    if field.name not in ("plan", "suggested_plan", "artifacts")
+    if field.name not in ("plan", "suggested_plan", "artifacts", "kernels")
 }
 # No field has a default, or one that a file lacks would take it in silence.
 _Findings: Any = pydantic.create_model(
@@ -77,8 +76,9 @@ def result_to_data(result: Result) -> dict[str, Any]:
         raise FileError(f"This result cannot be saved: {problem}. Measure again.")
     data = SavedResult.header()
     for name, plan in {"plan": result.plan, "suggested_plan": result.suggested_plan}.items():
-        data[name] = plan and plan_to_data(with_each_settings(plan, _with_callables_named))
+        data[name] = plan and record_of(plan)
     data |= _Findings.model_validate(result, from_attributes=True).model_dump(mode="json")
+    data["why"] = result.why  # For whoever reads the file. Loading works it out again.
     # JSON has no infinity, which is the difference of a NaN output from eager's.
     if result.largest_difference == math.inf:
         data["largest_difference"] = "Infinity"
@@ -93,13 +93,3 @@ def why_impossible(result: Result) -> str | None:
         problem = error.errors()[0]
         return f"{place_of(problem)} is {brief(problem['input'])}, which no trial measures"
     return None
-
-
-def _with_callables_named(settings: Settings) -> Settings:
-    """A measurement is worth keeping even if its plan holds code, which then is kept by name only."""
-    options = {key: _named(value) for key, value in (settings.options or {}).items()} or None
-    return settings.model_copy(update={"backend": _named(settings.backend), "options": options})
-
-
-def _named(value: Any) -> Any:
-    return f"<callable {literal(value)}>" if callable(value) else value

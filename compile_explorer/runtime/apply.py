@@ -7,6 +7,8 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -26,7 +28,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.runtime import freezing, in_force
 from compile_explorer.runtime.attaching.attachment import Attachment, inner_forward
-from compile_explorer.runtime.attaching.changes import Changes
+from compile_explorer.runtime.attaching.changes import BYPASSED, Changes
 from compile_explorer.runtime.attaching.directly_called import (
     directly_called,
     with_other_methods,
@@ -35,9 +37,12 @@ from compile_explorer.runtime.attaching.directly_called import (
 from compile_explorer.runtime.attaching.step_marks import StepHandler, StepMarks
 from compile_explorer.runtime.attaching.user_compiles import without_user_compiles
 from compile_explorer.runtime.backends import check_settings, uses_cuda_graphs
+from compile_explorer.runtime.graph import Graph
+from compile_explorer.runtime.kernels.listing import Kernels
 from compile_explorer.runtime.ledger import Noted
 from compile_explorer.runtime.linking.linking import Linking
 from compile_explorer.runtime.plan_context import PlanContext, Watcher
+from compile_explorer.runtime.region_kernels import around_blocks, kernels_at, of_region
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.structure.entry_methods import entered_parts
 from compile_explorer.structure.pipelines import Model, as_given, as_module
@@ -61,10 +66,10 @@ class Applied:
     def __init__(self, model: nn.Module, plan: Plan, tree: ModuleTree, regions: Mapping[str, Region]) -> None:
         self.model: Model = as_given(model)
         self._module = model
-        self.plan = plan
         self._root = tree.root.inner.module
+        self._paths = {path: node.module for path, node in tree.nodes.items()}
         self._regions = _modules_and_settings(regions)
-        self._context = PlanContext()
+        self._context = PlanContext(plan)
         self._runners: dict[str, RegionRunner] = {}
         self._sides: dict[str, list[RegionRunner]] = {}
         self._modules: dict[RegionRunner, nn.Module] = {}
@@ -80,6 +85,8 @@ class Applied:
                 self._new_runner(node, region, owner, devices[path], variants[node.variant] > 1)
                 for node in nodes
             )
+            for side in self._sides[path]:
+                side.is_side = True
         used = {(region.settings, devices[path]) for path, region in regions.items()}
         self._marks = StepMarks(
             nvtx=any(settings.nvtx for settings, _ in used),
@@ -92,6 +99,10 @@ class Applied:
         self._keep_on_exit: list[bool] = []
 
     @property
+    def plan(self) -> Plan:
+        return self._context.plan
+
+    @property
     def original(self) -> Model:
         """The model that a `compiled_copy` was made from; else the model itself."""
         return originals.get(self._module, self.model)
@@ -101,26 +112,33 @@ class Applied:
         """Grows with each call of a region that compiles."""
         return self._context.compilations
 
+    @property
+    def weight_copy_bytes(self) -> int:
+        """The size of the copies of weights that `freeze_weights` and ONNX Runtime hold. `undo` frees them."""
+        return self._context.weight_copies.bytes_of()
+
     def status(self) -> dict[str, RegionStatus]:
-        """What each region has done so far, if it still can. It stays readable after `undo`."""
-        changes, statuses = Changes(self._module), {}
-        for path, runner in self._runners.items():
-            status = with_side_calls(runner.status(), [side.status() for side in self._sides[path]])
-            status = with_other_methods(status, self._modules[runner], bool(self._sides[path]))
-            status = self._linking.applied_to(status)
-            statuses[path] = changes.applied_to(status, runner.attachment)
-        return statuses
+        """What each region has done so far, if it still can. It stays readable after `undo`.
+
+        The first reading after a break that a setting might mend traces that setting, unless it is inside a step.
+        """
+        self._context.try_remedies()
+        return self._statuses()
 
     def artifacts(self, path: str) -> dict[str, str]:
         """The FX graphs that a region ran, and Inductor's code or Thunder's trace for them, by title."""
-        if path not in self._runners:
-            raise SelectorError(f"{path!r} is no region of this plan. {did_you_mean(path, self._runners)}")
         parts: dict[str, list[str]] = {}
-        for runner in (self._runners[path], *self._sides[path]):
+        for runner in self._runners_at(path):
             for graph in runner.ledger.graphs:
                 for title, text in graph.artifacts().items():
                     parts.setdefault(title, []).append(f"# Graph {graph.number}\n{text}")
         return {title: "\n\n".join(texts) for title, texts in parts.items()} | self._linking.artifacts(path)
+
+    def kernels(self, path: str) -> Kernels:
+        """The generated kernels and library calls of a region, or of a module in one, forward and backward."""
+        if path not in self._paths:
+            raise SelectorError(f"The model has no module {path!r}. {did_you_mean(path, self._paths)}")
+        return kernels_at(path, kernels_by_region(self))
 
     def watch(self, watcher: Watcher) -> None:
         """Calls `watcher(status, compiling)` when a region starts to compile, and when its state may change."""
@@ -151,18 +169,25 @@ class Applied:
         """In its body, in any thread, a region that would compile or run eager raises an error instead."""
         if self not in _in_force:
             raise PlanError("This plan has been undone, so there is nothing to freeze. Apply it again.")
-        return freezing.frozen(self._context, self.status)
+        return freezing.frozen(self._context, self._statuses)
 
     def save_compiled(self, path: FilePath, *, overwrite: bool = False) -> None:
         """Writes the plan and what Inductor has built for it so far, for `ce.apply(..., compiled=path)`."""
         content = packed(self, lambda text: warnings.warn(text, ExplorerWarning, stacklevel=5))
         save(path, content, Kind.COMPILED, overwrite)
 
+    def save_reproducer(self, path: str, folder: FilePath, *, overwrite: bool = False) -> Path:
+        """For a region that fell back: writes `repro.py` and its inputs, and gives the script's path."""
+        runners = self._runners_at(path)
+        runner = next((each for each in runners if each.ledger.fallback), runners[0])
+        return runner.reproducer().save(folder, overwrite=overwrite)
+
     def undo(self) -> None:
         """Makes the model eager again. Its graphs are kept for the next `apply`."""
         self._is_undone = True
         _in_force.discard(self)
         self._cleanup.close()
+        self._context.weight_copies.clear()
 
     def __enter__(self) -> Self:
         self._keep_on_exit.append(self._was_on_already)
@@ -174,8 +199,22 @@ class Applied:
             self.undo()
 
     def __repr__(self) -> str:
-        counts = Counter(status.state for status in self.status().values())
+        counts = Counter(status.state for status in self._statuses().values())
         return f"<Applied: {', '.join(f'{count} {state}' for state, count in counts.items()) or 'eager'}>"
+
+    def _statuses(self) -> dict[str, RegionStatus]:
+        changes, statuses = Changes(self._module), {}
+        for path, runner in self._runners.items():
+            status = with_side_calls(runner.status(), [side.status() for side in self._sides[path]])
+            status = with_other_methods(status, self._modules[runner], bool(self._sides[path]))
+            status = self._linking.applied_to(status)
+            statuses[path] = changes.applied_to(status, runner.attachment)
+        return statuses
+
+    def _runners_at(self, path: str) -> "list[RegionRunner]":
+        if path not in self._runners:
+            raise SelectorError(f"{path!r} is no region of this plan. {did_you_mean(path, self._runners)}")
+        return [self._runners[path], *self._sides[path]]
 
     def _new_runner(
         self, node: Node, region: Region, owner: nn.Module, device: torch.device, is_repeated: bool
@@ -249,7 +288,11 @@ class Applied:
     def _attach_runner(self, runner: "RegionRunner | ModelRunner", module: nn.Module) -> Attachment:
         is_step = self._marks.is_needed and module in self._entered
         handler = StepHandler(self._marks, inner_forward(module), runner) if is_step else runner
-        return self._attach(Attachment(module, handler, self, runner.forward.follow))
+        consequence = (
+            f"{runner.forward.region.name} is no longer under the plan, like any region changed alike."
+        )
+        on_lost = partial(self._context.log_once, BYPASSED, consequence)
+        return self._attach(Attachment(module, handler, self, runner.forward.follow, on_lost))
 
     def _attach(self, attachment: Attachment) -> Attachment:
         attachment.attach()
@@ -271,6 +314,18 @@ def apply(model: Model, plan: Plan, *, compiled: FilePath | None = None) -> Appl
     return applied
 
 
+def kernels_by_region(applied: Applied) -> dict[str, Kernels]:
+    """A linked model is listed too, with what runs around its blocks."""
+    found = {path: around_blocks(path, graphs) for path, graphs in applied._linking.outer_graphs().items()}
+    listed = cache(Graph.kernels)
+    for path, status in applied._statuses().items():
+        runners = applied._runners_at(path)
+        found[path] = of_region(
+            status, [graph for runner in runners for graph in runner.ledger.graphs], listed
+        )
+    return found
+
+
 def packed(applied: Applied, warn: Callable[[str], object]) -> bytes:
     """The content of the file that `save_compiled` writes."""
     from compile_explorer.runtime.shipping.saving import pack
@@ -289,7 +344,7 @@ def apply_with_tree(model: nn.Module, tree: ModuleTree, plan: Plan) -> Applied:
     modules = set(model.modules())
     for earlier in list(_in_force):
         if earlier.model is as_given(model) and earlier._already_runs(plan, regions):
-            earlier.plan, earlier._was_on_already = plan, True
+            earlier._context.plan, earlier._was_on_already = plan, True
             return earlier
         if earlier._reaches(modules):
             earlier.undo()

@@ -11,12 +11,12 @@ import torch
 
 from compile_explorer.errors import BackendError, did_you_mean
 from compile_explorer.plans.settings import Settings
-from compile_explorer.runtime import thunder
+from compile_explorer.runtime import nvtx_ranges, onnx_runtime, thunder
 from compile_explorer.torch_private import compilers
 from compile_explorer.torch_private.dynamo import region_settings
 
 Device = torch.device | str
-STOCK_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
+STOCK_BACKENDS = ("auto", "inductor", "thunder", "onnxruntime", "aot_eager", "eager", "cudagraphs")
 GUARD_FILTER = "guard_filter_fn"
 """The one option that `torch.compile` gives to Dynamo, and not to the backend."""
 IN_PLACE_OF = "in_place_of"
@@ -56,12 +56,14 @@ def choose_backend(settings: Settings, device: Device) -> tuple[str, tuple[str, 
         notes.append(f"'auto' is aot_eager here, which traces but generates no kernels. {problem}")
     else:
         name = "inductor"
-    taken = _taken_keywords(settings, name)
+    taken = taken_keywords(settings, name)
     notes += [
         f"{name} takes no {key}; {key}={value!r} is not used."
         for key, value in _keywords(settings).items()
         if key not in taken
     ]
+    if settings.freeze_weights and not copies_weights(settings, name):
+        notes.append(f"freeze_weights=True is a setting of Inductor's, and is not used by {name}.")
     device_type = torch.device(device).type
     if device_type != "cuda" and uses_cuda_graphs(settings, name):
         notes.append(f"CUDA graphs need a CUDA device, so none is used on {device_type}.")
@@ -80,6 +82,8 @@ def check_settings(settings: Settings, device: Device | None) -> None:
             raise BackendError(
                 f"Dynamo has no setting {setting!r} in torch {torch.__version__}. Leave it out of dynamo=."
             )
+    if settings.nvtx and device is not None:
+        nvtx_ranges.load()
     name = settings.backend
     if not isinstance(name, str):
         return
@@ -95,11 +99,13 @@ def check_settings(settings: Settings, device: Device | None) -> None:
 
 def compiler_for(settings: Settings, name: str) -> compilers.Compiler:
     """The function that turns an FX graph into a callable, for a name that `choose_backend` gave."""
+    if settings.backend == onnx_runtime.NAME:
+        return onnx_runtime.compile_graph if name == onnx_runtime.NAME else compilers.registered(name)
     if isinstance(settings.backend, str) and name == "inductor":
         return _inductor(settings)
     if settings.backend == "thunder":
         return partial(thunder.compile_graph, options=_options(settings), nvtx=settings.nvtx)
-    return partial(_function(settings, name), **_taken_keywords(settings, name))
+    return partial(_function(settings, name), **taken_keywords(settings, name))
 
 
 def compiler_without_cuda_graphs(settings: Settings, name: str) -> compilers.Compiler:
@@ -114,6 +120,11 @@ def as_planned(settings: Settings) -> Settings:
     return (settings.options or {}).get(IN_PLACE_OF, settings)  # type: ignore[no-any-return]
 
 
+def copies_weights(settings: Settings, name: str) -> bool:
+    is_frozen = name == "inductor" and settings.freeze_weights
+    return isinstance(settings.backend, str) and (is_frozen or name == onnx_runtime.NAME)
+
+
 def uses_cuda_graphs(settings: Settings, name: str) -> bool:
     if not isinstance(settings.backend, str):
         return False
@@ -121,7 +132,7 @@ def uses_cuda_graphs(settings: Settings, name: str) -> bool:
 
 
 def _names() -> list[str]:
-    first = ["inductor", "thunder", "aot_eager", "eager"]
+    first = ["inductor", "thunder", onnx_runtime.NAME, "aot_eager", "eager"]
     return list(dict.fromkeys([*first, *torch.compiler.list_backends(), *torch.compiler.list_backends(())]))
 
 
@@ -129,6 +140,8 @@ def _why_unavailable(name: str, device: Device) -> str | None:
     device_type = torch.device(device).type
     if name == "thunder":
         return thunder.why_unavailable()
+    if name == onnx_runtime.NAME:
+        return onnx_runtime.why_unavailable(device_type)
     if name == "inductor" and (problem := compilers.why_inductor_cannot_run(device_type)):
         return f"Inductor cannot run on {device_type}: {problem}."
     if name == "cudagraphs" and not torch.cuda.is_available():
@@ -165,11 +178,13 @@ def _keywords(settings: Settings) -> dict[str, Any]:
     return {key: value for key, value in (("mode", mode), ("options", _options(settings))) if value}
 
 
-def _taken_keywords(settings: Settings, name: str) -> dict[str, Any]:
+def taken_keywords(settings: Settings, name: str) -> dict[str, Any]:
     """Those of mode and options that the backend has a use for."""
     keywords = _keywords(settings)
     if not keywords or name == "inductor":
         return keywords
+    if settings.backend == onnx_runtime.NAME:
+        return {}
     if settings.backend == "thunder":
         return {key: value for key, value in keywords.items() if key == "options"}
     function = _function(settings, name)

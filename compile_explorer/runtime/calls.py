@@ -42,6 +42,8 @@ class AppliedRegion:
     """The count that `recompile_limit` bounds: calls that compiled, or ran a graph new to this region."""
     is_split: bool = False
     """Whether only the callees of `forward` are compiled, as for a torch.nn layer with a graph break."""
+    why_no_copy: str = ""
+    """Set once a copy of its weights has proved not to keep. Its graphs are then built anew, without one."""
 
     @property
     def name(self) -> str:
@@ -58,6 +60,8 @@ class RegionCall:
     built: tuple[Any, ...] = ()
     """The versions that it compiled and kept."""
     failure: Failure | None = None
+    captured: Any = None
+    """The `CapturedCall` of the graph that failed, if one did."""
     failure_is_certain = False
     """Whether the region falls back although the call raises: the eager graph accepted the same inputs."""
     refusal: ReachedLimit | None = None
@@ -68,6 +72,8 @@ class RegionCall:
     arguments: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]] | None = None
     """While it runs under `dynamic={...}`: the `forward`, and what it was called with."""
     lookups = 1
+    in_pieces_s = 0.0
+    """The time that it spent in graphs that are not whole, on the CPU."""
     skipped_marks = False
     """Whether a graph replaced code that marks static addresses."""
     watcher_error: Exception | None = None

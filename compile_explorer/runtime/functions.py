@@ -13,7 +13,6 @@ from compile_explorer.errors import ModelError, PlanError
 from compile_explorer.plans.dimensions import check_names
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import require_plan
-from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import check_settings, default_device
 from compile_explorer.runtime.plan_context import PlanContext
 from compile_explorer.runtime.status import RegionStatus
@@ -26,12 +25,12 @@ class CompiledFunction:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], settings: Settings | None) -> None:
+    def __init__(self, function: Callable[..., Any], plan: Plan) -> None:
         functools.update_wrapper(self, function, updated=())
         self._name = getattr(function, "__qualname__", type(function).__name__)
-        self._context = PlanContext()
+        self._context = PlanContext(plan)
         self._runner = None
-        if settings is not None:
+        if (settings := plan.function_settings) is not None:
             require_frame_hook()
             from compile_explorer.runtime.region import RegionRunner  # It imports that hook.
 
@@ -59,6 +58,7 @@ class CompiledFunction:
     def status(self) -> RegionStatus:
         if self._runner is None:
             return RegionStatus(self._name, "no_graph", "The plan has no settings for functions.")
+        self._context.try_remedies()
         return self._runner.status()
 
     def __get__(self, instance: object, cls: type | None = None) -> Any:
@@ -81,10 +81,10 @@ def compile_function(
     if not callable(function):
         raise ModelError(f"compile_function takes a function, but got a {type(function).__name__}.")
     if plan is None:
-        return CompiledFunction(function, Settings.of(**settings))
+        return CompiledFunction(function, Plan().compile_functions(**settings))
     if settings:
         raise PlanError("Give compile_function either a plan or settings, not both.")
-    return CompiledFunction(function, require_plan(plan).function_settings)
+    return CompiledFunction(function, require_plan(plan))
 
 
 never_compile(CompiledFunction.__call__)

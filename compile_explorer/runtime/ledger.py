@@ -1,16 +1,16 @@
 """The one record of what a region did. Its status is a function of this record."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
 
+from compile_explorer.present.wording import count
 from compile_explorer.runtime.cuda_graphs import Usage
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.status import Cause, GraphBreak, Recompile, RegionStatus, State
 
 INLINED = "An enclosing compiled call traced it into its own graph, so these settings did not apply."
-INLINED_NOTE = f"In other calls: {INLINED}"
 _UNSEEN = "It was compiled before the monitor opened, so its graphs cannot be seen to run."
 
 
@@ -36,6 +36,8 @@ class Compiled:
 class FellBack:
     cause: Cause
     reason: str
+    captured: Any = field(default=None, compare=False)
+    """The `CapturedCall` of the graph that failed, if one did."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Ledger:
         self.events: list[Event] = []
         self.calls: dict[Ran, int] = defaultdict(int)
         self.last = self.last_eager = Ran()
+        self.split_calls_s = self.in_pieces_s = 0.0
+        """The time of the calls that ran in pieces without compiling, and the part of it inside graphs."""
         self.cuda_graphs: Usage | None = None
         # Also in `events`, but every call reads these two.
         self.fallback: FellBack | None = None
@@ -105,18 +109,18 @@ def status_of(
 ) -> RegionStatus:
     """`target` is the module or function. `shared_breaks` are those of code that an alike region compiled."""
     calls, graphs = Counter(dict(ledger.calls)), ledger.graphs
-    met = {(found.file, found.line) for graph in graphs for found in graph.breaks}
+    met = {found.place for graph in graphs for found in graph.breaks}
     own, shared = ledger.all(GraphBreak), list(shared_breaks)
     # A break before a frame's first operation leaves no graph, which would tell who else meets it.
-    breaks = by_line([*own, *(found for found in shared if not own or (found.file, found.line) in met)])
+    breaks = by_line([*own, *(found for found in shared if not own or found.place in met)])
     built = sum(graph.builder() is target for graph in graphs)
-    state, cause, reason = _state(ledger, calls, "\n".join(map(str, breaks)), has_built=built > 0)
+    state, cause, reason = _state(ledger, calls, breaks, has_built=built > 0)
     notes = [note.text for note in ledger.all(Noted)]
     notes += [note for graph in graphs for note in graph.notes]
     notes += [graph.file_note for graph in graphs if graph.file_note]
-    notes += [INLINED_NOTE] if calls and ledger.all(Inlined) else []
+    notes += [f"In other calls: {INLINED}"] if calls and ledger.all(Inlined) else []
     thunder = [graph.thunder for graph in graphs if graph.thunder]
-    newest = newest_graph(ledger)
+    newest, is_timed = newest_graph(ledger), state == "partial" and ledger.split_calls_s > 0
     return RegionStatus(
         path=path,
         state=state,
@@ -131,6 +135,7 @@ def status_of(
         graphs_from_file=tuple(graph.number for graph in graphs if graph.is_from_file),
         graphs_built=built,
         breaks=breaks if state == "no_graph" or (state == "partial" and _ran_in_pieces(calls)) else (),
+        eager_share=1 - ledger.in_pieces_s / ledger.split_calls_s if is_timed else None,
         recompiles=tuple(ledger.all(Recompile)),
         refused=ledger.limit.guard if ledger.limit else None,
         splits=tuple(line for graph in thunder for line in graph.splits()),
@@ -146,15 +151,15 @@ def newest_graph(ledger: Ledger) -> Graph | None:
 def by_line(breaks: Iterable[GraphBreak]) -> tuple[GraphBreak, ...]:
     lines: dict[tuple[str, int], GraphBreak] = {}
     for found in list(breaks):
-        lines[found.file, found.line] = lines.get((found.file, found.line), found).merged(found)
+        lines[found.place] = lines.get(found.place, found).merged(found)
     return tuple(lines.values())
 
 
 def _state(
-    ledger: Ledger, calls: Counter[Ran], breaks: str, has_built: bool
+    ledger: Ledger, calls: Counter[Ran], found: Sequence[GraphBreak], has_built: bool
 ) -> tuple[State, Cause | None, str]:
     """The region's state, its cause, and the sentence that becomes `RegionStatus.reason`."""
-    eager_calls = _eager_calls(calls)
+    eager_calls, breaks = _eager_calls(calls), "\n".join(map(str, found))
     share = f"{eager_calls:,} of its {calls.total():,} calls ran eager."
     if ledger.fallback:
         return "fell_back", ledger.fallback.cause, ledger.fallback.reason
@@ -171,13 +176,22 @@ def _state(
         return "no_graph", None if known else "no_operations", why_eager
     eager = f"{share} {why_eager}" if eager_calls else ""
     if _ran_in_pieces(calls):
-        pieces = breaks or "Dynamo skipped its forward, and compiled functions that it calls."
+        pieces = f"{breaks}\nThat leaves {extent(found)} eager."
+        pieces = pieces if found else "Dynamo skipped its forward, and compiled functions that it calls."
         return "partial", None, f"{pieces}\n{eager}".strip()
     if eager_calls > calls.total() / 2:
         return "partial", None, eager
     causes = dict.fromkeys(recompile.cause for recompile in ledger.all(Recompile))
     recompiled = f"It needed another graph because {'; '.join(causes)}." if causes else ""
     return "compiled" if has_built else "reused", None, f"{recompiled} {eager}".strip()
+
+
+def extent(breaks: Sequence[GraphBreak]) -> str:
+    """Which of a region's code runs eager. Dynamo also skips, with no word, a rest in which it sees no tensor."""
+    skipped = dict.fromkeys(name for found in breaks for name in found.skipped)
+    lines = sum(found.function not in skipped for found in breaks)
+    parts = [f"at least {count(lines, 'line')}"] * bool(lines)
+    return " and ".join([*parts, *(f"all of {name}" for name in skipped)])
 
 
 def _eager_calls(calls: Counter[Ran]) -> int:

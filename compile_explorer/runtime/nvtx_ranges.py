@@ -3,16 +3,29 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from typing import Any
 
-import nvtx
 import torch
 from torch import Tensor
 
+from compile_explorer.errors import BackendError
 from compile_explorer.torch_private.compilers import at_end_of_backward
 from compile_explorer.torch_private.trees import leaves
 
 STEP = "step"
+
+
+@cache
+def load() -> Any:
+    """The `nvtx` package, which is not installed with ours on macOS."""
+    try:
+        return import_module("nvtx")
+    except ImportError as error:
+        raise BackendError(
+            f"NVTX ranges need the nvtx package ({error}). Leave out nvtx=True, or install it: pip install nvtx"
+        ) from error
 
 
 class _Backward:
@@ -37,7 +50,7 @@ class _Backward:
             close()
 
         # Autograd drops the callback without calling it if the backward raises; that closes the range too.
-        close = weakref.finalize(end_of_pass, nvtx.end_range, nvtx.start_range(self._name))
+        close = weakref.finalize(end_of_pass, load().end_range, load().start_range(self._name))
         self._close = _Backward.close_open = close
         at_end_of_backward(end_of_pass)
 
@@ -53,11 +66,11 @@ def close_backward_range() -> None:
 
 @contextmanager
 def named_range(name: str) -> Iterator[None]:
-    nvtx.push_range(name)
+    load().push_range(name)
     try:
         yield
     finally:
-        nvtx.pop_range()
+        load().pop_range()
 
 
 def run_region(path: str, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -3,6 +3,8 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -16,9 +18,11 @@ from compile_explorer.runtime.calls import AppliedRegion, RegionCall
 from compile_explorer.runtime.compiling import recomputation
 from compile_explorer.runtime.compiling.compiled_forward import Args, CompiledForward, Kwargs
 from compile_explorer.runtime.compiling.entry import GuardsChanged, entry_for
+from compile_explorer.runtime.compiling.remedy_trials import with_trial
 from compile_explorer.runtime.freezing import not_compiled
 from compile_explorer.runtime.ledger import FellBack, Inlined, Ledger, TriedAgain, newest_graph, status_of
 from compile_explorer.runtime.plan_context import PlanContext
+from compile_explorer.runtime.reproducer import Reproducer
 from compile_explorer.runtime.status import RegionStatus
 from compile_explorer.torch_private import checkpoints, modes
 from compile_explorer.torch_private.current import current
@@ -42,6 +46,8 @@ class RegionRunner:
         self.path = path
         self.settings = settings
         self.attachment: Attachment | None = None
+        self.is_side = False
+        """Whether it serves direct calls of a part of a region, whose own graph is meant to take that part in."""
         identity = weakref.ref(target if isinstance(target, nn.Module) else owner)
         self.region = AppliedRegion(path, settings, context, device, identity, target is owner, self.announce)
         self.forward = CompiledForward(
@@ -61,7 +67,7 @@ class RegionRunner:
         return self._run(args, kwargs)
 
     def traced(self) -> None:
-        if not (current.call and current.call.links(self)):
+        if not (current.call and (self.is_side or current.call.links(self))):
             self.ledger.add(Inlined())
 
     def status(self) -> RegionStatus:
@@ -70,7 +76,28 @@ class RegionRunner:
         backend, notes = region.context.choose_backend(
             self.settings, (newest_graph(self.ledger) or region).device
         )
-        return replace(status, backend=status.backend or backend, notes=(*notes, *status.notes))
+        trials = self.forward.entry.trials
+        breaks = tuple(with_trial(found, trials.get(found.place), region) for found in status.breaks)
+        target = region.identity()
+        weights = chain(target.parameters(), target.buffers()) if isinstance(target, nn.Module) else None
+        return replace(
+            status,
+            backend=status.backend or backend,
+            notes=(*notes, *status.notes),
+            breaks=breaks,
+            weight_copy_bytes=region.context.weight_copies.bytes_of(weights),
+        )
+
+    def reproducer(self) -> Reproducer:
+        status, name, fallback = self.status(), repr(self.path or "@root"), self.ledger.fallback
+        if fallback and fallback.captured:
+            about = f"{name} fell back to eager. {fallback.reason}"
+            return fallback.captured.reproducer(self.settings, status.backend, about)  # type: ignore[no-any-return]
+        if fallback:
+            return Reproducer(why_not=f"{name} failed before Dynamo had captured a graph. {fallback.reason}")
+        return Reproducer(
+            why_not=f"no graph of {name} has failed: its state is {status.state}. {status.reason}".strip()
+        )
 
     def keep_fallback_of(self, earlier: "RegionRunner") -> None:
         if earlier.settings == self.settings and earlier.status().state == "fell_back":
@@ -143,6 +170,7 @@ class RegionRunner:
         return result
 
     def _run_compiled(self, call: RegionCall, args: Args, kwargs: Kwargs) -> Any:
+        start = perf_counter()
         try:
             result = self.forward.run(call, args, kwargs)
         except BaseException:
@@ -154,6 +182,9 @@ class RegionRunner:
             if call.watcher_error:
                 self.region.context.log_once(one_line(call.watcher_error), "A watcher raised as well:")
             raise
+        if call.in_pieces_s and not (call.events or call.forward):  # A recomputation may stop half way.
+            self.ledger.split_calls_s += perf_counter() - start
+            self.ledger.in_pieces_s += call.in_pieces_s
         status_changed = self.forward.count(call)
         if (usage := self.region.ledger.cuda_graphs) and usage.has_news:
             usage.has_news, status_changed = False, True
@@ -186,7 +217,7 @@ class RegionRunner:
 
     def _fall_back(self, call: RegionCall) -> None:
         assert call.failure
-        self.ledger.add(FellBack(call.failure.cause, call.failure.reason))
+        self.ledger.add(FellBack(call.failure.cause, call.failure.reason, call.captured))
         # Global hooks also run on torch's graph modules and may be the cause, so it tries again when they change.
         self._hooks_at_failure = modes.global_hooks()
         self._log(call.failure.reason, "runs eager, as does any region that fails alike.")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from compile_explorer.plans.file_format import PlanField
+
 State = Literal["pending", "compiled", "reused", "partial", "no_graph", "fell_back"]
 Cause = Literal[
     "recompile_limit",
@@ -14,6 +16,23 @@ Cause = Literal[
     "no_operations",
     "enclosing_compile",
 ]
+BreakKind = Literal[
+    "branch", "scalar", "shape", "logging", "numpy", "hook", "quantised", "operator", "disabled", "other"
+]
+
+
+@dataclass(frozen=True)
+class Remedy:
+    text: str
+    plan: PlanField | None = None
+    """The plan with `settings` switched on. It is there only once a trace has shown that the break goes."""
+    settings: tuple[str, ...] = ()
+    """Of Dynamo's. Without a `plan`, they are those that its hints name, and have not been tried."""
+    hints: tuple[str, ...] = ()
+    """Dynamo's own."""
+
+
+ANY_BREAK = Remedy("Move this line out of forward, or compile the module's children instead.")
 
 
 @dataclass(frozen=True)
@@ -27,6 +46,12 @@ class GraphBreak:
     """The function of that line, as in `Block.forward`."""
     skipped: tuple[str, ...] = field(default=(), compare=False)
     """The functions that it leaves eager, since Dynamo cannot resume in them, as in a loop."""
+    kind: BreakKind = field(default="other", compare=False)
+    remedy: Remedy = field(default=ANY_BREAK, compare=False)
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.file, self.line
 
     def merged(self, again: "GraphBreak") -> "GraphBreak":
         """Each enclosing frame reports the same line again, with a vaguer cause, and each may be skipped for it."""
@@ -97,8 +122,12 @@ class RegionStatus:
     """The kind of `reason`, where that is one of these."""
     refused: Recompile | None = None
     """At the recompile limit: what it would have compiled again for."""
+    weight_copy_bytes: int = 0
+    """The size of the copy of its weights that `freeze_weights` or ONNX Runtime holds now."""
     not_linked: str = ""
     """Under a linked plan: the one of `notes` that says why calls ran block by block."""
+    eager_share: float | None = field(default=None, compare=False)
+    """Where breaks split it, on the CPU: the share of its time outside its graphs, in calls that did not compile."""
 
     @property
     def ran_compiled(self) -> bool:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import linecache
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from compile_explorer.runtime.kernels.listing import GraphNode, Kernel
 from compile_explorer.torch_private import compilers
 
 INSTALL_LINE = "pip install lightning-thunder==0.2.6"
@@ -58,6 +60,32 @@ class ThunderGraph:
     def trace_text(self) -> str:
         return "\n\n".join(f"# {title}\n{trace}" for title, trace in self._traces())
 
+    def kernels(self, nodes: Sequence[GraphNode]) -> list[Kernel]:
+        """Each step of the traces that ran last. Thunder generates code only where it fuses, which takes a GPU."""
+        positions = {node.name: at for at, node in enumerate(nodes)}
+        found = []
+        for title, trace in self._traces():
+            for symbol in filter(self._computes_a_tensor, trace.bound_symbols):
+                executor, is_fused = str(symbol.sym.executor.name), bool(symbol.sym.is_fusion)
+                parts = symbol.subsymbols if is_fused else [symbol]
+                kernel = Kernel(
+                    name=symbol.sym.name if is_fused else f"{executor}.{symbol.sym.name}",
+                    generated=is_fused,
+                    operations=tuple(dict.fromkeys(part.sym.name for part in parts)),
+                    code="\n".join(symbol.python(indent=0, print_depth=1 + is_fused)),
+                    direction="backward" if title.endswith("backward") else "forward",
+                    language=executor * is_fused,
+                    nodes=tuple(
+                        sorted({positions[name] for name in map(_node_of, parts) if name in positions})
+                    ),
+                )
+                found.append(kernel)
+        return found
+
+    def _computes_a_tensor(self, symbol: Any) -> bool:
+        is_run = symbol.sym.executor is not None and symbol.sym.executor.name != "python"
+        return is_run and any(isinstance(output, self._thunder.TensorProxy) for output in symbol.flat_outs)
+
     def _traces(self) -> Iterator[tuple[str, Any]]:
         for number, piece in enumerate(self._split.thunder_compiled_fns, start=1):
             statistics = self._thunder.compile_stats(piece)
@@ -65,6 +93,16 @@ class ThunderGraph:
                 yield f"Piece {number}, forward", statistics.last_traces[-1]
             if statistics.last_backward_traces:
                 yield f"Piece {number}, backward", statistics.last_backward_traces[-1]
+
+
+def _node_of(symbol: Any) -> str:
+    """Thunder notes the line of the graph's own Python, which starts with the node's name."""
+    line = symbol.source_positions and symbol.source_positions.lineno
+    return (
+        linecache.getline(symbol.source_filename, line).partition("=")[0].partition(":")[0].strip()
+        if line
+        else ""
+    )
 
 
 def compile_graph(

@@ -1,9 +1,11 @@
 """Matching selectors against a model."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from compile_explorer.errors import SelectorError, did_you_mean
 from compile_explorer.structure.layers import declared_layers, layers_if_declared
@@ -20,6 +22,12 @@ _KEYWORDS: dict[str, Callable[[ModuleTree, Node], set[Node]]] = {
     "@layers": declared_layers,
     "@rest": rest_nodes,
 }
+
+
+class Hint(NamedTuple):
+    text: str = ""
+    selector: str = ""
+    """One that would do what was meant, if there is one."""
 
 
 def select(model: Model | ModuleTree, selector: Selector) -> list[str]:
@@ -47,6 +55,24 @@ def idle_exclusions(tree: ModuleTree, selector: str) -> dict[str, set[Node]]:
     included = {node.inner for term in terms if not term.excludes for node in _match(tree, term)}
     named = {term.text: _match(tree, term) for term in terms if term.excludes}
     return {text: nodes for text, nodes in named.items() if included.isdisjoint(n.inner for n in nodes)}
+
+
+def misplaced_position(tree: ModuleTree, selector: Selector) -> Hint:
+    """For a selector without matches, such as `@repeated[-3:].mlp`, whose position was meant for the blocks."""
+    found = (
+        re.search(r"(@repeated|@layers|\.\*)(\[[^\]]*\])", selector) if isinstance(selector, str) else None
+    )
+    if found is None:
+        return Hint()
+    before, after = found.string[: found.start()], found.string[found.start(2) :]
+    text = f"{found[2]} counts the children of each match of {found[1].lstrip('.')}, and not the matches."
+    blocks = select_nodes(tree, before.rpartition(",")[2].strip().lstrip("!") + found[1])
+    holders = {node.path.rpartition(".")[0] for node in blocks}
+    if len(holders) == 1 and is_plain(holder := holders.pop()):
+        instead = re.sub(r"[^,! ]*$", "", before) + holder + after
+        if select_nodes(tree, instead):
+            return Hint(f"{text} Put it after the list that holds them: {instead!r}.", instead)
+    return Hint(f"{text} Put it after the list that holds them.")
 
 
 def what_there_is(tree: ModuleTree) -> str:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -177,7 +178,8 @@ def _present(library: Path) -> Path:
 
 
 def _placed(library: bytes) -> Path:
-    path = Path(cache_dir(), "compile_explorer", f"{hashlib.sha256(library).hexdigest()}.so")
+    """Python imports it only under this system's suffix: .so, or .pyd on Windows."""
+    path = Path(cache_dir(), "compile_explorer", hashlib.sha256(library).hexdigest() + EXTENSION_SUFFIXES[-1])
     if not (path.is_file() and path.read_bytes() == library):
         write_atomic(str(path), library, make_dirs=True)
     return path

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch import fx
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
 from torch.utils import checkpoint as torch_checkpoint
 
@@ -50,6 +51,24 @@ def around_each_recomputation(state: Any, context: Callable[[], AbstractContextM
             return recompute(*args)
 
     state.recompute_fn = recompute_in_context
+
+
+def with_random_state(traced: fx.GraphModule) -> fx.GraphModule:
+    """For a graph that runs as it is. Its checkpoints would recompute with new random numbers, since Dynamo leaves
+    that to AOTAutograd. This can go when torch's `eager` backend keeps the random state.
+    """
+    for module in (module for module in traced.modules() if isinstance(module, fx.GraphModule)):
+        for node in module.graph.nodes:
+            if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+                node.target = _checkpoint
+                module.recompile()
+    return traced
+
+
+def _checkpoint(body: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
+    contexts = body.meta.get("_checkpoint_context_fn", torch_checkpoint.noop_context_fn)
+    keywords.update(use_reentrant=False, context_fn=contexts)
+    return torch_checkpoint.checkpoint(body, *args, **keywords)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Dynamo's registry of backends, and what Inductor offers only privately."""
 
+import copy
 import importlib.util
 import operator
 import os
@@ -18,6 +19,7 @@ import torch
 from torch import fx
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+_FEW_CONVOLUTIONS = 8
 UNSUPPORTED_GPU = "Triton does not support this GPU"
 
 
@@ -55,6 +57,19 @@ def uses_cuda_graphs(compiler: Any) -> bool:
 
 def without_cuda_graphs(compiler: Any) -> Compiler:
     compiler.config["triton.cudagraphs"] = False
+    return compiler  # type: ignore[no-any-return]
+
+
+def keeping_memory_formats(compiler: Any, graph: fx.GraphModule) -> Compiler:
+    """For a few convolutions among eager code, where turning to channels last and back costs more than it gains.
+
+    This can go when Inductor weighs the cost of converting a graph's inputs, weights and outputs.
+    """
+    convolutions = sum(node.target is torch.conv2d for node in graph.graph.nodes)
+    if not 0 < convolutions <= _FEW_CONVOLUTIONS:
+        return compiler  # type: ignore[no-any-return]
+    compiler = copy.copy(compiler)
+    compiler.config = {"layout_optimization": False} | compiler.config
     return compiler  # type: ignore[no-any-return]
 
 
@@ -136,6 +151,12 @@ def _may_write(node: fx.Node, name: str) -> bool:
     is_augmented = name.startswith("i") and hasattr(operator, f"__{name[1:]}__")  # Such as `iadd`, for `+=`.
     is_asked = node.kwargs.get("inplace") or node.kwargs.get("out") is not None
     return bool(name == "setitem" or name.endswith("_") or is_augmented or is_asked)
+
+
+def copy_dynamos_records(traced: fx.GraphModule, derived: fx.GraphModule) -> None:
+    """By these a backend tells which inputs are weights."""
+    derived.meta["dynamo_compile_id"] = traced.meta.get("dynamo_compile_id")
+    derived._param_name_to_source = traced._param_name_to_source
 
 
 def input_sources(graph: fx.GraphModule) -> list[str]:

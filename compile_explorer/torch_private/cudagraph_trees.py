@@ -8,6 +8,7 @@ The patches can go when torch counts replays for each graph.
 import ast
 import functools
 import logging
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ from compile_explorer.torch_private.required import require_names
 from compile_explorer.torch_private.trees import storage_addresses
 
 Outcome = Literal["replayed", "recorded", "ran"]
-_KERNEL_CALLS = ("triton_", "cpp_fused", "extern_kernels.", "torch.ops.")
+_KERNEL_CALL = re.compile(r"triton_|cpp_fused|extern_kernels\.|torch\.ops\.|aten\.|\w+\.(copy_|item)$")
 MOST_SIZES, MOST_COUNTS = 64, 3
 """Of one graph's recordings without gradients: in all, and for the same shapes."""
 
@@ -190,7 +191,7 @@ def runs_kernels_outside_partitions(source: str) -> bool:
     """Inductor's `call` runs its partitions, and itself whatever cannot be recorded."""
     functions = [node for node in ast.walk(ast.parse(source)) if getattr(node, "name", "") == "call"]
     calls = (node for function in functions for node in ast.walk(function) if isinstance(node, ast.Call))
-    return any(ast.unparse(call.func).startswith(_KERNEL_CALLS) for call in calls)
+    return any(_KERNEL_CALL.match(ast.unparse(call.func)) for call in calls)
 
 
 def begin_step() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import CodeType
 
 import torch
 from torch._C import _is_tracing as is_jit_tracing
@@ -57,6 +58,10 @@ def backward_keeps_graph() -> bool:
 def is_in_compile_wrapper() -> bool:
     """Whether a module that `torch.compile` returned is being called, on any thread."""
     return eval_frame._in_optimized_module
+
+
+def is_module_call(code: CodeType) -> bool:
+    return code.co_name == "_call_impl" and code.co_filename == modules.__file__
 
 
 def is_replay() -> bool:

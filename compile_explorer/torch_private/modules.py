@@ -191,3 +191,26 @@ def without_lasting_marks(modules: Iterable[nn.Module]) -> Iterator[None]:
             for _, tensor in own_tensors(part):
                 if id(tensor) not in marked:
                     vars(tensor).pop(_MARK, None)
+
+
+def hooked_parts(module: object) -> tuple[str, ...]:
+    """The paths of the modules below it that have hooks on their calls."""
+    parts = module.named_modules() if isinstance(module, nn.Module) else ()
+    return tuple(path for path, part in parts if path and _has_hooks(part))
+
+
+def has_hooks_at(module: nn.Module, paths: Iterable[str]) -> bool:
+    try:
+        return all(_has_hooks(module.get_submodule(path)) for path in paths)
+    except AttributeError:  # That part has been removed.
+        return False
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return any(tables)

@@ -29,5 +29,5 @@ def measure(
         in_process: Use no worker, but a copy of the workload in this process.
         time_limit_s: How long one compile or one step may take before the worker counts as hung.
     """
-    job = MeasureJob(plan, sampling_s, warm_compile, rtol=rtol)
+    job = MeasureJob(plan, sampling_s, warm_compile, rtol=rtol, is_last=True)
     return run_job(job, workload, False, in_process, time_limit_s)

@@ -21,12 +21,12 @@ def profile(
     in_process: bool = False,
     time_limit_s: float = TIME_LIMIT_S,
 ) -> Profile:
-    """Time each module with torch.profiler: eager, and under `plan` if there is one.
+    """Split the eager step by module and kind of work, and say what to try. With a `plan`, split its step too.
 
     Args:
         trace: Where to write the trace for Perfetto. `save_trace` on the result does that later.
         overwrite: Whether `trace` may replace a file that is no trace.
-        repeats: How many steps to record on each batch.
+        repeats: How many steps to record on each batch. In `generate`, each new token counts as one.
     """
     job = ProfileJob(Plan() if plan is None else plan, repeats)
     if trace is not None:

@@ -45,7 +45,8 @@ def tune(
         budget_s: The longest that the search may take.
         max_memory: The most that a step may need, in bytes or as in `"24GiB"`.
         candidates: The settings to try, each a mapping of `Plan.compile`'s keywords. The default is
-            Inductor's modes for the device, and Thunder where it has nvFuser.
+            Inductor's modes for the device, frozen weights and ONNX Runtime where a profile says that they
+            can pay, and Thunder where it has nvFuser.
         executor: `"ray"` runs one trial on each device of the Ray cluster that this process is connected to.
         progress: Print a line for each trial.
         in_process: As for `measure`. The budget then has to wait for a running compile.

@@ -1,8 +1,13 @@
 """The `generate` step. Logits processors, which are called once for each new token, watch it."""
 
 import copy
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +16,22 @@ from compile_explorer.workloads.clocks import Stopwatch
 from compile_explorer.workloads.inputs import Call
 
 NEW_TOKENS = 16
+_NOT_BY_THE_USER = "by compile_explorer"
+"""A true value for `disable_compile`, which can be told from the user's own."""
 
 
 def generate(model: Any, call: Call, on_token: Any) -> Any:
     from transformers import LogitsProcessorList
 
     keywords = dict(call.kwargs)
-    if keywords.get("generation_config") is not None:
-        keywords["generation_config"] = _without_compile(keywords["generation_config"])
+    config = keywords.get("generation_config")
+    disabled = _disabled(
+        keywords.pop("disable_compile", None), config, getattr(model, "generation_config", None)
+    )
+    if config is not None:
+        keywords["generation_config"] = _without_compile(config, disabled)
     else:
-        keywords["disable_compile"] = True
+        keywords["disable_compile"] = disabled
         keywords.setdefault("do_sample", False)
         if "max_length" not in keywords:
             # An early end would give the two sides different work.
@@ -34,13 +45,39 @@ def keep_generate_eager(model: nn.Module) -> None:
     """For a custom step that calls `generate`. Call this inside `restoring`, which undoes it."""
     for module in model.modules():
         if hasattr(vars(module).get("generation_config"), "disable_compile"):
-            module.generation_config = _without_compile(module.generation_config)
+            config = module.generation_config
+            module.generation_config = _without_compile(config, _disabled(None, config))
 
 
-def _without_compile(config: Any) -> Any:
+@contextmanager
+def noting_own_compiles() -> Iterator[set[str]]:
+    """Gives the names of the models that, by transformers' own rule, the user's `generate` would compile."""
+    names: set[str] = set()
+    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
+    would_compile = mixin and mixin._valid_auto_compile_criteria
+
+    def noting(model: Any, keywords: dict[str, Any], config: Any) -> bool:
+        if config.disable_compile == _NOT_BY_THE_USER:
+            config = _without_compile(config, False)
+        with patch.dict(os.environ):  # The rule also sets a variable.
+            if would_compile and would_compile(model, keywords, config):
+                names.add(type(model).__name__)
+        return False
+
+    with patch.object(mixin, "_valid_auto_compile_criteria", noting) if mixin else nullcontext():
+        yield names
+
+
+def _disabled(keyword: object, *configs: object) -> object:
+    """The first that is set counts, as in transformers."""
+    given = (keyword, *(getattr(config, "disable_compile", None) for config in configs))
+    return next((value for value in given if value is not None), None) or _NOT_BY_THE_USER
+
+
+def _without_compile(config: Any, disabled: object) -> Any:
     """With a static cache on a GPU, transformers would compile the baseline unasked."""
     config = copy.copy(config)
-    config.disable_compile = True
+    config.disable_compile = disabled
     return config
 
 

@@ -16,6 +16,16 @@ def for_tracing(workload: Workload) -> Workload:
     return _recast(workload, Weightless) if _lacks_weights(workload) else workload
 
 
+def for_rehearsal(workload: Workload) -> Workload:
+    """It stays where it is, but a model given by name gets the dtype that it would have on a card."""
+    traced = _recast(workload, type(for_tracing(workload)))
+    traced.optimizer = None  # It is in no region, and holds the real weights.
+    if isinstance(workload.model, str):
+        traced.device = torch.device("cpu")
+        traced.dtype = workload.dtype or getattr(getattr(workload.skeleton, "config", None), "dtype", None)
+    return traced
+
+
 def with_weights(workload: Workload) -> Workload:
     return _recast(workload, Workload)
 

@@ -127,9 +127,11 @@ def test_tune_saves_the_plan_that_it_prints():
 
 @pytest.mark.timed
 def test_profile_gives_times_a_trace_and_an_nsys_line():
-    data = json.loads(
-        run("profile", WAITING, "--backend", "eager", "--in-process", "--trace", "t.json", "--json").stdout
-    )
+    files = ("--trace", "t.json", "--save-plan", "p.json")
+    data = json.loads(run("profile", WAITING, "--backend", "eager", "--in-process", *files, "--json").stdout)
+    assert ce.Plan.load("p.json") == ce.Plan.linked()
+    assert data["advice"][0]["plan"] == json.loads(Path("p.json").read_bytes())
+    assert data["ceiling"] >= data["layers"]["*"]["eager"]["ceiling"] > 2
     assert data["eager"]["0"]["host_ms"] > data["planned"]["0"]["host_ms"] > 0
     assert json.loads(Path("t.json").read_bytes())["traceEvents"]
     words = shlex.split(run("profile", WAITING, "--backend", "eager", "--nsys", "run").stdout)

@@ -130,3 +130,25 @@ def test_under_torchrun_the_report_shows_the_slowest_rank(tmp_path, wrap):
     assert re.findall(r"rank \d: The baseline is in", ran.stderr) == ["rank 0: The baseline is in"]
     page = (tmp_path / "run.html").read_text()
     assert ("1 (slowest)" in page, page.count("3 of 3 ran compiled")) == (True, 3)
+
+
+def test_a_compile_that_the_script_goes_past_is_named(tmp_path):
+    source = """
+    class Other(nn.Linear): pass
+    Net.generate = lambda self, x: self(x)
+    torch.compile(Other(8, 8), backend="eager")(torch.compile(model, backend="eager").generate(torch.ones(2, 8)))
+    """
+    assert "torch.compile had no effect on Net: " in python(tmp_path, source, *RUN, "train.py").stderr
+
+
+def test_a_plan_that_is_not_linked_says_why_and_a_break_gets_its_remedy(tmp_path):
+    source = """
+    def forward(self, x):
+        return self.linear(x) * x.max().item()
+    Block.forward = forward
+    model(torch.ones(2, 8))
+    """
+    said = python(tmp_path, source, *RUN, "--plan", "linked", "--backend", "eager", "train.py").stderr
+    summary = " ".join(" ".join(re.findall(r"^\[compile-explorer\](.*)", said, re.MULTILINE)).split())
+    assert "Not linked in 1 of its 1 calls" in summary
+    assert 'dynamo={"capture_scalar_outputs": True}: traced with that' in summary

@@ -6,6 +6,7 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.errors import TrialError
+from compile_explorer.plans.regions import resolve
 from compile_explorer.worker.diagnosing import eager_calls, judging
 from compile_explorer.worker.jobs.blame_job import BlameJob
 from compile_explorer.worker.stepping import initial_state
@@ -46,6 +47,7 @@ def test_a_nan_is_blamed_on_its_source_and_not_on_the_layers_that_inherit_it():
     found = blame(model, planted(model, ["0"], faults.with_a_nan))
     assert found.errors == {"0": math.inf, "1": 0, "2": 0}
     assert "NaN" in found.faults["0"].detail
+    assert not found.why_no_reproducer
 
 
 @pytest.mark.slow
@@ -57,6 +59,7 @@ def test_a_fault_in_the_backward_alone_of_checkpointed_layers():
     assert {path: (f.where, f.submodule) for path, f in found.faults.items()} == {
         "model.layers.1": ("backward", "model.layers.1.mlp.up_proj")
     }
+    assert not found.why_no_reproducer
 
 
 @pytest.mark.slow
@@ -68,6 +71,7 @@ def test_a_fault_in_decoding_alone_is_found_in_the_worker(session):
     assert {path: (f.call, f.submodule) for path, f in found.faults.items()} == {
         "model.layers.2": (1, "model.layers.2.mlp.down_proj")
     }
+    assert not found.why_no_reproducer
 
 
 def test_in_a_whole_model_plan_it_goes_down_to_the_layer():
@@ -78,7 +82,14 @@ def test_in_a_whole_model_plan_it_goes_down_to_the_layer():
         "1.linear",
         ("2",),
     )
-    assert found.plan.rules[-1].selector == "@root"
+    assert (found.plan.rules[-1].selector, found.plan_matches_eager) == ("1.linear, 2", True)
+    assert list(resolve(model, found.plan)) == ["0"]
+
+
+def test_a_whole_model_that_is_wrong_in_its_own_code_keeps_its_parts_compiled():
+    model = TwoFaced()
+    found = blame(model, ce.Plan.full(backend="eager", dynamic={"x": [0]}))
+    assert (list(resolve(model, found.plan)), found.plan_matches_eager) == (["linear"], True)
 
 
 class TwoFaced(Plain):
@@ -116,6 +127,7 @@ def test_a_backward_that_raises_is_a_fault():
     found = blame(model, planted(model, ["1"], raising), kind="train", loss=torch.mean)
     assert found.culprits == ["1"]
     assert "ZeroDivisionError" in found.faults["1"].detail
+    assert not found.why_no_reproducer
 
 
 def test_a_step_whose_copies_do_not_fit_at_once_gives_the_same_answer(monkeypatch):
@@ -209,6 +221,7 @@ def test_the_same_numbers_in_another_dtype_are_a_fault():
     found = blame(model, ce.Plan().compile("1", backend=changing_outputs(torch.Tensor.double)))
     assert found.culprits == ["1"]
     assert "torch.float64" in found.faults["1"].detail
+    assert not found.why_no_reproducer
 
 
 @pytest.mark.parametrize("also_draws", [False, True])
@@ -243,6 +256,21 @@ def test_a_kernel_whose_rounding_varies_is_compared_in_training_mode(also_draws)
     assert found.culprits == ["0", "1"]
 
 
+class Scattering(Plain):
+    def forward(self, x):
+        """On a card, the order of these sums differs from run to run."""
+        x = self.linear(x)
+        many = x.repeat(512, 1)
+        targets = torch.arange(len(many), device=x.device) // 512
+        return torch.zeros_like(x).index_add(0, targets, many) / 512
+
+
+def test_a_cards_own_atomics_are_compared_and_not_blamed():
+    model = stack(Scattering, Scattering).to(DEVICE)
+    job = ce.Workload(model, rows().detach().to(DEVICE), "train", loss=torch.sum)
+    assert ce.blame(job, planted(model, ["1"], scaled(1.5)), in_process=True).culprits == ["1"]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_gradients_are_drawn_on_the_models_device_and_a_fault_in_them_is_found(dtype):
     model = stack(Plain, Plain).to(DEVICE, dtype)
@@ -251,3 +279,28 @@ def test_gradients_are_drawn_on_the_models_device_and_a_fault_in_them_is_found(d
     drawn = judging._upstream(torch.empty(1000, device=DEVICE, dtype=dtype), 0)
     assert (drawn.device.type, drawn.dtype) == (DEVICE, dtype)
     assert torch.equal(drawn.double(), judging._upstream(drawn.double(), 0))
+
+
+def keeping_weights():
+    def backend(graph, example_inputs):
+        """Its gradients are right for the values that it kept."""
+        kept = {}
+
+        def stale(value):
+            if not isinstance(value, nn.Parameter):
+                return value
+            return value + (kept.setdefault(id(value), value.detach().clone()) - value.detach())
+
+        return lambda *inputs: graph(*map(stale, inputs))
+
+    return backend
+
+
+def test_a_backend_that_keeps_stale_weights_is_wrong_in_training():
+    plan = ce.Plan().compile("0", backend="eager").compile("1", backend=keeping_weights())
+    found = blame(stack(Plain, Plain), plan, kind="train", loss=torch.sum)
+    assert (found.ok, found.matches_eager, found.plan_matches_eager) == (False, False, True)
+    assert {path: (f.submodule, f.cause) for path, f in found.faults.items()} == {
+        "1": ("1.linear", "backend")
+    }
+    assert blame(stack(Plain, Plain), plan).ok

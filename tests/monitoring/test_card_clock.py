@@ -9,6 +9,9 @@ from torch import nn
 
 import compile_explorer as ce
 from compile_explorer.monitoring import card_clock
+from compile_explorer.monitoring.digest import digest
+from compile_explorer.ui.editing import editor
+from compile_explorer.ui.monitor.step_plot import memory_figure, steps_figure
 from tests.models import DEVICE
 from tests.toys import rows, stack
 
@@ -43,9 +46,21 @@ def card(monkeypatch, clock):
             assert later.query()
             return 1000 * (later.time - self.time)
 
+    class Stream:
+        def query(self):
+            assert not Card.is_capturing
+            return Card.busy_until <= clock.now
+
+    def memory(device):
+        return {
+            f"{name}_bytes": {"all": {"current": n * 2**30}}
+            for name, n in (("allocated", 3), ("reserved", 4))
+        }
+
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", memory)
     monkeypatch.setattr(card_clock.CardClock, "_device", lambda self: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream())
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: Card.is_capturing)
     return Card
 
@@ -68,6 +83,75 @@ def test_queued_steps_get_the_cards_time_once_it_has_finished_them(card, clock):
     found = [(step.ms, step.device_ms, step.call_ms, step.host_ms) for step in monitor.steps]
     assert found == [pytest.approx((30, 30, 20, 0.1))] * 10
     assert "30 ms a step" in repr(monitor)
+
+
+@pytest.mark.parametrize(
+    ("card_s", "loading_s", "syncs", "waited", "said"),
+    [
+        (0.02, 0, False, "", None),
+        (0.02, 0, True, "before_call", None),  # Only for a moment.
+        (0.002, 0.02, False, "before_call", "waits for the host between calls"),
+        (10e-6, 0, False, "in_call", "fewer launches help"),
+    ],
+)
+def test_the_plot_has_both_times_and_says_when_the_card_waits(
+    card, clock, card_s, loading_s, syncs, waited, said
+):
+    model = launching(card, card_s)
+    with ce.monitor(model) as monitor:
+        for _ in range(10):
+            model(rows())
+            clock.now = max(clock.now + loading_s, card.busy_until * syncs)
+    clock.now += 1
+    assert {step.card_waited for step in monitor.steps[1:]} == {waited}
+    figure = steps_figure(found := digest(monitor._recorder))
+    last = {series.name: series.points[-1][1] for series in figure.series if series.points[-1][0] == 9}
+    step = monitor.steps[-1]
+    assert (last["train (GPU)"], last["host, GPU waits" if waited else "host"]) == (
+        step.device_ms,
+        step.host_ms,
+    )
+    assert said in figure.caption if said else not figure.caption
+    memory = memory_figure(found)
+    assert [(series.name, series.points[0]) for series in memory.series] == [
+        ("in tensors", (0, 3)),
+        ("reserved", (0, 4)),
+    ]
+
+
+@pytest.mark.parametrize("card_s", [0.001, 0.02, 5])
+def test_the_time_that_setting_a_plan_leaves_the_card_idle_is_in_no_step(card, clock, monkeypatch, card_s):
+    monkeypatch.setattr(editor, "set_plan", lambda *_: setattr(clock, "now", clock.now + 0.1))
+    model = launching(card, card_s)
+    with ce.monitor(model) as monitor:
+        for _ in range(3):
+            model(rows())
+            monitor.plan = ce.Plan()
+    clock.now += 20
+    assert [step.device_ms for step in monitor.steps] == [pytest.approx(1000 * card_s)] * 3
+
+
+def test_steps_that_the_card_has_not_reached_are_summed_once_it_has(card, clock):
+    model = launching(card, 0.02)
+    with ce.monitor(model) as monitor, torch.no_grad():
+        for _ in range(600):
+            model(rows())
+    clock.now += 20
+    assert [(pace.steps, pace.ms) for pace in digest(monitor._recorder).paces] == [(600, 20)]
+
+
+def test_an_allocator_without_counters_costs_only_the_memory_plot(card, clock, monkeypatch, caplog):
+    def refuse(device):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", refuse)
+    model = launching(card, 0.02)
+    with ce.monitor(model) as monitor:
+        for _ in range(3):
+            model(rows())
+            clock.now += 1
+    assert [step.device_ms for step in monitor.steps] == [pytest.approx(1000, abs=1)] * 3
+    assert caplog.text.count("getDeviceStats") == 1
 
 
 def test_waiting_for_the_card_is_no_pause(card, clock):

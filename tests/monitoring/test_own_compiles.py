@@ -48,6 +48,7 @@ def test_a_compiled_model_shows_its_own_graphs_and_a_switch_replaces_them(compil
         status = monitor.status()[""]
         assert (status.state, status.calls, status.eager_calls, len(status.graphs)) == ("compiled", 3, 0, 2)
         assert [len(step.compiles) for step in monitor.steps] == [1, 0, 1]
+        assert "was not given" not in repr(monitor)
         assert "changed from 4 to 6" in monitor.steps[2].compiles[0].cause
         monitor.plan = EAGER_BACKEND
         train(model, [4])

@@ -29,6 +29,7 @@ EVERYWHERE = [
     d.Facts([(NAME, NAME)]),
     d.Tile(NAME, NAME, NAME),
     d.Table([NAME], [[NAME]]),
+    d.Stacks([NAME], {NAME: [1.0]}, str),
     d.Tree([d.Branch(NAME, NAME)]),
     d.Section(NAME, [NAME]),
 ]

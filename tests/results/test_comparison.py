@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 from base64 import b64decode
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
@@ -87,6 +88,18 @@ def test_the_plot_marks_each_crossing_on_both_of_its_lines(comparison):
     ]
     assert [text.get_text() for text in axes.texts] == ["200", "800", "2,000"]
     assert "wrong (wrong outputs)" in [text.get_text() for text in axes.get_legend().get_texts()]
+
+
+def test_the_plot_says_when_it_scales_trials_and_cuts_no_name_off(comparison):
+    assert comparison.plot().get_supxlabel() == ""
+    name, usual = " ".join(f"layers.{n} → not compiled;" for n in range(9)), result(10, 2)
+    slow = replace(usual, eager_step_ms=3 * usual.eager_step_ms, eager_mean_step_ms=None)
+    canvas = ce.Comparison({name: usual, "on a busy machine": slow}).plot()
+    assert "scaled here, by 0.67 to 2.00" in " ".join(canvas.get_supxlabel().split())
+    canvas.draw_without_rendering()
+    legend = canvas.axes[0].get_legend()
+    assert " ".join(legend.get_texts()[1].get_text().split()) == name
+    assert all(canvas.bbox.contains(*corner) for corner in legend.get_window_extent().corners())
 
 
 def test_names_stay_text_in_the_report_and_the_terminal(tmp_path):

@@ -1,8 +1,9 @@
 """NVTX ranges, seen by recording the real calls."""
 
 import gc
+import subprocess
+import sys
 
-import nvtx
 import pytest
 import torch
 from torch.testing import assert_close
@@ -10,6 +11,8 @@ from torch.testing import assert_close
 import compile_explorer as ce
 from tests.models import DEVICE, CountingBackend
 from tests.runtime.blocks import Block, rows, stack, states
+
+nvtx = pytest.importorskip("nvtx")
 
 
 @pytest.fixture
@@ -103,3 +106,20 @@ def test_thunder_marks_single_operations_where_torch_can_and_else_says_so(monkey
     is_cuda_build = torch.version.cuda is not None
     assert any("linear" in name for name in pushed) == is_cuda_build
     assert any("CUDA build" in note for note in applied.status()["layers.0"].notes) != is_cuda_build
+
+
+@pytest.mark.slow
+def test_without_the_package_only_a_plan_with_ranges_is_refused():
+    program = """
+import sys
+sys.modules["nvtx"] = None
+import pytest, torch, compile_explorer as ce, compile_explorer.cli.main
+model = torch.nn.Linear(2, 2)
+ce.measure, ce.nsys_command, ce.monitor
+with ce.apply(model, ce.Plan.full(backend="eager")):
+    model(torch.ones(2))
+with pytest.raises(ce.errors.BackendError, match="pip install nvtx"):
+    ce.apply(model, ce.Plan.full(backend="eager", nvtx=True))
+assert ce.applied_to(model) is None
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -51,6 +51,11 @@ def test_alike_blocks_share_one_trace_and_give_eagers_outputs_and_gradients(name
     assert sum(split.startswith("thunder:") for split in status.splits) == len(thunder_functions)
     assert "torch" in status.executors
     assert "backward" in applied.artifacts(path)["Thunder trace"]
+    kernels = applied.kernels(path)
+    assert {kernel.direction for kernel in kernels} == {"forward", "backward"}
+    products = [k for k in kernels if k.direction == "forward" and {"linear", "matmul"} & {*k.operations}]
+    assert products
+    assert all("transformers" in kernel.lines[0].file for kernel in products)
 
 
 def test_thunder_runs_beside_inductor_in_one_model(thunder_functions):

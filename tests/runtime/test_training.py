@@ -117,3 +117,20 @@ def test_blocks_run_compiled_after_accelerates_mixed_precision_prepare():
             assert backend.calls >= calls
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("plan", [ce.Plan.full(backend="eager"), ce.Plan.linked(backend="eager")], ids=str)
+def test_a_checkpoint_in_a_graph_that_runs_as_it_is_recomputes_the_same_dropout(plan):
+    model = build("bert", num_hidden_layers=2).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def gradients():
+        torch.manual_seed(0)
+        model.zero_grad()
+        model(tokens())[0].sin().sum().backward()
+        return [weight.grad for weight in model.parameters()]
+
+    expected = gradients()
+    with ce.apply(model, plan) as applied:
+        torch.testing.assert_close(gradients(), expected, rtol=1e-4, atol=1e-4)
+        assert all(status.ran_compiled for status in applied.status().values())

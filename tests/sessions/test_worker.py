@@ -265,3 +265,13 @@ def test_a_worker_ends_with_its_kernel_although_a_fork_of_that_lives_on():
 
         wait_until(lambda: is_gone(int(worker)) and not Path(folder).exists(), seconds=30)
         assert not is_gone(fork.pid)
+
+
+@pytest.mark.slow
+def test_torch_logs_reach_our_stderr_once(monkeypatch, capsys):
+    monkeypatch.setenv("TORCH_LOGS", "graph_code")
+    with Session(stack_workload()) as session:
+        session.start(quick()).wait()
+        assert "TRACED GRAPH" in capsys.readouterr().err
+        folder_of(session)
+        assert "TRACED GRAPH" not in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import _imp
 import json
 import os
 import subprocess
@@ -20,7 +21,6 @@ from compile_explorer.runtime.shipping import compiled_file, loaded_file, origin
 from compile_explorer.torch_private import cache_artifacts
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from tests.diagnoses.blocks import Plain, rows, stack
-from tests.ui.widgets import QUICK, send, text
 
 pytestmark = pytest.mark.slow
 PLAN = ce.Plan.regional(backend="inductor")
@@ -185,7 +185,7 @@ def test_a_file_fits_every_card_of_its_kind_and_a_miss_names_the_index(monkeypat
     assert "another device" in origin.difference(saved, other, has_cpp_kernels=False)
     graph = SimpleNamespace(device=torch.device("cuda", 1), build=cache_artifacts.Build())
     assert "CUDA_VISIBLE_DEVICES" in loaded_file._why_not(
-        graph, loaded_file.LoadedFile("", None, 1, ("cuda:0",))
+        graph, loaded_file.LoadedFile("", None, {}, 1, ("cuda:0",))
     )
 
 
@@ -219,6 +219,28 @@ def test_a_new_process_trains_on_a_card_from_the_file(tmp_path):
         subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | empty, check=True)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_a_second_card_runs_from_the_file_if_it_is_the_only_one_shown(tmp_path):
+    for card, role in enumerate(("save", "load")):
+        empty = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path / role))
+        shown = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[card]
+        environment = os.environ | empty | {"CUDA_VISIBLE_DEVICES": shown}
+        command = [sys.executable, "-c", ON_A_CARD, role, tmp_path / "file", "cuda"]
+        subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
+
+
+def test_kernels_load_where_python_imports_only_pyd_files(saved, monkeypatch):
+    monkeypatch.setattr(cache_artifacts, "EXTENSION_SUFFIXES", [".pyd"])
+    suffixes = _imp.extension_suffixes()
+    monkeypatch.setattr(_imp, "extension_suffixes", lambda: [*suffixes[:-1], ".pyd"])
+    model, _ = build()
+    expected = train(model)
+    with without_caches_or_a_compiler(), ce.apply(model, PLAN, compiled=saved) as applied:
+        torch.testing.assert_close(train(model), expected)
+        assert is_all_from_the_file(applied)
+
+
 def test_a_missing_or_newer_file_and_caches_that_are_off_are_named(saved, tmp_path):
     newer = with_manifest(saved, tmp_path / "newer", lambda manifest: manifest.update(version=99))
     for path, cause in ((tmp_path / "absent", "No such file"), (newer, "Upgrade"), (saved, "switched off")):
@@ -246,7 +268,10 @@ def test_saving_too_early_keeps_the_old_file_and_another_backend_warns(tmp_path)
     assert caught[0].filename == __file__
 
 
-def test_the_export_tab_saves_the_last_trial_of_a_worker(session, tmp_path):
+def test_the_export_tab_saves_the_trial_that_is_shown(session, tmp_path):
+    # The GPU check runs other tests of this file, on a machine without ipywidgets.
+    from tests.ui.widgets import QUICK, messages, send, text
+
     model, inputs = build()
     ex = ce.explore(model, inputs, plan=PLAN)
     with pytest.raises(TrialError, match="Press Run"):
@@ -255,17 +280,29 @@ def test_the_export_tab_saves_the_last_trial_of_a_worker(session, tmp_path):
     try:
         ex.run(**QUICK)
         ex.wait()
+        ex.save_compiled(tmp_path / "at once")
+        ex.plan = ce.Plan.full(backend="eager")
+        ex.run(**QUICK)
+        ex.wait()
+        with pytest.raises(TrialError, match="go back to one"):
+            ex.save_compiled(tmp_path / "model.compiled")
+        ex.restore(0)
         ex.show("export")
         send(ex._shown().panels["export"].link, label="Compiled", path=str(tmp_path / "model.compiled"))
+        assert ex.wait() is ex.results[0]
+        assert len(ex.results) == 2
         assert "It holds code that runs" in text(ex)
+        hint = messages(ex)[0].splitlines()[-1]
     finally:
         ex._store.session = None
         ex.close()
     with without_caches_or_a_compiler(), torch.no_grad():
-        with ce.apply(model, PLAN, compiled=tmp_path / "model.compiled") as applied:
-            actual = model(inputs)
-        torch.testing.assert_close(actual, model(inputs))
-    assert is_all_from_the_file(applied)
+        for line in (hint, "ce.apply(model, PLAN, compiled=tmp_path / 'at once')"):
+            model, inputs = build()
+            with eval(line) as applied:
+                actual = model(inputs)
+            torch.testing.assert_close(actual, model(inputs))
+            assert is_all_from_the_file(applied)
 
 
 @pytest.mark.parametrize(("backend", "code"), [("inductor", 0), ("eager", 2)])

@@ -9,6 +9,7 @@ import compile_explorer as ce
 from compile_explorer.errors import FileError, TrialError
 from compile_explorer.results import trace
 from compile_explorer.results.events import Progress
+from compile_explorer.results.work_kinds import KINDS
 from compile_explorer.sessions.session import Session
 from compile_explorer.worker.jobs.profile_job import ProfileJob
 from tests.models import CountingBackend, build, tokens
@@ -63,9 +64,8 @@ def test_a_llama_in_the_worker_gives_both_sides_and_a_trace(tmp_path):
     else:
         assert found.eager[""].kernels is None
     names = range_names(tmp_path / "trace.json")
-    # Each side runs one step more than it counts.
-    assert names.count("model.layers.1") == 6
-    assert names.count("model.layers.1.mlp") == 3
+    assert names.count("model.layers.1") == 4
+    assert names.count("model.layers.1.mlp") == 2
     assert names.count("model.layers.1 backward") >= 2
 
 
@@ -140,16 +140,53 @@ def test_kernels_go_to_the_module_that_launched_them():
         span("cuda_driver", "cuLaunchKernel", 210, 5, thread=2, correlation=3),
         span("cuda_runtime", "cudaLaunchKernel", 300, 5, correlation=4),
         # The card runs them later, while the host is elsewhere.
-        *(span("kernel", "k", 2000, 1000 * id_, thread=7, correlation=id_) for id_ in (1, 2, 2, 3, 4)),
-        span("gpu_memcpy", "copy", 2000, 500, thread=7, correlation=2),
+        *(span("kernel", "k", 2000, 1000 * id_, thread=7, correlation=id_) for id_ in (1, 2, 3, 4)),
+        span("kernel", "ampere_sgemm_64x32", 2000, 2000, thread=7, correlation=2),
+        span("gpu_memcpy", "Memcpy DtoD", 2000, 500, thread=7, correlation=2),
     ]
-    costs, ranges = trace.costs(events, {"ts": 0, "dur": 400}, 1, {"": (), "a": ("",), "b": ("",)})
-    assert costs == {
-        "": trace.Cost(host_ms=0.2, device_ms=8.5, kernels=4, calls=0),
-        "a": trace.Cost(host_ms=0.16, device_ms=4.0, kernels=2, calls=1),
-        "b": trace.Cost(host_ms=0.04, device_ms=4.5, kernels=2, calls=1),
+    reading = trace.read(events, [{"ts": 0, "dur": 400}], {"": (), "a": ("",), "b": ("",)})
+    kernels = {path: reading.tallies[path].kernels for path in ("", "a", "b")}
+    assert (kernels, reading.calls) == ({"": 4, "a": 2, "b": 2}, {"a": 1, "b": 1})
+    assert [(event["name"], event["tid"]) for event in reading.backward_ranges] == [("a backward", 2)]
+
+    nothing, parts = dict.fromkeys(KINDS, 0), reading.step_parts(step_ms=20.5)
+    assert parts == nothing | {"products": 3, "elementwise": 9, "copies": 0.5, "overhead": 8}
+    shares = reading.shares_of(parts)
+    # Waiting is shared out by the host's time: 160 and 40 of 400 µs.
+    assert shares["a"] == pytest.approx(nothing | {"products": 1, "elementwise": 3, "overhead": 3.2})
+    assert shares["b"] == pytest.approx(
+        nothing | {"products": 2, "elementwise": 2, "copies": 0.5, "overhead": 0.8}
+    )
+
+
+def test_modules_never_add_up_to_more_than_the_step():
+    """Recording seems to explain all the time of "a", and little of that of "b"."""
+    spans = [(trace.MODULE, "a", 0, 100), (trace.MODULE, "b", 100, 900)]
+    spans += [("cpu_op", "aten::view", start, 1) for start in range(99)]
+    events = [
+        {
+            "ph": "X",
+            "pid": 0,
+            "tid": 0,
+            "cat": cat,
+            "name": name,
+            "ts": ts,
+            "dur": dur,
+            "args": {"path": name},
+        }
+        for cat, name, ts, dur in spans
+    ]
+    reading = trace.read(events, [{"ts": 0, "dur": 1000}], {"": (), "a": ("",), "b": ("",)})
+    shares = reading.shares_of(reading.step_parts(step_ms=0.5))
+    assert 0.49 < shares["a"]["overhead"] + shares["b"]["overhead"] <= 0.5
+
+
+def test_unlike_modules_at_the_same_place_get_a_row_each():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), kind()) for kind in (nn.ReLU, nn.Tanh, nn.ReLU)))
+    layers = ce.profile(ce.Workload(model, torch.ones(8)), in_process=True, progress=False).layers
+    assert {name: list(alike.paths) for name, alike in layers.items() if name.startswith("*.")} == {
+        name: ce.select(model, name) for name in ("*.0", "*.1:ReLU", "*.1:Tanh")
     }
-    assert [(event["name"], event["tid"]) for event in ranges] == [("a backward", 2)]
 
 
 def test_mistakes_are_refused_before_anything_runs(tmp_path):

@@ -1,5 +1,6 @@
 import random
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +13,14 @@ from compile_explorer.sessions.pool import Advance
 from compile_explorer.sessions.session import Session
 from compile_explorer.trials.tune import start_tune
 from compile_explorer.trials.tuner import search
-from compile_explorer.trials.tuner.candidates import by_name, default_candidates, given_candidates, left_out
-from compile_explorer.worker.jobs.block_jobs import BlocksJob, Survey, SurveyJob
+from compile_explorer.trials.tuner.candidates import (
+    by_name,
+    default_candidates,
+    forecasts,
+    given_candidates,
+    left_out,
+)
+from compile_explorer.worker.jobs.block_jobs import BlocksJob, Survey, SurveyJob, Variant
 from tests.models import CountingBackend, build, tokens
 from tests.planted import Waiting, backend, refusing, result, waiting_stack, waiting_workload
 
@@ -214,6 +221,20 @@ def test_cancel_and_the_budget_end_a_compile_and_give_the_best_so_far():
 )
 def test_the_default_candidates_suit_the_device(device, backends, names):
     assert list(by_name(default_candidates(Survey(1.0, 0, device, backends, ("full",), ())))) == names
+
+
+def test_where_packing_can_pay_both_routes_are_candidates_and_onnx_runtime_gets_the_whole_model():
+    variant = Variant(("0", "1"), 2, 1)
+    survey = Survey(10.0, 0, "cpu", ("inductor", "onnxruntime"), ("regional", "linked", "full"), (variant,))
+    assert "onnxruntime" not in by_name(default_candidates(survey))
+
+    survey = replace(survey, packing_can_pay=True)
+    candidates = by_name(default_candidates(survey))
+    assert list(candidates)[:2] == ["inductor freeze_weights", "onnxruntime"]
+    screened = {"inductor freeze_weights": [result(1, 2)], "onnxruntime": [result(1, 1.2)]}
+    scopes = {each.name: each.scope for each in forecasts(survey, candidates, screened, LONG)}
+    assert scopes["full onnxruntime"] != scopes["full inductor freeze_weights"]
+    assert "pip install" in left_out(replace(survey, backends=("inductor",)))[0]
 
 
 @pytest.mark.parametrize(

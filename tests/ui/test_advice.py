@@ -52,7 +52,7 @@ def advised(block, step=call, **settings):
 def test_a_break_that_leaves_no_graph_is_named_by_its_line(block):
     state, _, step = advised(block())
     assert state == "no_graph"
-    assert step.startswith(f"Move the line at {__file__}:")
+    assert step.startswith(f"Mend the line at {__file__}:")
     assert 'print(end="")' in step
     assert "parent" not in step
 

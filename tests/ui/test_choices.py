@@ -1,5 +1,7 @@
 """The plan holds what the user chose, and nothing else."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -84,6 +86,33 @@ def test_a_layer_comes_back_with_the_settings_of_the_rule_that_reaches_it(explor
     assert ex.plan == plan
 
 
+@pytest.mark.parametrize(
+    "plan",
+    [
+        THREE,
+        ce.Plan.regional(backend="aot_eager").compile("model.layers.1", backend="eager", fullgraph=True),
+        ce.Plan.regional(dynamic={"hidden_states": [1]}),
+        ce.Plan.linked(backend="aot_eager"),
+    ],
+)
+@pytest.mark.parametrize("paths", [["model.layers.1"], ["model.layers.1", "model.layers.0.mlp"]])
+def test_what_is_switched_off_and_on_comes_back_as_it_was(explore, plan, paths):
+    ex = explore(plan=plan)
+    before = effect(ex)
+    for path in paths * 2:
+        on_row(ex, "toggle", path)
+    assert (effect(ex), ex.plan.is_linked) == (before, plan.is_linked)
+
+
+def test_a_position_after_a_keyword_is_explained_wherever_it_matches_nothing(explore):
+    ex, selector, meant = explore(), "@repeated[-3:].mlp", "model.layers[-3:].mlp"
+    assert selector_help.hint(LLAMA, selector).selector == meant
+    assert selector_help.hint(LLAMA, "model.layers.*[-3:].mlp").selector == meant
+    for use in (ex.compile, lambda text: ce.apply(ex.workload.model, ce.Plan().compile(text))):
+        with pytest.raises(ce.ExplorerError, match=re.escape(meant)):
+            use(selector)
+
+
 def test_a_switch_that_cannot_get_past_partly_on_goes_off(explore):
     ex = explore(plan=THREE)
     on_row(ex, "toggle", "")
@@ -106,7 +135,7 @@ def test_switching_on_changes_one_setting_of_the_matches_and_nothing_else(rules,
         return {leaf: s.changed() for node, s in regions for leaf in node.walk() if not leaf.children}
 
     before = of_leaves(rules)
-    after = of_leaves(switching.switched_on(LLAMA, ce.Plan(tuple(rules)), selector, {"nvtx": True}).rules)
+    after = of_leaves(switching.switched_on(LLAMA, ce.Plan(tuple(rules)), selector, {"nvtx": True}, {}).rules)
     inside = {
         leaf for node in select_nodes(LLAMA.tree, selector) for leaf in node.walk() if not leaf.children
     }
@@ -160,12 +189,16 @@ def test_an_idle_exclusion_from_python_is_mentioned_and_a_working_one_is_not(exp
 def test_rules_are_listed_moved_and_removed(explore):
     ex = explore(plan=ce.Plan.regional().eager("model.layers.0").compile_functions(dynamic=True))
     rules = ex._shown().rules.link
-    send(rules, action="up", index=1)
+    send(rules, action="up", index=1, **rules.rules[1])
     assert [(rule["selector"], rule["outcome"], rule["idle"]) for rule in rules.rules] == [
         ("model.layers.0", "not compiled", True),
         ("@repeated", "auto", False),
         ("functions, such as the loss", "auto, dynamic=True", False),
     ]
-    send(rules, action="remove", index=2)
-    send(rules, action="remove", index=0)
+    first, _, last = rules.rules
+    send(rules, action="up", index=1, **first)
+    send(rules, action="remove", index=0, **first)
+    send(rules, action="remove", index=0, **first)
+    assert messages(ex) == ["Nothing was done, since the rule for model.layers.0 has changed meanwhile."]
+    send(rules, action="remove", index=2, **last)
     assert ex.plan == ce.Plan.regional()

@@ -1,6 +1,7 @@
 """What the explorer does where a job could cost the user something, or mislead them."""
 
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from compile_explorer.trials.tuner import search
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.plots import summary
 from tests.planted import backend, waiting_stack, waiting_workload
-from tests.ui.widgets import QUICK, click, messages, stack, text
+from tests.ui.widgets import QUICK, answer, click, messages, stack, text
 
 FAST = ce.Plan.regional(backend=backend("quick", step_s=0.001))
 
@@ -74,6 +75,39 @@ def test_a_search_starts_from_the_history_and_repeats_none_of_it(explore, monkey
 
     assert (ex.wait(60).name, ex.plan) == ("trial 0", FAST)
     assert [result for result in ex.results if result.plan == FAST] == [measured]
+
+
+@pytest.mark.parametrize("stopped", ["budget", "cancelled", "finished"])
+@pytest.mark.usefixtures("planted_clock")
+def test_a_search_that_is_cut_short_or_overtaken_by_an_edit_only_offers_its_plan(
+    explore, monkeypatch, stopped
+):
+    monkeypatch.setattr(search, "BLOCK_SAMPLING_S", 0)
+    monkeypatch.setattr(search, "MODEL_SAMPLING_S", 0)
+    ex, conclude = explore(waiting_workload()), search.Search._tuning
+
+    def ending(self):
+        if stopped == "finished":
+            ex.compile("0", backend="eager")
+        return replace(conclude(self), stopped=stopped)
+
+    monkeypatch.setattr(search.Search, "_tuning", ending)
+    ex.tune(10**7, candidates=[{"backend": FAST.rules[0].settings.backend}])
+    best = ex.wait(60).plan
+    assert best.rules
+    assert ex.plan == (ce.Plan().compile("0", backend="eager") if stopped == "finished" else ce.Plan())
+    answer(ex, "Take that plan")
+    assert ex.plan == best
+
+
+def test_history_calls_a_trial_linked_only_if_it_ran_so(explore):
+    ex = explore(*stack(), plan=ce.Plan.linked(backend="eager", nvtx=True))
+    ex.run(**QUICK)
+    ex.wait(60)
+    ex.show("history")
+    [trial] = ex._shown().panels["history"].table.trials
+    assert trial["cells"][0] == "not linked as planned; @repeated → eager, nvtx=True"
+    assert list(summary.compared(ex._store.state)) == [f"0: {trial['cells'][0]}"]
 
 
 def test_lives_compile_time_counts_what_compiles_after_the_switch():

@@ -86,7 +86,8 @@ def test_an_upload_gives_what_its_file_and_its_text_give(explore, name, content,
         (b"jit: false\ndynamo_confg: {dynamo_backend: eager}", "", "It has 'dynamo_confg'"),
         (b"[complie]\nenable = true", "torchtitan", "It has 'complie'"),
         (ACCELERATE.encode("latin-1"), "", "Save it as UTF-8"),
-        (b"just some words", "", "Expected keys and values"),
+        (b"just some words", "", "your plan stays. Expected keys and values"),
+        (b"[1, 2]", "", "Expected keys and values"),
         (b'{"format": "compile_explorer.result", "version": 1}', "", "It is no plan"),
         (b"#" * (2**20 + 1), "", "larger than the limit"),
     ],
@@ -95,7 +96,7 @@ def test_an_upload_gives_what_its_file_and_its_text_give(explore, name, content,
 def test_what_cannot_be_read_never_clears_the_plan(explore, content, system, cause):
     ex = explore(plan=MINE)
     load(ex, system, name="mine.yaml", base64=b64encode(content).decode())
-    assert cause in messages(ex)[0]
+    assert messages(ex)[0].count(cause) == 1
     assert ex.plan == MINE
 
 

@@ -72,7 +72,7 @@ def test_a_trial_shows_what_ran_and_forgets_it_where_the_plan_changes(explore):
 
     on_row(ex, "inspect", "model.layers.1")
     assert "Shares its graph with model.layers.0, model.layers.2, model.layers.3." in text(ex)
-    assert "def forward(self" in text(ex)
+    assert "mlp" in str(ex._shown().kernels.link.shown["columns"])
 
     on_row(ex, "backend", "model.layers.1", name="eager")
     assert (chip(ex, "model.layers"), chip(ex, "model.layers.1")) == ("✓ 3 compiled", None)
@@ -86,7 +86,7 @@ def test_the_detail_pane_explains_breaks_guards_and_unused_modules(explore):
     )
     measured(ex)
     for path, expected in {
-        "breaks": ["◐ partial", "test_jobs.py:", "if x.sum() > 1e9:", "Next: Move the line at"],
+        "breaks": ["◐ partial", "test_jobs.py:", "if x.sum() > 1e9:", "Next: Mend the line at"],
         "counts": ["✕ fell back", "Recompiles", "calls", "raise recompile_limit"],
         "unused": ["– never called", "Next: Switch it off"],
     }.items():
@@ -104,7 +104,7 @@ def test_thunders_splits_executors_and_trace_are_shown(explore):
     status = result.regions["0"]
     assert status.splits[0] in text(ex)
     assert f"Executors that ran {', '.join(status.executors)}" in text(ex)
-    assert "def computation(" in text(ex)
+    assert "linear" in str(ex._shown().kernels.link.shown["columns"][2])
 
 
 def test_history_compares_goes_back_and_reports(explore, tmp_path):
@@ -118,10 +118,10 @@ def test_history_compares_goes_back_and_reports(explore, tmp_path):
         ("@repeated → aot_eager", False),
         ("@root → aot_eager", True),
     ]
-    both = bytes(history.plot.value)
+    assert "0: @repeated → aot_eager" in history.plot.link.figure
     ex.compare(-1)
     assert [trial["picked"] for trial in history.table.trials] == [False, True]
-    assert bytes(history.plot.value) != both
+    assert "0: @repeated" not in history.plot.link.figure
     ex.save_report(tmp_path / "report.html")
     report = (tmp_path / "report.html").read_text("utf-8")
     assert "1: @root" in report
@@ -164,15 +164,20 @@ def test_a_profile_becomes_heat_bars_a_table_and_a_trace(explore, tmp_path):
     ex = explore(plan=AOT)
     click(ex, "Profile")
     profile = ex.wait(120)
-    eager, planned, *_ = tree(ex).bars
+    ceiling, eager, planned, *_ = tree(ex).bars
     assert (eager["title"], planned["title"]) == ("Eager time", "Plan time")
     inner, outer = (str(row(ex, path)) for path in ("model.layers.0.mlp", "model.layers"))
     share = profile.eager["model.layers.0.mlp"].ms / profile.eager["model.layers"].ms
     assert eager["rows"][inner][0] / eager["rows"][outer][0] == pytest.approx(share)
     assert inner not in planned["rows"]
+    assert ceiling["rows"][outer][1] == f"{profile.layers['model.layers.*'].eager.ceiling:.2f}×"
     assert "model.layers.*.self_attn LlamaAttention × 4" in text(ex)
     ex.save_trace(tmp_path / "trace.json")
     assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert profile.advice[0].why in text(ex)
+    number, advised = next((at, entry.plan) for at, entry in enumerate(profile.advice, 1) if entry.plan)
+    click(ex, f"Take advice {number}")
+    assert ex.plan == advised != AOT
 
 
 @pytest.mark.timed

@@ -70,7 +70,7 @@ def test_the_form_has_every_setting(explore):
     on_row(ex, "inspect", "model.layers")
     values = {"backend": "inductor", "options": "{'cpp_wrapper': True}", "dynamic": "False", "nvtx": True}
     values |= {"fullgraph": True, "recompile_limit": "3", "on_error": "raise", "mode": "default"}
-    values |= {"dynamo": '{"allow_rnn": True}'}
+    values |= {"dynamo": '{"allow_rnn": True}', "freeze_weights": True}
     assert set(values) == set(Settings.model_fields)
     assert {field["name"] for field in form(ex).fields} == {*values, "dimensions"}
     for name, value in values.items():

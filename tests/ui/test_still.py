@@ -32,7 +32,10 @@ def test_a_profile_joins_the_trial_and_figures_of_another_plan_say_so(explore):
     ex.wait(120)
     texts, plots = drawn(ex)
     assert {"Measured, with this plan:", "Verdict", "Profiled, with this plan:"} <= set(texts)
+    assert "Plan: @repeated → eager" in texts
     assert any("Share" in text for text in texts)
     assert plots == 2
     ex.preset("full")
-    assert {"Plan: @root → eager", "Measured, with another plan: @repeated → eager"} <= set(drawn(ex)[0])
+    assert {"Plan, not run yet: @root → eager", "Measured, with another plan: @repeated → eager"} <= set(
+        drawn(ex)[0]
+    )

@@ -17,8 +17,9 @@ from compile_explorer.errors import TrialError, WorkloadError
 from compile_explorer.protocol.context import WorkerState
 from compile_explorer.torch_private.measuring.trials import allow_cuda_graphs_in_this_thread
 from compile_explorer.worker import execution
-from compile_explorer.worker.jobs.profile_job import ProfileJob, retire_after_profiling
+from compile_explorer.worker.jobs.profile_job import ProfileJob
 from compile_explorer.worker.stepping import initial_state, steps
+from compile_explorer.worker.stepping.splitting import retire_after_profiling
 from compile_explorer.workloads import room
 from compile_explorer.workloads.clocks import Stopwatch
 from compile_explorer.workloads.environment import lacks_bf16

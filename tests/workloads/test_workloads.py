@@ -1,7 +1,9 @@
 import copy
 import json
 import random
+import threading
 from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy
 import pytest
@@ -230,6 +232,34 @@ def test_a_model_given_by_name_loads_in_the_worker_only(measured, tmp_path):
 
     assert (states(result), result.environment.dtype) == (["compiled", "reused"], "bfloat16")
     assert {parameter.device.type for parameter in workload.skeleton.parameters()} == {"meta"}
+
+
+@pytest.mark.parametrize(("status", "advice"), [(429, "Try again in 7 s"), (503, "an error of its own")])
+def test_a_hub_that_is_busy_or_down_is_named_as_the_cause(status, advice, monkeypatch, tmp_path):
+    from huggingface_hub import constants
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(status)
+            self.send_header("Retry-After", "7")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        url = f"http://127.0.0.1:{hub.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        changes = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path)}
+        for name, value in (changes | {"HF_HUB_OFFLINE": False}).items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr("time.sleep", lambda seconds: None)  # Its client waits between retries.
+        try:
+            with pytest.raises(ModelError, match=f"the hub answered {status}.*{advice}"):
+                ce.explore("mock/model", in_process=True)
+        finally:
+            hub.shutdown()
 
 
 def test_a_name_that_cannot_be_loaded_says_what_to_check(measured, tmp_path):

@@ -17,6 +17,7 @@ from compile_explorer.file_kinds import Kind, save
 from compile_explorer.files import FilePath
 from compile_explorer.formats.saved_file import SavedFile
 from compile_explorer.formats.validation import Record
+from compile_explorer.results.diagnoses.rehearsal import Rehearsal
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 ROOT = "@root"
@@ -49,6 +50,9 @@ class SavedRegion(Record):
     """The functions that its breaks leave eager."""
     has_eager_calls: bool = False
     generates_no_code: bool = False
+    asks_for_cuda_graphs: bool = False
+    no_cuda_graph: tuple[str, ...] = ()
+    """Each cause, with the text of its line. Only a rehearsal knows this, and whether it asks."""
 
 
 class Baseline(SavedFile):
@@ -71,6 +75,10 @@ class Baseline(SavedFile):
     eager_modules: pydantic.NonNegativeInt = 0
     """How many modules without children lie outside all that ran compiled."""
     untraced_quantisation: str = ""
+    is_rehearsal: bool = False
+    compiled_by_generate: tuple[str, ...] = ()
+    remedies: dict[str, str] = pydantic.Field(default_factory=dict)
+    """By the line of each break. They are for the reader, and are never compared."""
     regions: dict[str, SavedRegion]
 
 
@@ -86,7 +94,11 @@ class Layout:
 
 
 def baseline_of(
-    workload: str, statuses: Mapping[str, RegionStatus], layout: Layout, **fields: Any
+    workload: str,
+    statuses: Mapping[str, RegionStatus],
+    layout: Layout,
+    rehearsal: Rehearsal | None = None,
+    **fields: Any,
 ) -> Baseline:
     compiled = {*layout.linked, *(path for path, status in statuses.items() if status.graphs)}
     parents = {path.rpartition(".")[0] for path in layout.modules if path}
@@ -98,8 +110,11 @@ def baseline_of(
         graphs=len({number for status in statuses.values() for number in status.graphs}),
         linked=tuple(path or ROOT for path in layout.linked),
         eager_modules=sum(compiled.isdisjoint(with_parents(path)) for path in layout.modules - parents),
+        remedies={b.source: b.remedy.text for status in statuses.values() for b in status.breaks},
+        is_rehearsal=rehearsal is not None,
+        compiled_by_generate=rehearsal.compiled_by_generate if rehearsal else (),
         regions={
-            path or ROOT: _saved_region(status, layout.backends.get(path, status.backend))
+            path or ROOT: _saved_region(path, status, layout.backends.get(path, status.backend), rehearsal)
             for path, status in statuses.items()
         },
         **fields,
@@ -135,7 +150,10 @@ def saved_break(found: GraphBreak) -> SavedBreak:
     return SavedBreak(file="a cell" if _CELL.fullmatch(name) else name, source=found.source, cause=cause)
 
 
-def _saved_region(status: RegionStatus, backend: object) -> SavedRegion:
+def _saved_region(
+    path: str, status: RegionStatus, backend: object, rehearsal: Rehearsal | None
+) -> SavedRegion:
+    unrecorded = rehearsal.no_cuda_graph if rehearsal else ()
     state: Any = {"reused": "compiled", "pending": "never_called"}.get(status.state, status.state)
     causes = dict.fromkeys(_ADDRESS.sub("…", found.cause) for found in status.recompiles)
     return SavedRegion(
@@ -147,6 +165,10 @@ def _saved_region(status: RegionStatus, backend: object) -> SavedRegion:
         skipped=tuple(sorted({name for found in status.breaks for name in found.skipped})),
         has_eager_calls=status.ran_compiled and status.eager_calls > 0,
         generates_no_code=backend in _WITHOUT_CODE,
+        asks_for_cuda_graphs=rehearsal is not None and path in rehearsal.asking,
+        no_cuda_graph=tuple(
+            sorted({each.known_as for each in unrecorded if each.path in with_parents(path)})
+        ),
     )
 
 

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
+from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.present.document import Document, Fact, Facts, Section
 from compile_explorer.present.shown import Shown
 from compile_explorer.present.wording import count, some
+from compile_explorer.runtime.reproducer import Reproducer
 from compile_explorer.runtime.status import RegionStatus
 
 Cause = Literal["backend", "tracing", "unknown"]
@@ -50,10 +53,11 @@ class Blame(Shown):
     matches_eager: bool | None
     """Of the whole step, under the plan that was examined."""
     plan: Plan
-    """That plan, with the culprits eager."""
+    """That plan, with the culprits eager. Of a whole model, only the wrong parts are."""
     plan_matches_eager: bool | None
     """Of the whole step, under `plan`."""
     notes: tuple[str, ...] = ()
+    _reproducer: Reproducer = field(default=Reproducer(why_not="none was made"), compare=False)
 
     @property
     def culprits(self) -> list[str]:
@@ -64,6 +68,15 @@ class Blame(Shown):
     def ok(self) -> bool:
         """Some region was compared, none is wrong, and the whole step matches eager."""
         return bool(self.errors and not self.faults and self.matches_eager)
+
+    @property
+    def why_no_reproducer(self) -> str:
+        """Empty if `save_reproducer` has one to write."""
+        return self._reproducer.why_not
+
+    def save_reproducer(self, folder: FilePath, *, overwrite: bool = False) -> Path:
+        """Write `repro.py` and its inputs, for the smallest wrong module of a culprit. Gives the script's path."""
+        return self._reproducer.save(folder, overwrite=overwrite)
 
     def document(self) -> Document:
         return [Section(f"Blame for {self.workload}", [Facts(rows_of(self))])]

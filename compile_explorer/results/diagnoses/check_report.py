@@ -10,7 +10,9 @@ from compile_explorer.present.document import Document, Fact, Facts, Section
 from compile_explorer.present.shown import Shown, as_text
 from compile_explorer.present.wording import count
 from compile_explorer.results.diagnoses.baseline import Baseline, Layout, baseline_of, save_baseline
-from compile_explorer.results.findings import Problem, grouped, states_in_words
+from compile_explorer.results.diagnoses.rehearsal import NoCudaGraph, Rehearsal
+from compile_explorer.results.findings import Problem, grouped, remedy_in_words, states_in_words
+from compile_explorer.runtime.ledger import extent
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
 LOSS = "@loss"
@@ -32,6 +34,8 @@ class Check(Shown):
     """The line at which a step on fake tensors had to stop."""
     untraced_quantisation: str = ""
     """The config's method of quantisation, if plain layers were traced in place of its layers."""
+    rehearsal: Rehearsal | None = None
+    """What a check with `device="cuda"` found about that card."""
     regressions: tuple[Problem, ...] | None = None
     """What is worse than in the baseline; None without one."""
     notes: tuple[str, ...] = ()
@@ -69,20 +73,28 @@ class Check(Shown):
         return self.ok
 
     def document(self) -> Document:
-        return [Section(f"Check of {self.workload}", [Facts(rows_of(self))])]
+        title = f"{'Rehearsal' if self.rehearsal else 'Check'} of {self.workload}"
+        return [Section(title, [Facts(rows_of(self))])]
+
+    def _no_cuda_graph(self) -> tuple[NoCudaGraph, ...]:
+        return self.rehearsal.no_cuda_graph if self.rehearsal else ()
 
     def _statuses(self) -> dict[str, RegionStatus]:
         return self.regions | ({LOSS: self.loss} if self.loss else {})
 
     def _baseline(self) -> Baseline:
         return baseline_of(
-            self.workload, self._statuses(), self._layout, untraced_quantisation=self.untraced_quantisation
+            self.workload,
+            self._statuses(),
+            self._layout,
+            self.rehearsal,
+            untraced_quantisation=self.untraced_quantisation,
         )
 
     def _problems(self) -> list[Problem]:
         if self.regressions is not None and not self.needs_values:
             return list(self.regressions)
-        found = quantisation_problems(self)
+        found = quantisation_problems(self) + (self.rehearsal.takeovers() if self.rehearsal else [])
         if line := self.needs_values:
             remedy = "Check the model with its weights; for one given by name, layers=2 builds random ones."
             found.insert(
@@ -91,6 +103,7 @@ class Check(Shown):
         for path, status in self._statuses().items():
             if not (self.needs_values and status.state == "pending"):
                 found += problems_of(path, status)
+        found += (each.as_problem() for each in self._no_cuda_graph())
         return found if self._statuses() else [_NOTHING]
 
 
@@ -137,12 +150,31 @@ def verdict_of(check: Check) -> str:
         return "incomplete: the step needs real values"
     if check.ok and check.untraced_quantisation:
         return "nothing is worse than in the baseline, on plain layers in place of the quantised ones"
+    if check.ok and check.rehearsal and check.rehearsal.compiled_by_generate:
+        return "nothing is worse than in the baseline, but generate compiles the model unless disable_compile=True"
     if check.ok:
         return "ok" if check.regressions is None else "ok: nothing is worse than in the baseline"
     if check._problems() == quantisation_problems(check):
         return "incomplete: the quantised layers were not traced"
     number = count(len(check.problems), "problem")
     return number if check.regressions is None else f"worse than the baseline: {number}"
+
+
+def _remedies(check: Check) -> Iterator[Problem]:
+    """For the breaks that are problems: with a baseline, only the new ones."""
+    problems, statuses = set(check._problems()), check._statuses()
+    for path, status in statuses.items():
+        for found in (found for found in status.breaks if break_problem(path, found) in problems):
+            yield Problem(path, "remedy", remedy_in_words(found))
+            yield from (Problem(path, "hint", f"Dynamo: {hint}") for hint in found.remedy.hints[:1])
+    broken = {problem.path for problem in problems if problem.kind == "graph break"}
+    for path, status in statuses.items():
+        if path in broken and status.state == "partial":
+            yield Problem(path, "ran eager", extent(status.breaks))
+    unrecorded = (each for each in check._no_cuda_graph() if each.remedy and each.as_problem() in problems)
+    yield from dict.fromkeys(
+        Problem(each.path, "remedy", f"For {each.cause}: {each.remedy}") for each in unrecorded
+    )
 
 
 def rows_of(check: Check) -> list[Fact]:
@@ -153,12 +185,16 @@ def rows_of(check: Check) -> list[Fact]:
     notes = dict.fromkeys([*check.notes, *(note for status in statuses.values() for note in status.notes)])
     among_problems = {status.not_linked for status in statuses.values() if check.regressions is None}
     states = states_in_words(statuses.values(), "not reached" if check.needs_values else "never called")
+    traced_on = f"{'fake' if check.on_fake_tensors else 'real'} tensors, without generating code"
+    passing = check.rehearsal.passing if check.rehearsal else ()
     return [
         ("verdict", verdict_of(check)),
-        ("traced on", f"{'fake' if check.on_fake_tensors else 'real'} tensors, without generating code"),
+        *(check.rehearsal.rows() if check.rehearsal else [("traced on", traced_on)]),
         ("regions", states or "none"),
         ("graphs", f"{check.graphs:,}"),
         *grouped(check._problems(), ".problems"),
+        *grouped(_remedies(check), ".regions"),
         *grouped([found for found in recompiles if found not in (check.regressions or ())], ".regions"),
+        *grouped([Problem(each.path, "at first", str(each)) for each in passing], ".rehearsal"),
         *(("note", note) for note in notes if note not in among_problems),
     ]

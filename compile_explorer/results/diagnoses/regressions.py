@@ -23,6 +23,7 @@ from compile_explorer.results.diagnoses.check_report import (
     quantisation_problems,
     state_problems,
 )
+from compile_explorer.results.diagnoses.rehearsal import Rehearsal
 from compile_explorer.results.findings import Problem
 from compile_explorer.runtime.status import GraphBreak, RegionStatus
 
@@ -33,7 +34,11 @@ _NUMBER = re.compile(r"(?<![\w.])(?<!dimension )-?\d[\d.]*(?:e[-+]?\d+)?")
 def compared(check: Check, baseline: Baseline) -> Check:
     changes = Changes(baseline, check._baseline(), check._statuses(), check._layout.modules)
     is_known = check.untraced_quantisation == baseline.untraced_quantisation
-    worse = (*(() if is_known else quantisation_problems(check)), *changes.problems())
+    worse = (
+        *(() if is_known else quantisation_problems(check)),
+        *changes.problems(),
+        *changes.on_the_card(check.rehearsal),
+    )
     return replace(check, regressions=worse, notes=(*check.notes, *changes.notes()))
 
 
@@ -94,6 +99,26 @@ class Changes:
                     path, "left eager", "It has left the model, and other modules run eager in its place."
                 )
 
+    def on_the_card(self, rehearsal: Rehearsal | None) -> Iterator[Problem]:
+        if rehearsal is None:
+            if self._before.is_rehearsal:
+                detail = 'The baseline is of a rehearsal, and this check is none. Pass device="cuda", or --device cuda.'
+                yield Problem(None, "not rehearsed", detail)
+            return
+        if not set(rehearsal.compiled_by_generate) <= set(self._before.compiled_by_generate):
+            yield from rehearsal.takeovers()
+        for path, new in self._new.items():
+            asked = any(old.asks_for_cuda_graphs for old in self._replaced_by(path))
+            if asked and new.graphs and not new.asks_for_cuda_graphs:
+                yield Problem(
+                    path, "no CUDA graph", "It ran with settings that ask for them, and no longer does."
+                )
+        for found in rehearsal.no_cuda_graph:
+            # A region that did not ask before, such as an added layer, may have what any other has.
+            asking = [old for old in self._replaced_by(found.path) if old.asks_for_cuda_graphs]
+            if not any(found.known_as in old.no_cuda_graph for old in asking or self._old.values()):
+                yield found.as_problem()
+
     def notes(self) -> list[str]:
         before, now = self._before, self._now
         notes = [
@@ -112,14 +137,16 @@ class Changes:
     def _uncovered(self) -> list[str]:
         return [path for path, region in self._old.items() if region.graphs and not self._is_covered(path)]
 
+    def _replaced_by(self, path: str) -> list[SavedRegion]:
+        """The baseline's regions at, inside or around it."""
+        return [old for at, old in self._old.items() if path in with_parents(at) or at in with_parents(path)]
+
     def _in_new(self, path: str, status: RegionStatus) -> Iterator[Problem]:
         """It may hold regions of the baseline, or be one more of a kind that the baseline knows."""
         yield from link_problems(path, status)
         new_breaks = self._new_breaks(status, self._known)
         yield from (break_problem(path, found) for found in new_breaks)
-        replaced = [
-            old for at, old in self._old.items() if path in with_parents(at) or at in with_parents(path)
-        ]
+        replaced = self._replaced_by(path)
         if not (status.state == "partial" and self._known and not status.eager_calls):
             yield from state_problems(path, status)
         if any(old.graphs for old in replaced):

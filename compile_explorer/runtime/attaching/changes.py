@@ -11,7 +11,7 @@ from compile_explorer.torch_private import modules as private
 
 _APPLY_AGAIN = "If it stays so, apply the plan again."
 _SWAPPED = f"It was replaced by another module, or removed, after the plan was applied. {_APPLY_AGAIN}"
-_BYPASSED = f"Its forward was replaced after the plan was applied. {_APPLY_AGAIN}"
+BYPASSED = f"Its forward was replaced after the plan was applied. {_APPLY_AGAIN}"
 _WRAPPED = "Its forward was replaced by a wrapper, and no call has come through that yet."
 
 
@@ -31,7 +31,7 @@ class Changes:
             status = replace(status, notes=(*status.notes, moved))
         reach = attachment.reach
         if reach == "bypassed":
-            return replace(status, state="pending", reason=_BYPASSED, cause=None)
+            return replace(status, state="pending", reason=BYPASSED, cause=None)
         return replace(status, reason=f"{status.reason} {_WRAPPED}".strip()) if reach == "wrapped" else status
 
     def _module_at(self, path: str) -> nn.Module | None:

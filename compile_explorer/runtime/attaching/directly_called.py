@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from compile_explorer.runtime.ledger import INLINED, INLINED_NOTE
+from compile_explorer.runtime.ledger import INLINED
 from compile_explorer.runtime.status import RegionStatus, State
 from compile_explorer.structure.entry_methods import other_methods
 from compile_explorer.structure.tree import Node
@@ -47,11 +47,7 @@ def with_side_calls(status: RegionStatus, sides: Sequence[RegionStatus]) -> Regi
             note = f"{side.path!r} is called past the region's forward, and ran by itself, {how}"
             status = replace(
                 status,
-                notes=tuple(
-                    dict.fromkeys(
-                        (*status.notes, f"{note.rstrip('.')}.", *(n for n in side.notes if n != INLINED_NOTE))
-                    )
-                ),
+                notes=tuple(dict.fromkeys((*status.notes, f"{note.rstrip('.')}.", *side.notes))),
                 compile_s=status.compile_s + side.compile_s,
                 graphs=(*status.graphs, *side.graphs),
                 graphs_from_file=(*status.graphs_from_file, *side.graphs_from_file),

@@ -35,7 +35,7 @@ class ForwardWrapper:
     # No `__dict__`, which `functools.wraps` would copy onto whatever wraps us later.
     __slots__ = (
         *("__name__", "__weakref__", "__wrapped__"),
-        *("class_forward", "handler", "module", "on_class_change", "reached_through"),
+        *("class_forward", "handler", "module", "on_class_change", "on_unbinding", "reached_through"),
     )
 
     def __init__(
@@ -49,8 +49,10 @@ class ForwardWrapper:
         """Without one, calls are only passed on."""
         self.on_class_change = on_class_change
         self.class_forward = type(module).forward if on_class_change else None
-        self.reached_through: object = self
-        """What the module's `forward` was in the last call: this, or something that wraps it."""
+        self.reached_through: object = None
+        """What the module's `forward` was in the last call, if that was something that wraps this."""
+        self.on_unbinding: Callable[[ForwardWrapper], None] = lambda wrapper: None
+        """Told when `__func__` is taken, which refers to this only weakly."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         handler, module = self.handler, self.module
@@ -62,14 +64,16 @@ class ForwardWrapper:
             if is_outdated and module.forward is self:
                 return type(module).forward(module, *args, **kwargs)
             return self.__wrapped__(*args, **kwargs)
-        self.reached_through = module.__dict__.get("forward")
-        if is_outdated and self.reached_through is self and self.on_class_change:
+        forward = module.__dict__.get("forward")
+        self.reached_through = None if forward is self else forward
+        if is_outdated and forward is self and self.on_class_change:
             self.on_class_change()
         return handler.run(args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         is_method = isinstance(self.__wrapped__, MethodType) and self.__wrapped__.__self__ is self.module
         if name == "__func__" and is_method:
+            self.on_unbinding(self)
             return _Unbound(self)
         if name in _FUNCTION_ATTRIBUTES or name == "__self__":
             return getattr(self.__wrapped__, name)
@@ -118,15 +122,19 @@ class _Unbound:
 
 def is_rebound(forward: Any, wrapper: ForwardWrapper) -> bool:
     """Whether `forward` is what accelerate leaves of `wrapper` when it takes its own off."""
-    inner = getattr(forward, "__func__", None) if isinstance(forward, MethodType) else None
-    return isinstance(inner, _Unbound) and inner._wrapper() is wrapper
+    return isinstance(forward, MethodType) and wrapper_behind(forward.__func__) is wrapper
+
+
+def wrapper_behind(function: Any) -> ForwardWrapper | None:
+    """The one whose `__func__` this is."""
+    return function._wrapper() if isinstance(function, _Unbound) else None
 
 
 def leads_to(forward: Any, wrapper: ForwardWrapper) -> bool:
     """Whether `forward` claims to wrap `wrapper`."""
     inner = forward.__func__ if isinstance(forward, MethodType) else forward
     inner = inspect.unwrap(inner, stop=lambda link: link is wrapper)
-    return inner is wrapper or (isinstance(inner, _Unbound) and inner._wrapper() is wrapper)
+    return inner is wrapper or wrapper_behind(inner) is wrapper
 
 
 never_compile(ForwardWrapper.__call__)

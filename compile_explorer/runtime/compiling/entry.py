@@ -20,6 +20,7 @@ from compile_explorer.runtime.compiling.dynamic_dimensions import with_dimension
 from compile_explorer.runtime.compiling.inlined_methods import inlined_methods
 from compile_explorer.runtime.compiling.optimised_compile import Outcome, compile_frame
 from compile_explorer.runtime.compiling.recomputation import Replay, unrepeatable
+from compile_explorer.runtime.compiling.remedy_trials import BrokenFrames, Line, Trial
 from compile_explorer.runtime.compiling.versions import Version, Versions
 from compile_explorer.runtime.graph import Graph, is_out_of_memory
 from compile_explorer.runtime.ledger import Compiled, by_line
@@ -30,6 +31,7 @@ from compile_explorer.torch_private.compilers import make_tracing_safe_for_threa
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.dynamo import frames, patched_functions
 from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode
+from compile_explorer.torch_private.modules import hooked_parts
 
 _numbers = itertools.count(1)
 _entries: weakref.WeakKeyDictionary[Any, dict[tuple[Any, ...], "Entry"]] = weakref.WeakKeyDictionary()
@@ -59,6 +61,7 @@ class Entry:
     def __init__(self, settings: Settings, is_repeated: bool) -> None:
         make_tracing_safe_for_threads()
         self.breaks: tuple[GraphBreak, ...] = ()
+        self.trials: dict[Line, Trial] = {}
         self.versions = Versions()
         self.shortcuts: dict[Graph, Any] = {}
         self.replays: dict[Graph, Replay] = {}
@@ -192,10 +195,14 @@ class Entry:
         if guard:
             call.report(guard)
         noted = self._note_breaks(list(breaks), call)
+        if noted:
+            region.context.broken_frames.setdefault(self, BrokenFrames(region, self.trials)).keep(
+                frame, noted
+            )
         for built in self._new_graphs:
             built.graph.breaks = noted
             built.graph.is_whole = not breaks and (is_entry or frame.code in region.forward_code)
-            built.graph.notes = outcome.notes
+            built.graph.notes += outcome.notes
         if is_entry and (breaks or not outcome.code) and frames.is_library_code(region.forward_code[-1]):
             # Code that breaks at its first call matches every region. Those that do not break would be
             # compiled from their `forward` instead, which Dynamo does not do for stock layers.
@@ -204,7 +211,10 @@ class Entry:
         elif outcome.code:
             first = self._new_graphs[0].graph if self._new_graphs else None
             methods = inlined_methods(region.identity(), frame.locals, self._traced_code)
-            self.versions.add(Version(outcome.code, first, frame, methods, outcome.bind), call)
+            version = Version(outcome.code, first, frame, methods, outcome.bind)
+            if is_entry and any(found.is_in_hook or it.kind == "hook" for it, found in breaks.items()):
+                version.hooked = hooked_parts(region.identity())
+            self.versions.add(version, call)
             if is_entry and len(self._new_graphs) == 1:
                 self._offer_shortcut(self._new_graphs[0], outcome.code, region)
                 if first and first.is_whole:
@@ -230,8 +240,8 @@ class Entry:
 
     def _note_breaks(self, breaks: Sequence[GraphBreak], call: RegionCall) -> tuple[GraphBreak, ...]:
         """Alike regions name a line by its first report, whichever of them that came from."""
-        self.breaks, lines = by_line([*self.breaks, *breaks]), {(found.file, found.line) for found in breaks}
-        noted = tuple(known for known in self.breaks if (known.file, known.line) in lines)
+        self.breaks, lines = by_line([*self.breaks, *breaks]), {found.place for found in breaks}
+        noted = tuple(known for known in self.breaks if known.place in lines)
         call.events += noted
         return noted
 

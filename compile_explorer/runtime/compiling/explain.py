@@ -13,6 +13,7 @@ import torch
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.runtime.calls import Failure
+from compile_explorer.runtime.compiling import remedies
 from compile_explorer.runtime.status import Cause, GraphBreak, Recompile
 from compile_explorer.torch_private.dynamo import frames
 from compile_explorer.torch_private.folders import NOT_THE_USERS, OURS
@@ -59,21 +60,27 @@ def describe_break(found: frames.Break, otherwise_at: CodeType) -> GraphBreak:
     is_users = found.skipped_at and not found.skipped_at[0].startswith(NOT_THE_USERS)
     skipped = (_function_at(*found.skipped_at),) if found.skipped_at and is_users else ()
     source = linecache.getline(file, line).strip()
-    return GraphBreak(file, line, _shortened(cause), source, _function_at(file, line), skipped)
+    function, kind, remedy = _function_at(file, line), remedies.kind_of(found), remedies.first_remedy(found)
+    return GraphBreak(file, line, _shortened(cause), source, function, skipped, kind, remedy)
 
 
-def describe_guard(reason: str, argument_names: Sequence[str]) -> Recompile:
-    guard = re.sub(r"^\S+/\d+: ", "", reason.strip().partition("\n")[0]).split("  #")[0].strip()
+def as_written(expression: str, argument_names: Sequence[str]) -> str:
+    """Dynamo's expression for a value, in the names that the source has for it."""
 
     def argument(match: re.Match[str]) -> str:
         return argument_names[int(match[1])] if int(match[1]) < len(argument_names) else match[0]
 
-    text = re.sub(r"\bL\['(\w+)'\]", r"\1", guard)
+    text = re.sub(r"\bL\['(\w+)'\]", r"\1", expression)
     text = re.sub(r"\bargs\[(\d+)\]", argument, text)
     text = re.sub(r"\bkwargs\['(\w+)'\]", r"\1", text)
     text = re.sub(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", r".\1", text)
     text = re.sub(r"G\['\w+'\]\.current\.call\.own_(\w+?)_[0-9a-f]{8}", r"cache.\1[i]", text)
-    text = text.replace("cache.length[i]", "len(cache)")
+    return text.replace("cache.length[i]", "len(cache)")
+
+
+def describe_guard(reason: str, argument_names: Sequence[str]) -> Recompile:
+    guard = re.sub(r"^\S+/\d+: ", "", reason.strip().partition("\n")[0]).split("  #")[0].strip()
+    text = as_written(guard, argument_names)
     for pattern, words in _GUARD_WORDS:
         if match := re.match(pattern, text):
             text = words(match) if callable(words) else match.expand(words)
@@ -88,8 +95,9 @@ def failure(error: BaseException, cause: Cause, opening: str, otherwise_at: Code
     if own := _describe_own_fault(error):
         return Failure("own_fault", own, error)
     if found := frames.as_break(error):
+        described = describe_break(found, otherwise_at)
         return Failure(
-            "graph_break", f"{opening} a graph break at {describe_break(found, otherwise_at)}", error
+            "graph_break", f"{opening} a graph break at {described} {described.remedy.text}", error
         )
     root = frames.root_cause(error)
     message = re.split(r"\n\s*(?:from user code:|Set TORCH)", str(root))[0]

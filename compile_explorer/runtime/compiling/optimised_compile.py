@@ -57,7 +57,7 @@ def compile_frame(
 
 def _kernel_batching(region: AppliedRegion, note: Callable[[str], Any]) -> AbstractContextManager[None]:
     # Importing Inductor's builder takes a second, and these backends generate no kernels.
-    if region.settings.backend in ("eager", "aot_eager"):
+    if region.settings.backend in ("eager", "aot_eager", "onnxruntime"):
         return nullcontext()
     if not (batches := _loaded("kernel_batching", region, note)):
         return nullcontext()

@@ -19,6 +19,7 @@ from compile_explorer.torch_private import modes
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.dynamo import frames
 from compile_explorer.torch_private.dynamo.compiled_code import CompiledCode, Locals
+from compile_explorer.torch_private.modules import has_hooks_at
 
 Bind = Callable[[Locals], str | None]
 
@@ -46,9 +47,12 @@ class Version:
         self.times_overlooked = 0
         self.is_past_limit = False
         """Built for a recomputation, which the limit does not stop. It serves no other call."""
+        self.hooked: tuple[str, ...] = ()
+        """Where a hook broke the graph: the region's parts that had hooks. Dynamo keeps no guard on them."""
         self._bind = bind
         self._global_hooks = modes.global_hooks()
         self._methods = methods
+        self._why_no_copy = current.call.region.why_no_copy
         alive = weakref.ref(self)
         code.add_guard(
             lambda frame_locals: (version := alive()) is not None and version._admits(frame_locals)
@@ -78,9 +82,13 @@ class Version:
         return any(s.graph and s.graph.is_whole and s.code.holds(frame_locals) for s in self.siblings)
 
     def _changed(self) -> str | None:
+        if (why := current.call.region.why_no_copy) != self._why_no_copy:
+            return why or "that graph is for weights that cannot be copied"
         for cls, name, function, code in self._methods:
             if getattr(cls, name, None) is not function or function.__code__ is not code:
                 return f"{cls.__name__}.{name} was replaced"
+        if self.hooked and not has_hooks_at(current.call.region.identity(), self.hooked):
+            return "it lacks a hook that broke an earlier graph"
         return None if modes.global_hooks() == self._global_hooks else "the global module hooks changed"
 
     def _is_not_the_forwards(self, call: RegionCall) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 from compile_explorer.errors import BackendError
+from compile_explorer.runtime import onnx_runtime
 from compile_explorer.runtime.backends import (
     as_planned,
     compiler_for,
@@ -19,9 +20,11 @@ from compile_explorer.runtime.backends import (
 )
 from compile_explorer.runtime.calls import AppliedRegion
 from compile_explorer.runtime.compiling import compiled_graph
-from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph
+from compile_explorer.runtime.compiling.compiled_graph import CompiledGraph, taking_a_list
+from compile_explorer.runtime.compiling.graph_nodes import following_kernels
 from compile_explorer.runtime.cuda_graphs import Unrecorded
 from compile_explorer.runtime.graph import Graph
+from compile_explorer.runtime.kernels.listing import GraphNode
 from compile_explorer.runtime.ledger import Noted
 from compile_explorer.torch_private import compilers, support
 from compile_explorer.torch_private.current import current
@@ -64,16 +67,17 @@ class LinkedGraph(CompiledGraph):
         ]
         pieces = {variant: cut.graph_of(variant) for variant in cut.variants}
         self._parts = traced, cut, pieces
-        eager = {variant: _taking_a_list(module.forward) for variant, (module, _) in pieces.items()}
+        eager = {variant: taking_a_list(module.forward) for variant, (module, _) in pieces.items()}
         super().__init__(cut.joined(eager), inputs, region)
         del self._parts  # They hold the trace, and with it the model.
         self._changes_inputs |= compilers.changes_its_inputs(traced)
         self.enters_modes = compilers.may_change_modes(traced) and not self._is_functional
         whole = self.graph
-        for graph in (graph for call in self._calls for graph in call.graphs):
+        for graph in (*whole.outer_pieces, *(graph for call in self._calls for graph in call.graphs)):
             # `save_compiled` finds every piece through the blocks.
-            graph.build = whole.build
-            graph.is_from_file, graph.file_note = whole.is_from_file, whole.file_note
+            if not graph.onnx:
+                graph.build = whole.build
+                graph.is_from_file, graph.file_note = whole.is_from_file, whole.file_note
         self._link = Link(self.graph, self._calls)
 
     def run(self, *inputs: Any) -> Any:
@@ -120,7 +124,9 @@ class LinkedGraph(CompiledGraph):
             raise Unlinkable(f"its CUDA graph cannot be recorded on torch {torch.__version__} ({problem})")
         from compile_explorer.torch_private.linking import recording
 
-        return recording.why_unrecordable(whole, pieces, device, inlines_scalars=backend == "inductor")
+        return recording.why_unrecordable(
+            whole, pieces, device, inlines_scalars=backend == "inductor", place=_place
+        )
 
     def _compile(
         self,
@@ -130,26 +136,46 @@ class LinkedGraph(CompiledGraph):
         inputs: list[Any],
         region: AppliedRegion,
     ) -> Callable[[list[Any]], Any]:
+        if variant.stays_eager:
+            return taking_a_list(module.forward)
         calls = [self._calls[piece.block_call] for piece in variant.pieces if piece.block_call is not None]
         builder = calls[0].block if calls else region.identity
         graph = Graph(builder, self.graph.backend, self.graph.device, module.code.strip(), is_whole=True)
         for call in calls:
             call.graphs.append(graph)
-        direct = None
-        with_eager_gradients = compiled_graph.backward_wrapper(
-            module, inputs, region, may_be_written_to=variant.may_be_written_to
-        )
-        with compilers.recording_generated_code(graph.generated_code):
+        if len(calls) < len(variant.pieces):
+            self.graph.outer_pieces.append(graph)
+        compiler = self._adapted(compiler, graph, module, region)
+
+        def build(module: fx.GraphModule, inputs: list[Any]) -> Callable[[list[Any]], Any]:
+            direct = None
+            with_eager_gradients = compiled_graph.backward_wrapper(
+                module, inputs, region, may_be_written_to=variant.may_be_written_to
+            )
             # Another backend may wrap AOTAutograd's code in work of its own.
-            if self._is_functional and _may_call_directly(region):
+            if (self._is_functional or graph.backend == onnx_runtime.NAME) and _may_call_directly(region):
                 from compile_explorer.torch_private.linking.direct_calls import compile_for_direct_calls
 
                 compiled, direct = compile_for_direct_calls(partial(compiler, module, inputs), inputs)
             else:
                 compiled = compiler(module, inputs)
-        if not callable(compiled):
-            raise BackendError(f"the backend returned {compiled!r:.80}, not a callable")
-        return direct or _taking_a_list(with_eager_gradients(compiled))
+            if not callable(compiled):
+                raise BackendError(f"the backend returned {compiled!r:.80}, not a callable")
+            return direct or taking_a_list(with_eager_gradients(compiled))
+
+        first = variant.pieces[0]
+        block = None if first.block_call is None else self._calls[first.block_call].block()
+        path = next((name for name, part in region.identity().named_modules() if part is block), "")
+        with following_kernels(graph, module, region, self._parts[1].sources_of(variant), path):
+            packed = self._packed(build, module, inputs, is_piece=True)
+            piece_code = packed.run if packed else build(module, inputs)
+        if packed:
+            variant.takes_any_layout, variant.gives_channels_last = (
+                packed.images,
+                packed.channels_last_outputs,
+            )
+        graph.has_other_lines = len({tuple(map(_last_line, piece.nodes)) for piece in variant.pieces}) > 1
+        return piece_code
 
 
 def _may_call_directly(region: AppliedRegion) -> bool:
@@ -161,11 +187,12 @@ def _may_call_directly(region: AppliedRegion) -> bool:
     return not problem
 
 
-def _taking_a_list(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
-    def piece(given: list[Any]) -> Any:
-        return function(*given)
+def _last_line(node: fx.Node) -> object:
+    return GraphNode(node.name, "", node.stack_trace or "").stack[-1:]
 
-    return piece
+
+def _place(stack_trace: str) -> str:
+    return "".join(f", at {line}" for line in GraphNode("", "", stack_trace).stack[-1:])
 
 
 def _notes(call: BlockCall) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from torch import nn
 from compile_explorer.plans.plan import Plan, is_linkable
 from compile_explorer.plans.regions import Region
 from compile_explorer.runtime.backends import as_planned
+from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.plan_context import PlanContext
 from compile_explorer.runtime.status import CudaGraphs, RegionStatus
 from compile_explorer.structure.tree import ModuleTree, Node
@@ -72,6 +73,15 @@ class Linking:
         return _with_note(
             status, f"Not linked in {apart:,} of its {status.calls:,} calls, which ran block by block. {why}"
         )
+
+    def outer_graphs(self) -> dict[str, list[Graph]]:
+        """By the path of each linked model: those that have run around its blocks."""
+        return {
+            runner.forward.region.path: [
+                piece for graph in runner.ledger.graphs for piece in graph.outer_pieces
+            ]
+            for runner in self.runners
+        }
 
     def artifacts(self, path: str) -> dict[str, str]:
         model = self._of_block.get(path)

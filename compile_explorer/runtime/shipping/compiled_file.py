@@ -1,4 +1,4 @@
-"""The file: a zip archive of a manifest, torch's cache artifacts, and the libraries that hold C++ kernels.
+"""The file: a zip archive of a manifest, torch's cache artifacts, libraries of C++ kernels, and ONNX models.
 
 The archive's comment, which ends the file, is the SHA-256 of all that stands before it.
 """
@@ -9,7 +9,7 @@ import json
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from compile_explorer.errors import FileError
 from compile_explorer.files import FilePath, read_bytes
@@ -33,6 +33,8 @@ class Manifest(SavedFile):
     """Such as "cuda:0". They only explain a miss: any card of the same kind may load the file."""
     kernels: dict[str, tuple[str, str]]
     """For the digest of each kernel's source: its library, and its module in that."""
+    onnx_models: tuple[str, ...] = ()
+    """The digests of the graphs that they were exported from. They hold no weight."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,11 @@ class Contents:
     manifest: Manifest
     artifacts: bytes
     libraries: Mapping[str, bytes]
+    onnx_models: Mapping[str, bytes] = field(default_factory=dict)
 
 
-def library_name(content: bytes) -> str:
-    return f"{hashlib.sha256(content).hexdigest()[:32]}.so"
+def library_name(content: bytes, suffix: str) -> str:
+    return hashlib.sha256(content).hexdigest()[:32] + suffix
 
 
 def packed(contents: Contents) -> bytes:
@@ -53,6 +56,8 @@ def packed(contents: Contents) -> bytes:
         archive.writestr(_ARTIFACTS, contents.artifacts)
         for name, content in contents.libraries.items():
             archive.writestr(_LIBRARIES + name, content)
+        for digest, model in contents.onnx_models.items():
+            archive.writestr(f"onnx/{digest}.onnx", model)
         archive.comment = bytes(_DIGEST_BYTES)
     return with_digest(file.getvalue())
 
@@ -76,7 +81,8 @@ def read(path: FilePath) -> Contents:
             if manifest.version != 1 and with_digest(content) != content:
                 raise ValueError("its SHA-256 digest differs")
             libraries = {name: archive.read(_LIBRARIES + name) for name, _ in set(manifest.kernels.values())}
-            return Contents(manifest, archive.read(_ARTIFACTS), libraries)
+            models = {digest: archive.read(f"onnx/{digest}.onnx") for digest in manifest.onnx_models}
+            return Contents(manifest, archive.read(_ARTIFACTS), libraries, models)
     # What zipfile raises depends on which byte is wrong.
     except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, EOFError, OSError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:200]

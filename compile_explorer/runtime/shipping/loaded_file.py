@@ -1,6 +1,6 @@
 """A loaded file, as the building of each graph sees it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,11 +13,19 @@ from compile_explorer.torch_private import support
 if TYPE_CHECKING:
     from compile_explorer.torch_private.cache_artifacts import Loaded
 
+_MISSING = "A graph was not in {}, and was compiled as usual: {}."
+_DIFFERS = (
+    "the code of the model or of an operator, a shape, a dtype, a mode or one of torch's settings differs from "
+    "when it was saved"
+)
+
 
 @dataclass(frozen=True)
 class LoadedFile:
     path: str
-    loaded: "Loaded"
+    loaded: "Loaded | None"
+    """None if it holds nothing of Inductor's."""
+    onnx_models: Mapping[str, bytes]
     threads: int
     """How many its CPU kernels were generated for."""
     cards: tuple[str, ...]
@@ -33,12 +41,16 @@ def building(graph: Graph, file: LoadedFile | None) -> Iterator[None]:
 
     with cache_artifacts.recording(file.loaded if file else None) as graph.build:
         yield
-    if file and graph.build.came_from(file.loaded):
+    if file and file.loaded and graph.build.came_from(file.loaded):
         graph.is_from_file = True
     elif file:
-        graph.file_note = (
-            f"A graph was not in {file.path}, and was compiled as usual: {_why_not(graph, file)}."
-        )
+        graph.file_note = _MISSING.format(file.path, _why_not(graph, file))
+
+
+def note_onnx_model(graph: Graph, file: LoadedFile | None) -> None:
+    graph.is_from_file = bool(file and graph.onnx and graph.onnx.digest in file.onnx_models)
+    if file and not graph.is_from_file:
+        graph.file_note = _MISSING.format(file.path, _DIFFERS)
 
 
 def _why_not(graph: Graph, file: LoadedFile) -> str:
@@ -51,7 +63,4 @@ def _why_not(graph: Graph, file: LoadedFile) -> str:
         )
     if graph.device.type == "cpu" and (threads := torch.get_num_threads()) != file.threads:
         return f"the file is for torch.set_num_threads({file.threads}), and here it is {threads}"
-    return (
-        "the code of the model or of an operator, a shape, a dtype, a mode or one of torch's settings differs "
-        "from when it was saved"
-    )
+    return _DIFFERS

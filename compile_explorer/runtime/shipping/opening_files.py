@@ -20,6 +20,8 @@ def load(path: FilePath, plan: Plan, devices: Iterable[torch.device], backends: 
     manifest = contents.manifest
     if differs := difference(manifest.origin, origin_of(plan, devices), bool(manifest.kernels)):
         raise FileError(f"{differs[0].upper()}{differs[1:]}.")
+    if contents.onnx_models and not contents.artifacts:
+        return LoadedFile(str(path), None, contents.onnx_models, manifest.threads, manifest.cards)
     if not contents.artifacts:
         raise FileError("It holds no graph.")
     if "inductor" not in backends:
@@ -34,4 +36,4 @@ def load(path: FilePath, plan: Plan, devices: Iterable[torch.device], backends: 
         loaded = cache_artifacts.load(contents.artifacts, contents.libraries, manifest.kernels)
     except Exception as error:
         raise FileError(f"Loading it failed with {one_line(error)}") from error
-    return LoadedFile(str(path), loaded, manifest.threads, manifest.cards)
+    return LoadedFile(str(path), loaded, contents.onnx_models, manifest.threads, manifest.cards)

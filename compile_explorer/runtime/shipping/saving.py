@@ -6,6 +6,7 @@ import torch
 
 from compile_explorer.errors import CompileError, FileError
 from compile_explorer.plans.plan import Plan
+from compile_explorer.runtime import onnx_runtime
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.shipping.compiled_file import Contents, Manifest, library_name, packed
 from compile_explorer.runtime.shipping.origin import origin_of
@@ -24,9 +25,11 @@ def pack(
     from compile_explorer.torch_private import cache_artifacts
 
     builds = [graph.build for graph in graphs if graph.build and graph.build.keys]
-    if left_out := [graph for graph in graphs if not (graph.build and graph.build.keys)]:
+    pieces = (piece for graph in graphs for piece in (graph, *graph.outer_pieces))
+    models = {piece.onnx.digest: piece.onnx.model for piece in pieces if piece.onnx}
+    if left_out := [g for g in graphs if not (g.backend == onnx_runtime.NAME or (g.build and g.build.keys))]:
         if others := sorted({graph.backend for graph in left_out if not graph.build}):
-            why = f"only Inductor's code can be saved, and not that of {', '.join(others)}"
+            why = f"only Inductor's and ONNX Runtime's graphs can be saved, and not those of {', '.join(others)}"
         elif cache_artifacts.are_caches_off():
             why = "torch's caches are switched off"
         else:
@@ -46,13 +49,16 @@ def pack(
         ) from error
     if any("CppWrapperCodeCache" in code for graph in graphs for code in graph.generated_code):
         warn("With cpp_wrapper the file holds generated code only, which the C++ compiler will build again.")
-    names = {library: library_name(content) for library, content in contents.items()}
+    names = {library: library_name(content, library.suffix) for library, content in contents.items()}
     manifest = Manifest(
         **Manifest.header(),
         origin=origin_of(plan, devices),
         threads=torch.get_num_threads(),
         cards=tuple(sorted({str(graph.device) for graph in graphs if graph.device.index is not None})),
         kernels={key: (names[kernel.library], kernel.module) for key, kernel in kernels.items()},
+        onnx_models=tuple(models),
     )
     libraries = {names[library]: content for library, content in contents.items()}
-    return packed(Contents(manifest, cache_artifacts.serialized(builds), libraries))
+    return packed(
+        Contents(manifest, cache_artifacts.serialized(builds) if builds else b"", libraries, models)
+    )

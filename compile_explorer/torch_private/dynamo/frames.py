@@ -71,6 +71,12 @@ class Break:
         """Whether the traced code raised, as it does for a bad input."""
         return self.kind.startswith(_ERRORS_OF_TRACED_CODE)
 
+    @property
+    def is_in_hook(self) -> bool:
+        """Whether the traced code was in a hook that a module's call runs."""
+        callers = (entry for entry in self.stack[:-1] if entry.filename == torch.nn.modules.module.__file__)
+        return any(entry.name == "inner" and "hook(" in (entry.line or "") for entry in callers)
+
 
 class Frame:
     """A frame for which Dynamo has no compiled code. It runs eager, this once, unless told otherwise."""
@@ -82,13 +88,13 @@ class Frame:
         self.locals: dict[str, Any] = frame.f_locals
         self.breaks: list[Break] = []
         self.answer = _eager_once(FrameAction.SKIP)
-        self._frame = frame
+        self.raw = frame
         self._convert = convert
         self._own_settings = own_settings
 
     @property
     def has_tensors(self) -> bool:
-        return bool(convert_frame.has_tensor_in_frame(self._frame))
+        return bool(convert_frame.has_tensor_in_frame(self.raw))
 
     def cached_guards(self) -> list[object] | None:
         """The guards of each entry in Dynamo's cache for this frame. None where torch does not tell."""
@@ -238,6 +244,18 @@ def optimize(
     # `convert` still refuses graph breaks. This only stops Dynamo from raising after a frame ran eager.
     context.fullgraph = False
     return Optimized(context(function), context(with_our_callback))
+
+
+def breaks_in(raw: Any, backend: str, dynamic: bool | None, settings: Mapping[str, Any]) -> list[Break]:
+    """Traces a frame, or what has its attributes, as `optimize` would. Dynamo's cache does not get the code."""
+    context = _context(backend, dynamic=dynamic)
+    frame = Frame(raw, lambda: context.callback(raw, None, {}), settings)
+    with ExitStack() as changes:
+        for change in _take_hooks(context, "change"):
+            changes.callback(change())
+        if not frame.compile(is_entry=True, split_for_ddp=False, checkpointed=False) and not frame.breaks:
+            raise LookupError("Dynamo skips the function")
+    return frame.breaks
 
 
 def _take_hooks(context: Any, name: str) -> list[Callable[[], Callable[[], None]]]:

@@ -12,8 +12,11 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from compile_explorer.torch_private import compilers
 from compile_explorer.torch_private.linking import examples
 from compile_explorer.torch_private.linking.examples import example
+from compile_explorer.torch_private.linking.leaves import new_leaf
+from compile_explorer.torch_private.linking.reusable_guards import BLOCK
 from compile_explorer.torch_private.linking.signals import Unlinkable
 from compile_explorer.torch_private.linking.templates import OWN_TENSOR
 from compile_explorer.torch_private.linking.tracing import BLOCK_CALL
@@ -38,6 +41,14 @@ class Variant:
     pieces: list[Piece] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     """The positions of the nodes that are used after any of the pieces."""
+    takes_any_layout: Sequence[int] = ()
+    """Once it is compiled: the positions of those inputs of its graph."""
+    gives_channels_last: Sequence[int] = ()
+    """The same for the outputs that the trace has as contiguous, and that the compiled code has not."""
+
+    @property
+    def stays_eager(self) -> bool:
+        return self.pieces[0].nodes[0].target is new_leaf
 
     @property
     def may_be_written_to(self) -> bool:
@@ -81,11 +92,19 @@ class CutGraph:
             nodes[node] = graph.node_copy(node, look_up)
         graph.output(tuple(nodes[piece.nodes[position]] for position in variant.outputs))
         module = fx.GraphModule(self._traced, graph)
-        # By these a backend tells which inputs are weights.
-        module.meta["dynamo_compile_id"] = self._traced.meta.get("dynamo_compile_id")
-        module._param_name_to_source = self._traced._param_name_to_source
+        compilers.copy_dynamos_records(self._traced, module)
         mode: Any = torch._guards.TracingContext.get().fake_mode
         return module, [_for_backend(example(node), mode) for node in (*self._symbol_inputs, *piece.inputs)]
+
+    def sources_of(self, variant: Variant) -> list[str]:
+        """An expression for each input of `graph_of`, or else the name of the node that gives it."""
+
+        def source(node: fx.Node) -> str:
+            if OWN_TENSOR in node.meta:
+                return str(node.meta[OWN_TENSOR][1].replace(BLOCK, "self"))
+            return str(getattr(getattr(node, "_dynamo_source", None), "name", node.name))
+
+        return [source(node) for node in (*self._symbol_inputs, *variant.pieces[0].inputs)]
 
     def joined(self, compiled: dict[Variant, Callable[[list[Any]], Sequence[Any]]]) -> fx.GraphModule:
         """Each of `compiled` takes a list, which it may empty."""
@@ -96,9 +115,19 @@ class CutGraph:
             given = [nodes[node] for node in (*self._symbol_inputs, *piece.inputs)]
             outputs = graph.call_function(compiled[variant], (given,))
             for index, position in enumerate(variant.outputs):
-                nodes[piece.nodes[position]] = graph.call_function(operator.getitem, (outputs, index))
+                node = piece.nodes[position]
+                nodes[node] = graph.call_function(operator.getitem, (outputs, index))
+                if index in variant.gives_channels_last and self._needs_traced_layout(node):
+                    nodes[node] = graph.call_method("contiguous", (nodes[node],))
         graph.output(fx.map_arg(self._traced.graph.output_node().args[0], look_up))
         return fx.GraphModule(self._traced, graph)
+
+    def _needs_traced_layout(self, node: fx.Node) -> bool:
+        return any(user.op == "output" for user in node.users) or any(
+            len(self._symbol_inputs) + piece.inputs.index(node) not in variant.takes_any_layout
+            for piece, variant in self._variant_of.items()
+            if node in piece.inputs
+        )
 
     def _symbols(self) -> dict[Any, fx.Node]:
         """An input whose symbol was found equal to another has that one's expression."""
@@ -138,7 +167,8 @@ class CutGraph:
         for node in nodes:
             # Dynamo may have put nodes of its own among a block's.
             block_call = node.meta.get(BLOCK_CALL, block_call)
-            if not pieces or pieces[-1].block_call != block_call:
+            is_apart = pieces and new_leaf in (node.target, pieces[-1].nodes[0].target)
+            if not pieces or pieces[-1].block_call != block_call or is_apart:
                 pieces.append(Piece(block_call))
             pieces[-1].nodes.append(node)
             if last_of.get(block_call) is node:

@@ -23,14 +23,19 @@ def why_unrecordable(
     pieces: Iterable[tuple[fx.GraphModule, list[Any]]],
     device: torch.device,
     inlines_scalars: bool,
+    place: Callable[[str], str],
 ) -> str:
-    """Torch can record parts of a block's graph and leave others out. Of the whole step it records all or nothing."""
+    """Torch can record parts of a block's graph and leave others out. Of the whole step it records all or nothing.
+
+    `place` words a stack trace.
+    """
     fakes = {node: fake for node in traced.graph.nodes if isinstance(fake := example(node), Tensor)}
     if any(fake.grad_fn for fake in fakes.values()):
         return "CUDA graphs with gradients are recorded for each block"
     for node, fake in fakes.items():
         if fake.device != device:
-            return f"one CUDA graph cannot hold {node.name}, which is on {fake.device}"
+            use = next(iter(node.users), node) if node.op == "placeholder" else node
+            return f"one CUDA graph cannot hold {node.name}, which is on {fake.device}{place(use.stack_trace or '')}"
     given = {storage(fake): fake for node, fake in fakes.items() if node.op == "placeholder"}
     for node in traced.graph.output_node().all_input_nodes:
         if node in fakes and _reading(fakes[node]) != _reading(given.get(storage(fakes[node]), fakes[node])):
@@ -39,13 +44,13 @@ def why_unrecordable(
     for module, inputs in pieces:
         fake_mode = torch._guards.TracingContext.get().fake_mode
         with fake_mode, torch.set_grad_enabled(torch.is_grad_enabled()), operations:  # type: ignore[union-attr]
-            module.forward(*inputs)
+            _Following(module, operations).run(*inputs)
     for used in operations.graph.find_nodes(op="placeholder"):
         if (fake := used.meta["val"]).device != device and (fake.dim() or not inlines_scalars):
-            return f"one CUDA graph cannot hold a constant that is made on {fake.device}"
+            return f"one CUDA graph cannot hold a constant that is made on {fake.device}{place(used.stack_trace)}"
     branch = next((node for node in operations.graph.nodes if str(node.target) in _BRANCHING), None)
     if unsafe := branch or get_first_incompatible_cudagraph_node(operations):  # type: ignore[arg-type]
-        return f"a CUDA graph cannot hold its operator {unsafe.target}"
+        return f"a CUDA graph cannot hold its operator {unsafe.target}{place(unsafe.stack_trace or '')}"
     return ""
 
 
@@ -57,18 +62,36 @@ class _Operations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.graph = fx.Graph()
+        self.stack_trace = ""
+        self._literal: Tensor | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.ops.prim.device.default:
+        # Without a card, `torch.tensor(data, device="cuda")` is made on the host and then copied.
+        if func is torch.ops.aten.lift_fresh.default and torch._C._only_lift_cpu_tensors():
+            self._literal = func(*args)
+            return self._literal
+        is_moving_it = func is torch.ops.aten._to_copy.default and args[0] is self._literal
+        if func is not torch.ops.prim.device.default and not is_moving_it:
             node = self.graph.create_node("call_function", func, name="operation")
+            node.stack_trace = self.stack_trace
             if isinstance(func, torch._ops.OpOverload):
                 node.args, node.kwargs = tree_map_only(Tensor, self._input, (args, kwargs or {}))
         return func(*args, **(kwargs or {}))
 
     def _input(self, tensor: Tensor) -> fx.Node:
         node = self.graph.placeholder("tensor")
-        node.meta["val"] = tensor
+        node.meta.update(val=tensor, stack_trace=self.stack_trace)
         return node
+
+
+class _Following(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, operations: _Operations) -> None:
+        super().__init__(module)
+        self._operations = operations
+
+    def run_node(self, node: fx.Node) -> Any:
+        self._operations.stack_trace = node.stack_trace or ""
+        return super().run_node(node)
 
 
 def recorded(joined: fx.GraphModule, device: torch.device) -> Callable[..., Sequence[Any]]:

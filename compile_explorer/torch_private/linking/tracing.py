@@ -24,9 +24,10 @@ from torch._dynamo.variables import nn_module
 from torch._dynamo.variables.base import MutationType, VariableTracker
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.ctx_manager import ContextWrappingVariable, WithExitFunctionVariable
+from torch._dynamo.variables.misc import LoggingLoggerVariable
 
 from compile_explorer.torch_private.dynamo import identities, module_keys
-from compile_explorer.torch_private.linking import known
+from compile_explorer.torch_private.linking import known, leaves
 from compile_explorer.torch_private.linking.accesses import NEW, Accesses, Write, constant_in
 from compile_explorer.torch_private.linking.reusable_guards import BlockSources, GuardsOnBlock, ReusableGuards
 from compile_explorer.torch_private.linking.signals import Misfit, Unlinkable, Unrepeatable
@@ -292,6 +293,7 @@ class Tracer:
                 *((kinds.TensorVariable, name, self._asking_tensors) for name in getting),
                 (kinds.TensorVariable, "call_obj_hasattr", self._asking_tensors),
                 (kinds.TensorVariable, "call_method", self._calling_tensors),
+                (LoggingLoggerVariable, "call_method", _logging_once),
                 (SideEffects, "store_attr", self._writing),
                 (SideEffects, "mutation", self._writing),
             ):
@@ -379,6 +381,9 @@ class Tracer:
         def call(tensor: Variable, translator: Any, name: str, *args: Any, **kwargs: Any) -> Variable:
             if name in _HOOKING and (trace := self._trace_of(translator.output)):
                 trace.saw_hook(tensor, name)
+            trace = self._trace_of(translator.output) if name == "requires_grad_" else None
+            if trace and not trace.is_in_block and leaves.take_over(trace.output, tensor, *args, **kwargs):
+                return tensor
             return usual(tensor, translator, name, *args, **kwargs)
 
         return call
@@ -418,6 +423,20 @@ def _watching(accesses: Accesses) -> Iterator[None]:
         patch.object(VariableTracker, "__init__", variable_init),
     ):
         yield
+
+
+def _logging_once(usual: Callable[..., Variable]) -> Callable[..., Variable]:
+    """Transformers' `warning_once` is a cached call, so making it while tracing logs just what eager would."""
+
+    def call(logger: Variable, translator: Any, name: str, args: Any, kwargs: Any) -> Variable:
+        method = getattr(logger.value, name, None)
+        is_once = name.endswith("_once") and hasattr(method, "cache_info")
+        if not (method and is_once and not kwargs and all(each.is_python_constant() for each in args)):
+            return usual(logger, translator, name, args, kwargs)
+        method(*(each.as_python_constant() for each in args))
+        return kinds.ConstantVariable.create(None)
+
+    return call
 
 
 def _same_block(builder: GuardBuilder, guard: Any) -> None:

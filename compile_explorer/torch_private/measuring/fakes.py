@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from compile_explorer.torch_private.patching import ThreadPatches
 
-_MOST_KNOWN_ELEMENTS = 2**20
+MOST_KNOWN_ELEMENTS = 2**20
 _NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 
 
@@ -62,7 +62,7 @@ _SHAPED_LIKE: dict[Any, Callable[[Any], Any]] = {
 
 def _may_keep_values(tensor: Tensor) -> bool:
     is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
-    return is_plain and tensor.numel() <= _MOST_KNOWN_ELEMENTS
+    return is_plain and tensor.numel() <= MOST_KNOWN_ELEMENTS
 
 
 def _made_from_nothing(func: Any, args: Any, kwargs: dict[str, Any], fake: FakeTensor) -> Tensor | None:
@@ -70,7 +70,7 @@ def _made_from_nothing(func: Any, args: Any, kwargs: dict[str, Any], fake: FakeT
     fill = _SHAPED_LIKE.get(getattr(func, "overloadpacket", None))
     if not fill and any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs))):
         return None
-    if fake.numel() > _MOST_KNOWN_ELEMENTS or fake.layout is not torch.strided or "empty" in str(func):
+    if fake.numel() > MOST_KNOWN_ELEMENTS or fake.layout is not torch.strided or "empty" in str(func):
         return None
     if not fill:
         return func(*args, **kwargs)  # type: ignore[no-any-return]

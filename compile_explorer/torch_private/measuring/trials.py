@@ -26,6 +26,7 @@ CONFIGS = (
     *("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config"),
     *("torch.compiler.config", "torch.fx.experimental._config"),
 )
+_ADDRESS_MARK, _HAD_ADDRESS_MARK = "_dynamo_static_input_type", "_original_has_static_address"
 _MARK_PREFIXES = ("_dynamo_", "_has_dynamo_", "_specialize_on")
 
 
@@ -176,12 +177,21 @@ def storage_like(original: Any, memory: torch.UntypedStorage) -> Any:
 
 
 def with_shape_marks_of(source: Tensor, copy: Tensor) -> Tensor:
-    """`mark_dynamic` and its kin leave attributes on a tensor. One that promises an address is not copied."""
+    """`mark_dynamic` and its kin leave attributes on a tensor. One that promises an address is only noted."""
     if copy is not source:
+        if not vars(source).keys().isdisjoint((_ADDRESS_MARK, _HAD_ADDRESS_MARK)):
+            setattr(copy, _HAD_ADDRESS_MARK, True)
         for name, value in vars(source).items():
-            if name.startswith(_MARK_PREFIXES) and name != "_dynamo_static_input_type":
+            if name.startswith(_MARK_PREFIXES) and name != _ADDRESS_MARK:
                 setattr(copy, name, value.copy() if isinstance(value, set | dict) else value)
     return copy
+
+
+def with_address_mark_of(source: Tensor, fake: Tensor) -> Tensor:
+    """A fake tensor stands for the user's own, so it is marked if that one is, of which `source` may be a copy."""
+    if mark := vars(source).get(_ADDRESS_MARK, _HAD_ADDRESS_MARK in vars(source) and "unguarded"):
+        setattr(fake, _ADDRESS_MARK, mark)
+    return fake
 
 
 class WriteGuard(TorchDispatchMode):

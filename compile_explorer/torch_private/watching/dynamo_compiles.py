@@ -76,9 +76,14 @@ def has_unwatched_graphs(module: nn.Module) -> bool:
 
 @contextmanager
 def watching(
-    on_wrap: Callable[[], None], on_attempt: Callable[[Attempt], None], on_run: Callable[[Attempt], None]
+    on_wrap: Callable[[nn.Module], Callable[[], None]],
+    on_attempt: Callable[[Attempt], None],
+    on_run: Callable[[Attempt], None],
 ) -> Iterator[None]:
-    """None of them may raise, and graphs go on calling `on_run` afterwards. A plan's regions are left out."""
+    """None of them may raise, and graphs go on calling `on_run` afterwards. A plan's regions are left out.
+
+    `on_wrap` is told of each module that is handed to `torch.compile`, and gives what to call in each compiled call.
+    """
     compile_frame, call_backend = convert_frame._compile, output_graph.OutputGraph.call_user_compiler
     find_reasons = convert_frame.get_and_maybe_log_recompilation_reasons
     wrap = contexts._TorchDynamoContext.__call__
@@ -105,8 +110,14 @@ def watching(
 
     @wraps(wrap)
     def noticed(context: Any, function: Any) -> Any:
-        if isinstance(getattr(function, "__self__", function), nn.Module):
-            on_wrap()
+        if isinstance(module := getattr(function, "__self__", function), nn.Module):
+            on_call = on_wrap(without_compile_wrapper(module))
+
+            def note_call() -> Callable[[], None]:
+                on_call()
+                return _nothing
+
+            context.enter_exit_hooks.append(note_call)
         return wrap(context, function)
 
     def with_reasons(*args: Any, **kwargs: Any) -> Any:
@@ -141,6 +152,10 @@ def watching(
             yield
         finally:
             is_on = False
+
+
+def _nothing() -> None:
+    """Dynamo calls what a hook returns, when the compiled call ends."""
 
 
 def _entry() -> CodeType | None:

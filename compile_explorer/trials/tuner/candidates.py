@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -12,6 +13,7 @@ from compile_explorer.plans.plan import Plan, Rule, named_plan
 from compile_explorer.plans.settings import Settings
 from compile_explorer.results.ranking import Line, is_sound
 from compile_explorer.results.result import Result, eager_pace_ms
+from compile_explorer.runtime import onnx_runtime
 from compile_explorer.worker.jobs.block_jobs import Survey
 from compile_explorer.worker.stepping.cache_growth import RECORDS_EACH_LENGTH
 
@@ -24,13 +26,17 @@ _FULL_EXPECTED_COMPILE, _FULL_HOPED_COMPILE = 0.25, 0.1
 """Each further block of a variant adds this share of the first one's compile time: kernels are reused."""
 _LINKED_COMPILE = 0.02
 """The same share where blocks are linked. The code around them counts as one more block."""
+_SHORT_STEP_MS = 30
+"""Where library kernels fill a longer step, the Python between them is too little for `cpp_wrapper` to pay."""
+WHOLE_IN_ONNX_RUNTIME = "full, in ONNX Runtime"
+"""A block foretells little of it, since each call of a session has a cost that the whole model pays only once."""
 
 
 @dataclass(frozen=True)
 class Forecast:
     name: str
     scope: str
-    """A preset's name."""
+    """A preset's name, or `WHOLE_IN_ONNX_RUNTIME`."""
     plan: Plan
     expected: Line
     hoped: Line
@@ -41,6 +47,11 @@ def default_candidates(survey: Survey) -> list[Settings]:
     device_type = torch.device(survey.device).type
     if "inductor" not in survey.backends:
         found = [Settings()]
+    elif survey.packing_can_pay:
+        frozen = partial(Settings, backend="inductor", freeze_weights=True)
+        found = [frozen(), Settings(backend="inductor")]
+        if survey.eager_step_ms < _SHORT_STEP_MS:
+            found.append(frozen(options={"cpp_wrapper": True}))
     elif device_type == "cuda":
         modes = [None, "reduce-overhead", "max-autotune-no-cudagraphs", "max-autotune"]
         if survey.cache_grows:
@@ -50,6 +61,8 @@ def default_candidates(survey: Survey) -> list[Settings]:
         found = [Settings(backend="inductor", mode=mode) for mode in (None, "max-autotune-no-cudagraphs")]
         if device_type == "cpu":
             found.insert(1, Settings(backend="inductor", options={"cpp_wrapper": True}))
+    if survey.packing_can_pay and onnx_runtime.NAME in survey.backends:
+        found.insert(1, Settings(backend=onnx_runtime.NAME))
     return found + [Settings(backend="thunder")] * ("thunder" in survey.backends and survey.has_nvfuser)
 
 
@@ -58,6 +71,8 @@ def left_out(survey: Survey) -> list[str]:
     notes = []
     if survey.cache_grows:
         notes.append(f"The modes with CUDA graphs are left out of the search. {RECORDS_EACH_LENGTH}")
+    if survey.packing_can_pay and onnx_runtime.NAME not in survey.backends:
+        notes.append(f"ONNX Runtime could pay here, but is not installed: {onnx_runtime.INSTALL_LINE}")
     if "thunder" in survey.backends and not survey.has_nvfuser:
         notes.append(
             "Thunder is left out of the search: without nvFuser, which needs CUDA, it fuses nothing. "
@@ -115,7 +130,10 @@ def forecasts(
     found = []
 
     def add(scope: str, name: str, expected: Line, hoped: Line) -> None:
-        found.append(Forecast(f"{scope} {name}", scope, named_plan(scope, candidates[name]), expected, hoped))
+        plan = named_plan(scope, candidates[name])
+        is_one_session = (scope, candidates[name].backend) == ("full", onnx_runtime.NAME)
+        kind = WHOLE_IN_ONNX_RUNTIME if is_one_session else scope
+        found.append(Forecast(f"{scope} {name}", kind, plan, expected, hoped))
 
     for name, blocks in usable.items():
         if not all(block.matches_eager for block in blocks):

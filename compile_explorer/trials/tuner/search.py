@@ -15,6 +15,7 @@ from compile_explorer.results.result import Result, headline
 from compile_explorer.results.tuning import EAGER, YOURS, Stopped, Tuning
 from compile_explorer.sessions.pool import Advance, Pool
 from compile_explorer.trials.tuner.candidates import (
+    WHOLE_IN_ONNX_RUNTIME,
     Forecast,
     by_name,
     default_candidates,
@@ -28,7 +29,9 @@ QUICKEST_COMPILE_S = 0.1
 """Tracing alone takes longer, so a job that is shorter than this needs no trial."""
 _SCREENING_SHARE = 0.6
 """Of the budget. No candidate is started after that, and the rest is kept for confirming."""
-_LEADERS = {"regional": 2, "regional+rest": 1, "linked": 1, "full": 1}
+_LONG_COMPILE_SHARE = 0.25
+"""Of the budget. A plan that may compile for longer comes last, so that it keeps no other from its trial."""
+_LEADERS = {"regional": 2, "regional+rest": 1, "linked": 1, "full": 1, WHOLE_IN_ONNX_RUNTIME: 1}
 BLOCK_SAMPLING_S, MODEL_SAMPLING_S = 1.0, 3.0
 
 
@@ -80,7 +83,8 @@ class Search:
         return self._tuning()
 
     def _take_survey(self) -> None:
-        for _, outcome in self._pool.run([(EAGER, SurveyJob())], self._is_out_of_time):
+        job = SurveyJob(profiles=not self._goal.candidates)
+        for _, outcome in self._pool.run([(EAGER, job)], self._is_out_of_time):
             if isinstance(outcome, Survey):
                 if self._goal.max_memory is not None and outcome.eager_peak_memory_bytes is None:
                     raise TrialError(
@@ -142,6 +146,7 @@ class Search:
         """Of the plans that have had no trial, the likeliest first."""
         tried = [*(forecast.plan for forecast in self._started), *(r.plan for r in self._results.values())]
         found = forecasts(survey, self._candidates, self._screened, self._goal.steps)
+        found.sort(key=lambda forecast: forecast.expected.start_s > _LONG_COMPILE_SHARE * self._goal.budget_s)
         return [forecast for forecast in found if forecast.plan not in tried]
 
     def _first_leader(self, survey: Survey) -> list[Forecast]:

@@ -1,5 +1,6 @@
 """Changing the plan, with undo and redo. Every change ends in `adopt`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,12 +9,13 @@ from compile_explorer.plans.plan import Plan, Rule, settings_of, with_rules
 from compile_explorer.plans.regions import resolve
 from compile_explorer.runtime.backends import check_settings
 from compile_explorer.structure.selector_syntax import Selector
+from compile_explorer.structure.selectors import select_nodes
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.editing.navigator import target
 from compile_explorer.ui.editing.store import Store, action
 from compile_explorer.ui.model import plan_edits, selector_help
 from compile_explorer.ui.model.state import Offer
-from compile_explorer.ui.model.switching import switched_on
+from compile_explorer.ui.model.switching import last_settings, switched_on
 
 
 @action
@@ -22,7 +24,7 @@ def toggle(store: Store, row: int) -> None:
     selector = plan_edits.describe(outline, set(outline.rows[row].nodes))
     is_on = state.switches[row].position not in ("off", "mixed")
     # A module whose parts have different settings never gets past "mixed", and then goes off.
-    if is_on or not _edit_if_regions_differ(store, switched_on(outline, state.plan, selector, {})):
+    if is_on or not _edit_if_regions_differ(store, _switched_on(store, selector, {})):
         _switch_off(store, selector)
 
 
@@ -33,14 +35,14 @@ def configure(store: Store, row: int, /, **settings: Any) -> None:
     nodes = set(outline.rows[row].nodes)
     if state.switches[row].position == "mixed":
         nodes = {region.node for region in plan_edits.regions_at(state.regions, nodes, outline)}
-    edit(store, switched_on(outline, state.plan, plan_edits.describe(outline, nodes), settings))
+    edit(store, _switched_on(store, plan_edits.describe(outline, nodes), settings))
 
 
 @action
 def compile(store: Store, /, selector: Selector | None = None, **settings: Any) -> None:
     """Switch modules on; by default the selector's matches. Settings that are left out stay as they are."""
     selector, nodes = target(store, selector)
-    if not _edit_if_regions_differ(store, switched_on(store.outline, store.state.plan, selector, settings)):
+    if not _edit_if_regions_differ(store, _switched_on(store, selector, settings)):
         if not settings and _regions_around(store, nodes):
             text = "Nothing changed: the matches are compiled already, as parts of larger regions."
             store.update(
@@ -63,6 +65,7 @@ def eager(store: Store, selector: Selector | None = None) -> None:
 def preset(store: Store, name: str) -> None:
     """Start again from "eager", "regional", "regional+rest", "linked" or "full"."""
     edit(store, plan_edits.preset_plan(store.outline, name, store.state.regions.values()))
+    store.update(switched_off={})
 
 
 @action
@@ -128,10 +131,22 @@ def _edit_if_regions_differ(store: Store, plan: Plan) -> bool:
     return differ
 
 
+def _switched_on(store: Store, selector: str | tuple[str, ...], settings: Mapping[str, Any]) -> Plan:
+    state = store.state
+    plan = switched_on(store.outline, state.plan, selector, settings, state.switched_off)
+    # A linked plan cannot leave a block eager. With all of them back on, it is linked again.
+    earlier = next((old for old in reversed(state.undoable) if old.rules == plan.rules), plan)
+    return replace(plan, is_linked=True) if earlier.is_linked and plan.rules != state.plan.rules else plan
+
+
 def _switch_off(store: Store, selector: str | tuple[str, ...]) -> None:
-    plan = plan_edits.with_rule(store.outline, store.state.plan, Rule(selector, None))
-    if not _edit_if_regions_differ(store, plan):
+    outline, state = store.outline, store.state
+    if not _edit_if_regions_differ(store, plan_edits.with_rule(outline, state.plan, Rule(selector, None))):
         store.say("Nothing changed: none of the matches is compiled.")
+        return
+    had = last_settings(outline, state.plan, state.switched_off)
+    reached = (below for node in select_nodes(outline.tree, selector) for below in node.walk())
+    store.update(switched_off={**state.switched_off, **{node: had[node] for node in reached if node in had}})
 
 
 @action
@@ -139,7 +154,7 @@ def _compile_alone(store: Store, selector: str | tuple[str, ...]) -> None:
     """Switch off the regions around these modules, which become regions with the same settings."""
     outline, plan = store.outline, store.state.plan
     off = Rule(plan_edits.describe(outline, _regions_around(store, target(store, selector)[1])), None)
-    edit(store, switched_on(outline, with_rules(plan, (*plan.rules, off)), selector, {}))
+    edit(store, switched_on(outline, with_rules(plan, (*plan.rules, off)), selector, {}, {}))
 
 
 def _regions_around(store: Store, nodes: set[Node]) -> set[Node]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from compile_explorer.errors import ExplorerError, SelectorError, did_you_mean
 from compile_explorer.structure.selector_syntax import Selector
-from compile_explorer.structure.selectors import select_nodes
+from compile_explorer.structure.selectors import misplaced_position, select_nodes
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.editing.store import Store, action
 from compile_explorer.ui.model.state import TABS, Selection
@@ -70,7 +70,7 @@ def show(store: Store, tab: str) -> None:
 
 def follow_page(store: Store, **changes: Any) -> None:
     """Note what the user looks at in the tree. Unlike an action, it leaves the messages on screen."""
-    if any(value != getattr(store.state, name) for name, value in changes.items()):
+    if "tab" in changes or any(value != getattr(store.state, name) for name, value in changes.items()):
         store.update(**changes)
         store.redraw()
 
@@ -80,5 +80,6 @@ def target(store: Store, selector: Selector | None) -> tuple[str | tuple[str, ..
     if selector is None and not (selector := store.state.selection.text.strip()):
         raise SelectorError("The selector box is empty. Fill it, or name the modules, as in '@repeated'.")
     if not (nodes := select_nodes(store.outline.tree, selector)):
-        raise SelectorError(f"The selector {selector!r} matches nothing. Try it in the selector box.")
+        advice = misplaced_position(store.outline.tree, selector).text or "Try it in the selector box."
+        raise SelectorError(f"The selector {selector!r} matches nothing. {advice}")
     return selector if isinstance(selector, str) else tuple(selector), nodes

@@ -11,7 +11,9 @@ import torch
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.plans.plan import Plan
-from compile_explorer.present.figure import Figure
+from compile_explorer.present.document import Document
+from compile_explorer.runtime.kernels.listing import Kernels
+from compile_explorer.runtime.region_kernels import kernels_at
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.ui.model import marks
 from compile_explorer.ui.model.outline import Outline
@@ -30,8 +32,8 @@ class Store(ABC):
         # Clicks, cells and the session each arrive on a thread of their own.
         self.lock = threading.RLock()
         self.on_redraw: Callable[[Urgency], None] = lambda urgency: None
-        self.own_figures: Callable[[], list[Figure]] = list
-        """The monitor's plots, which go below the tree in the picture for a saved notebook."""
+        self.own_blocks: Callable[[], Document] = list
+        """The monitor's plots and tables, which go below the tree in the picture for a saved notebook."""
         self.unraised: Exception | None = None
         """An error that had no caller to reach. The next `wait()` raises it."""
 
@@ -43,8 +45,15 @@ class Store(ABC):
     def put_plan(self, plan: Plan, **history: tuple[Plan, ...]) -> None:
         """Make a checked plan the `state.plan`, with `history` as its `undoable` and `redoable`."""
 
+    def kernels(self, path: str) -> Kernels | None:
+        """Of a module, in what ran last. None where that has not told them."""
+        result = self._state.activity and self._state.activity.result
+        return kernels_at(path, result.kernels) if result and result.kernels else None
+
     def update(self, **changes: Any) -> None:
         with self.lock:
+            if "tab" in changes:
+                changes["tab_openings"] = self._state.tab_openings + 1
             self._state = replace(self._state, **changes)
 
     def say(self, *texts: str) -> None:

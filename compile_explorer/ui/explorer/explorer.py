@@ -62,6 +62,7 @@ class Explorer:
     save_report = _method(trial_files.save_report)
     save_compiled = _method(trial_files.save_compiled)
     save_trace = _method(trial_files.save_trace)
+    save_reproducer = _method(trial_files.save_reproducer)
     nsys_command = _method(trial_files.nsys_command)
 
     def __init__(self, workload: Workload, plan: Plan | None, in_process: bool) -> None:

@@ -18,10 +18,13 @@ from compile_explorer.ui.widgets.view import View
 
 _LONGEST_WAIT_S = 0.25
 _FILES = {
-    "Compiled": File("model.compiled", "the last trial's code", trial_files.save_compiled, "compiled"),
+    "Compiled": File(
+        "model.compiled", "the code of the trial in Results", trial_files.start_saving_compiled, "results"
+    ),
     "Report": File("report.html", "the trials ticked in History", trial_files.save_report, "results"),
     "Trace": File("trace.json", "the last profile, for Perfetto", trial_files.save_trace, "profile"),
-    "Baseline": File("ok.json", "the last check, for ce.check", trial_files.save_baseline, "check"),
+    "Baseline": File("ok.json", "the last check, to check against", trial_files.save_baseline, "check"),
+    "Reproducer": File("repro", "the last wrong layer, as a script", trial_files.save_reproducer, "blame"),
     "nsys folder": File(
         "nsys-run", "saves the workload there", trial_files.nsys_command, verb="Show nsys line"
     ),

@@ -1,7 +1,9 @@
 """The explorer's toolbar: the buttons that start jobs, and their progress."""
 
 import time
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import ipywidgets
 
@@ -18,15 +20,18 @@ from compile_explorer.ui.widgets.panels.toolbar import Toolbar
 
 class JobToolbar:
     def __init__(self, kit: Kit, store: ExplorerStore) -> None:
+        def starter(text: str, tooltip: str, start: Callable[[ExplorerStore], None]) -> Any:
+            return kit.button(text, tooltip, partial(jobs.start_from_page, store, start))
+
+        self._check = starter("Check", "Trace this plan, without weights or a compiler", jobs.check)
         self._starters = (
-            kit.button("Run", "Measure this plan against eager", partial(jobs.run, store), "ce-primary"),
-            kit.button("Check", "Trace this plan, without weights or a compiler", partial(jobs.check, store)),
-            kit.button("Live", "Keep stepping while you flip switches", partial(_live_with_page, store)),
-            kit.button(
-                "Profile", "Time each module, eager and under this plan", partial(jobs.profile, store)
-            ),
+            starter("Run", "Measure this plan against eager", jobs.run),
+            self._check,
+            starter("Live", "Keep stepping while you flip switches", _live_with_page),
+            starter("Profile", "See where the time goes, and what compiling could gain", jobs.profile),
             kit.button("Tune…", "Search for the best plan", partial(navigator.show, store, "history")),
         )
+        (self._check if store.state.why_not_runnable else self._starters[0]).add_class("ce-primary")
         self._cancel = kit.button("Cancel", "Stop the running job", partial(jobs.cancel, store))
         self._progress = kit.make(ipywidgets.FloatProgress, max=1)
         step = "custom step" if store.workload.step else store.workload.kind
@@ -36,7 +41,7 @@ class JobToolbar:
 
     def draw(self, state: State) -> None:
         for button in self._starters:
-            button.disabled = state.busy
+            button.disabled = state.busy or (bool(state.why_not_runnable) and button is not self._check)
         self._cancel.description = "Stop" if state.is_live else "Cancel"
         self._cancel.disabled = not state.busy
         set_visible(self._progress, state.busy and not state.is_live)
@@ -62,6 +67,9 @@ def _status(state: State) -> str:
         return f"{ending}Nothing is compiled. Flip a switch, or pick a preset."
     is_measured = any(result.plan == state.plan for result in state.results)
     regions = wording.count(len(state.regions), "region")
+    if state.why_not_runnable:
+        is_checked = activity is not None and activity.diagnosis is not None and activity.plan == state.plan
+        return f"{ending}{regions}{', checked.' if is_checked else '. Press Check to trace the plan.'}"
     return (
         f"{ending}{regions}, measured."
         if is_measured

@@ -1,11 +1,12 @@
 """Starting an explorer's jobs in the background, and turning their events into state."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from compile_explorer.errors import Cancelled, ModelError, StillRunning, TrialError
+from compile_explorer.errors import Cancelled, ModelError, PlanError, StillRunning, TrialError
 from compile_explorer.files import FilePath
 from compile_explorer.plans.plan import Plan
 from compile_explorer.protocol.context import Job
@@ -13,7 +14,7 @@ from compile_explorer.protocol.limits import require_seconds
 from compile_explorer.results.diagnoses.baseline import load_baseline
 from compile_explorer.results.diagnoses.blame_report import Blame
 from compile_explorer.results.diagnoses.check_report import Check
-from compile_explorer.results.events import Event, Finished
+from compile_explorer.results.events import Compiled, Event, Finished, Notice
 from compile_explorer.results.module_times import Profile
 from compile_explorer.results.result import Result
 from compile_explorer.results.tuning import Tuning
@@ -25,7 +26,7 @@ from compile_explorer.ui.editing import editor
 from compile_explorer.ui.editing.store import action
 from compile_explorer.ui.explorer.explorer_store import POLL_S, ExplorerStore
 from compile_explorer.ui.model.activity import Activity, Kind
-from compile_explorer.ui.model.state import State
+from compile_explorer.ui.model.state import Offer, State
 from compile_explorer.worker.jobs.blame_job import BlameJob
 from compile_explorer.worker.jobs.check_job import CheckJob
 from compile_explorer.worker.jobs.live_job import LiveJob
@@ -34,6 +35,7 @@ from compile_explorer.worker.jobs.profile_job import ProfileJob
 from compile_explorer.workloads.weightless import for_tracing
 
 _SETTLED_STEPS = 10
+_Finish = Callable[[ExplorerStore, Any, Activity], None]
 
 
 @action
@@ -70,7 +72,7 @@ def live(store: ExplorerStore) -> None:
 
 @action
 def profile(store: ExplorerStore) -> None:
-    """Start timing each module, eager and under the plan. The tree then shows heat bars."""
+    """Start timing each module, eager and under the plan. The tree then shows heat bars and ceilings."""
     _start(store, "profile", ProfileJob(store.state.plan))
 
 
@@ -78,10 +80,11 @@ def profile(store: ExplorerStore) -> None:
 def tune(
     store: ExplorerStore, /, steps: int = TUNE_STEPS, budget_s: float = TUNE_BUDGET_S, **keywords: Any
 ) -> None:
-    """Start `ce.tune`. Its trials join `results`, and its best plan, if confirmed, becomes `plan`."""
+    """Start `ce.tune`. Its trials join `results`, and the best plan of a whole search becomes `plan`."""
     known = {f"trial {index}": result for index, result in enumerate(store.state.results)}
     search = partial(start_tune, own_plan=store.state.plan, earlier=known)
-    started = search(_session_for(store, "tune"), partial(_on_event, store), steps, budget_s, **keywords)
+    on_event = partial(_on_event, store, finish=partial(_show_tuning, store.state.plan))
+    started = search(_session_for(store, "tune"), on_event, steps, budget_s, **keywords)
     _show_running(store, started, Activity("tune", Plan(), {}))
     store.update(job_steps=steps)
 
@@ -92,6 +95,37 @@ def cancel(store: ExplorerStore) -> None:
     if store.run and (activity := store.state.activity) and activity.running:
         store.update(activity=replace(activity, stopping=True))
         store.run.cancel()
+
+
+def start_from_page(store: ExplorerStore, start: Callable[[ExplorerStore], None]) -> None:
+    """The job would go without a setting that still stands in the form, so it waits for that to be mended."""
+    if refusals := store.state.shown_refusals:
+        store.update(tab="module")
+        raise PlanError(f"Nothing was started, since a setting was refused. {refusals[0].why}")
+    start(store)
+
+
+def compile_again(store: ExplorerStore, shown: Result, use: Callable[[Compiled], None]) -> None:
+    """Build the code of an earlier trial, which stays on screen, and give it to `use`."""
+    before = Activity.of_result(shown, store.outline.tree)
+
+    def finish(store: ExplorerStore, again: Result, activity: Activity) -> None:
+        if again.matches_eager is False:
+            raise TrialError("Nothing was saved, since this time the plan's outputs differed from eager's.")
+        if activity.compiled is None:
+            raise TrialError(" ".join(["Nothing was saved: Inductor built no code.", *activity.notices]))
+        store.outcome = shown
+        store.update(activity=before, compiled=(shown.plan, activity.compiled))
+        use(activity.compiled)
+
+    def on_event(event: Event) -> None:
+        if isinstance(event, Compiled | Notice | Finished):
+            _on_event(store, event, finish)
+
+    job = MeasureJob(shown.plan, 0, False, rtol=store.state.rtol, sends_compiled=True, splits_step=False)
+    store.run, store.outcome = _session_for(store, "trial").start(job, on_event), None
+    stage = "Compiling the trial again, to save it"
+    store.update(activity=replace(before, running=True, stage=stage))
 
 
 def wait(store: ExplorerStore, timeout: float | None = None) -> Any:
@@ -140,7 +174,7 @@ def _show_running(store: ExplorerStore, started: Run[Any], activity: Activity) -
     store.update(activity=activity, tab="results")
 
 
-def _on_event(store: ExplorerStore, event: Event) -> None:
+def _on_event(store: ExplorerStore, event: Event, finish: _Finish | None = None) -> None:
     """Runs on the session's thread, so it touches no widget. The page's next poll draws the new state."""
     with store.lock:
         activity = store.state.activity
@@ -151,7 +185,7 @@ def _on_event(store: ExplorerStore, event: Event) -> None:
             return
         try:
             store.outcome = store.run.wait()
-            _show_outcome(store, store.outcome, activity)
+            (finish or _show_outcome)(store, store.outcome, activity)
         except Cancelled:
             store.update(activity=activity.ended("Stopped" if activity.kind == "live" else "Cancelled"))
         except Exception as error:  # noqa: BLE001  It is shown, and wait() raises it.
@@ -160,7 +194,7 @@ def _on_event(store: ExplorerStore, event: Event) -> None:
 
 
 def _show_outcome(
-    store: ExplorerStore, outcome: Result | Profile | Tuning | Check | Blame, activity: Activity
+    store: ExplorerStore, outcome: Result | Profile | Check | Blame, activity: Activity
 ) -> None:
     tree, results = store.outline.tree, store.state.results
     if isinstance(outcome, Result):
@@ -172,20 +206,29 @@ def _show_outcome(
     elif isinstance(outcome, Check | Blame):
         ended = replace(activity.ended(""), statuses=outcome.regions, notices=(), diagnosis=outcome)
         store.update(activity=ended, check=outcome if isinstance(outcome, Check) else store.state.check)
-    elif isinstance(outcome, Profile):
+    else:
         notices = tuple(dict.fromkeys([*activity.notices, *outcome.notes]))
         ended = replace(activity.ended(""), statuses=outcome.regions, notices=notices, profile=outcome)
         store.update(activity=ended, profile=outcome)
-    else:
-        was_cancelled = outcome.stopped == "cancelled"
-        new = [found for found in outcome.results.values() if not any(found is old for old in results)]
-        store.update(results=(*results, *new))
-        if outcome.confirmed and not was_cancelled:
-            editor.edit(store, outcome.plan)
-        best = Activity.of_result(outcome.result, tree) if outcome.result else activity.ended("")
-        notices = tuple(dict.fromkeys([*activity.notices, *best.notices]))
-        stage = "Cancelled" if was_cancelled else ""
-        store.update(activity=replace(best, stage=stage, notices=notices, conclusion=outcome.reason))
+
+
+def _show_tuning(began_with: Plan, store: ExplorerStore, tuning: Tuning, activity: Activity) -> None:
+    results, plan = store.state.results, store.state.plan
+    new = [found for found in tuning.results.values() if not any(found is old for old in results)]
+    store.update(results=(*results, *new))
+    if tuning.confirmed and tuning.stopped == "finished" and plan == began_with:
+        editor.edit(store, tuning.plan)
+    elif tuning.confirmed and tuning.plan != plan:
+        why = (
+            "you changed it during the search" if tuning.stopped == "finished" else "the search was cut short"
+        )
+        take = partial(editor.set_plan, store, tuning.plan)
+        text = f"Your plan stays, since {why}. The best that it found is {tuning.name}."
+        store.update(offer=Offer(text, "Take that plan", take))
+    best = Activity.of_result(tuning.result, store.outline.tree) if tuning.result else activity.ended("")
+    notices = tuple(dict.fromkeys([*activity.notices, *best.notices]))
+    stage = "Cancelled" if tuning.stopped == "cancelled" else ""
+    store.update(activity=replace(best, stage=stage, notices=notices, conclusion=tuning.reason))
 
 
 def _is_settled(state: State) -> bool:

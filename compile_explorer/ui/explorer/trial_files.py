@@ -3,12 +3,14 @@
 from pathlib import Path
 
 from compile_explorer.errors import FileError, TrialError
-from compile_explorer.file_kinds import Kind, save
+from compile_explorer.file_kinds import Kind, require_writable, save
 from compile_explorer.files import FilePath
 from compile_explorer.present import wording
 from compile_explorer.results.comparison import Comparison
+from compile_explorer.results.events import Compiled
 from compile_explorer.trials import nsys
 from compile_explorer.ui.editing.store import Store, action
+from compile_explorer.ui.explorer import jobs
 from compile_explorer.ui.explorer.explorer_store import ExplorerStore
 from compile_explorer.ui.plots import summary
 
@@ -43,21 +45,50 @@ def save_baseline(store: Store, path: FilePath, *, overwrite: bool = False) -> N
     store.say(f"Saved the last check as {path}.")
 
 
+def save_compiled(store: ExplorerStore, path: FilePath, *, overwrite: bool = False) -> None:
+    """Write the code of the trial that is shown, for `ce.apply(..., compiled=path)`.
+
+    Unless that trial was the last `run`, it is compiled again first, and this blocks until then.
+    """
+    if start_saving_compiled(store, path, overwrite=overwrite):
+        jobs.wait(store)
+
+
 @action
-def save_compiled(store: Store, path: FilePath, *, overwrite: bool = False) -> None:
-    """Write what the last `run` compiled, for `ce.apply(..., compiled=path)`."""
-    if store.state.compiled is None:
+def start_saving_compiled(store: ExplorerStore, path: FilePath, *, overwrite: bool = False) -> bool:
+    """Gives whether it had to start a job."""
+    state, shown = store.state, store.state.shown_result
+    if shown is None or not any(s.graphs and s.backend == "inductor" for s in shown.regions.values()):
         raise TrialError(
-            "There is no compiled code to save. Press Run on a plan for Inductor whose outputs match."
+            "There is no compiled code to save. Press Run on a plan for Inductor, or go back to one."
         )
-    plan, compiled = store.state.compiled
-    save(path, compiled.content, Kind.COMPILED, overwrite)
-    which = "plan" if plan == store.state.plan else summary.short_plan(plan)
-    saved = (
-        f"Saved what the last trial compiled as {path}. Use it with ce.apply(model, {which}, "
-        f"compiled={str(path)!r}). It holds code that runs, so keep it where only you can write."
-    )
-    store.say(saved, *compiled.caveats)
+    number = next(at for at, result in enumerate(state.results) if result is shown)
+    if shown.matches_eager is False:
+        raise TrialError(f"The code of trial {number} is not saved, since its outputs differ from eager's.")
+    require_writable(path, Kind.COMPILED, overwrite)
+
+    def write(compiled: Compiled) -> None:
+        save(path, compiled.content, Kind.COMPILED, overwrite)
+        store.say(
+            f"Saved what trial {number} compiled as {path}. It holds code that runs, so keep it where only you "
+            f"can write. Use it with:\nce.apply(model, {shown.plan!r}, compiled={str(path)!r})",
+            *compiled.caveats,
+        )
+
+    if state.compiled and state.compiled[0] == shown.plan:
+        write(state.compiled[1])
+        return False
+    jobs.compile_again(store, shown, write)
+    return True
+
+
+@action
+def save_reproducer(store: Store, folder: FilePath = "repro", *, overwrite: bool = False) -> None:
+    """Write a script that shows the fault which the last `blame` found, and its inputs."""
+    if store.state.blame is None:
+        raise TrialError("There is no fault to reproduce yet. Find the wrong layer first.")
+    script = store.state.blame.save_reproducer(folder, overwrite=overwrite)
+    store.say(f"Saved {script}, with the layer's weights and inputs. It exits 1 while the fault is there.")
 
 
 @action

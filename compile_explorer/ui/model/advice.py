@@ -1,6 +1,16 @@
 """What a region's state means, and what to try next, in plain words."""
 
+from dataclasses import replace
+
+from compile_explorer.plans.plan import Plan, with_dynamo_switches
+from compile_explorer.plans.regions import resolve
+from compile_explorer.plans.settings import Settings
+from compile_explorer.present.wording import count
+from compile_explorer.results.result import Result
 from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.ui.model import plan_edits
+from compile_explorer.ui.model.outline import Outline
+from compile_explorer.ui.model.state import State
 
 _MEANINGS = {
     "compiling": "It is compiling now.",
@@ -52,16 +62,56 @@ def next_step(status: RegionStatus, state: str) -> str:
     return "Nothing to mend here. Results says whether the plan pays."
 
 
+def mended_plan(outline: Outline, state: State) -> tuple[Plan, str]:
+    """The plan as it is now, with the traced remedies for the inspected row, and what they do: empty without any."""
+    plan, switches, places = state.plan, dict[Settings, set[str]](), set()
+    if state.inspected is None or state.activity is None:
+        return plan, ""
+    ran = state.what_ran()
+    for region in plan_edits.regions_at(state.regions, outline.rows[state.inspected].nodes, outline):
+        for found in state.activity.status(ran[region.node]).breaks if region.node in ran else ():
+            if found.remedy.plan:
+                switches.setdefault(region.settings, set()).update(found.remedy.settings)
+                places.add(found.place)
+    for settings, names in switches.items():
+        plan = with_dynamo_switches(plan, settings, names)
+    named = " and ".join(sorted(set().union(*switches.values())))
+    return (
+        plan,
+        named and f"Dynamo's {named} mends {count(len(places), 'graph break')} here, as a trace has shown.",
+    )
+
+
+def with_suggested_sizes(outline: Outline, state: State, result: Result) -> Plan | None:
+    """The plan as it is now, with the `dynamic=` that a trial suggests. None if it compiles none of those regions."""
+    if result.suggested_plan is None or result.plan == state.plan:
+        return result.suggested_plan
+    measured, wanted = resolve(outline.tree, result.plan), dict[Settings, Settings]()
+    for path, suggested in resolve(outline.tree, result.suggested_plan).items():
+        if path in state.regions and suggested.settings != measured[path].settings:
+            own = state.regions[path].settings
+            wanted[own] = _also_dynamic(wanted.get(own, own), suggested.settings, state.plan.is_linked)
+    rules = (replace(r, settings=r.settings and wanted.get(r.settings, r.settings)) for r in state.plan.rules)
+    return replace(state.plan, rules=tuple(rules)) if wanted else None
+
+
+def _also_dynamic(own: Settings, suggested: Settings, is_linked: bool) -> Settings:
+    """Names of the blocks' arguments would keep a plan from being linked."""
+    if is_linked or True in (own.dynamic, suggested.dynamic):
+        return Settings.of(**own.changed() | {"dynamic": True})
+    both = {name: [*own.dimensions.get(name, ()), *found] for name, found in suggested.dimensions.items()}
+    return Settings.of(**own.changed() | {"dynamic": {**own.dimensions, **both}})
+
+
 def _after_running_eager(status: RegionStatus, state: str) -> str:
     if status.breaks:
         first = status.breaks[0]
         line = f"{first.file}:{first.line}" + (f" ({first.source})" if first.source else "")
-        if state == "no_graph":
-            return (
-                f"Move the line at {line} out of forward, or compile this module's children instead. It breaks "
-                "the graph, and inside a loop, try or with block that can leave the whole forward eager."
-            )
-        return f"Move the line at {line} out of forward, or compile this module's children instead."
+        step = f"Mend the line at {line} as its remedy below says, or compile this module's children instead."
+        if any(found.remedy.plan for found in status.breaks):
+            step = "Press Use the remedy, and measure again."
+        whole = " Inside a loop, try or with block, a break can leave the whole forward eager."
+        return step + whole * (state == "no_graph")
     if status.cause == "no_operations":
         return "Switch it off, or compile its parent, so that there is tensor work to compile."
     if state == "no_graph" or _is_mostly_eager(status):

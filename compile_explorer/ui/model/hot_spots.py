@@ -1,56 +1,35 @@
-"""Where a profiled step spends its time, with the same place in every repeated block as one line."""
+"""A profile's figures on the rows of the tree."""
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from compile_explorer.present import wording
-from compile_explorer.present.document import Table
-from compile_explorer.results.module_times import Profile
-from compile_explorer.results.trace import Cost
+from compile_explorer.present.document import Document
+from compile_explorer.present.wording import count, duration_ms
+from compile_explorer.results.module_times import Cost, Profile, summed
+from compile_explorer.results.work_kinds import ceiling_of, removable_ms, stacks_of
 from compile_explorer.structure.tree import Node
-from compile_explorer.ui.model import plan_edits
+from compile_explorer.ui.model import marks
 from compile_explorer.ui.model.outline import Outline
-
-_MOST_LINES = 10
 
 
 def by_node(outline: Outline, costs: Mapping[str, Cost]) -> dict[Node, float]:
     return {outline.tree.nodes[path]: cost.ms for path, cost in costs.items()}
 
 
-def table(outline: Outline, profile: Profile) -> Table:
-    """The most expensive first."""
-    places: dict[tuple[str, ...], list[Node]] = defaultdict(list)
-    for node in by_node(outline, profile.eager):
-        if node.has_forward:
-            places[_place(outline, node)].append(node)
-    eager_ms = {place: sum(profile.eager[node.path].ms for node in nodes) for place, nodes in places.items()}
-    step_ms = max(eager_ms.values(), default=0) or 1
-    lines = []
-    for place in sorted(places, key=lambda place: -eager_ms[place])[:_MOST_LINES]:
-        nodes = places[place]
-        selector = plan_edits.describe(outline, set(nodes))
-        line = [
-            selector if isinstance(selector, str) else ", ".join(selector),
-            nodes[0].class_name + (f" × {len(nodes)}" if len(nodes) > 1 else ""),
-            f"{eager_ms[place] / step_ms:.0%}",
-            _total(nodes, profile.eager),
-        ]
-        lines.append([*line, _total(nodes, profile.planned)] if profile.planned else line)
-    return Table(
-        ["Modules", "Class", "Share", "Eager", *(["With the plan"] if profile.planned else [])], lines
-    )
+def ceiling_cells(outline: Outline, profile: Profile) -> dict[int, tuple[float, str]]:
+    """For each row, its share of all that compiling could save, and what its switch could gain the step."""
+    saved = {outline.tree.nodes[path]: removable_ms(cost.parts) for path, cost in profile.eager.items()}
+    totals = marks.totals(outline, saved)
+    most = max(totals.values(), default=1)
+    return {row: (ms / most, f"{ceiling_of(profile.eager_step_ms, ms):.2f}×") for row, ms in totals.items()}
 
 
-def _place(outline: Outline, node: Node) -> tuple[str, ...]:
-    index = outline.row_of[node]
-    rows = (outline.rows[i] for i in (index, *outline.ancestors(index)))
-    return tuple("*" if row.is_member else row.name for row in rows)
-
-
-def _total(nodes: list[Node], costs: Mapping[str, Cost]) -> str:
-    if any(node.path not in costs for node in nodes):
-        return "inside a region"
-    text = wording.duration_ms(sum(costs[node.path].ms for node in nodes))
-    kernels = sum(costs[node.path].kernels or 0 for node in nodes)
-    return f"{text}, {wording.count(round(kernels), 'kernel')}" if kernels else text
+def findings_at(profile: Profile | None, nodes: Sequence[Node]) -> Document:
+    if not profile or not (costs := [profile.eager[n.path] for n in set(nodes) if n.path in profile.eager]):
+        return []
+    cost = summed(costs, profile.eager_step_ms)
+    calls = f", in {count(round(cost.calls), 'call')}" * (cost.calls >= 1)
+    return [
+        f"Profile: {duration_ms(cost.ms)} of an eager step ({cost.share:.0%}){calls}. "
+        f"Compiling this alone could gain the step at most {cost.ceiling:.2f}×.",
+        stacks_of({"eager": cost.parts}),
+    ]

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import NamedTuple
 
 from compile_explorer.errors import SelectorError
 from compile_explorer.structure.selector_syntax import KEYWORDS, is_plain
-from compile_explorer.structure.selectors import idle_exclusions, select_nodes
+from compile_explorer.structure.selectors import Hint, idle_exclusions, misplaced_position, select_nodes
 from compile_explorer.structure.tree import ModuleTree
 from compile_explorer.ui.model import plan_edits
 from compile_explorer.ui.model.outline import Outline
@@ -46,17 +45,12 @@ def _names_below(tree: ModuleTree, selector: str) -> list[str]:
     return ["*", *names] if names and names[0].isdigit() else names
 
 
-class Hint(NamedTuple):
-    text: str = ""
-    selector: str = ""
-    """One that would do what was meant, if there is one."""
-
-
 def hint(outline: Outline, selector: str) -> Hint:
-    """For the first `!` term that takes nothing out."""
+    """For the first `!` term that takes nothing out, or a position that finds nothing."""
     idle = idle_exclusions(outline.tree, selector)
     if not idle:
-        return Hint()
+        is_empty = "[" in selector and not select_nodes(outline.tree, selector)
+        return misplaced_position(outline.tree, selector) if is_empty else Hint()
     term, named = next(iter(idle.items()))
     matches = select_nodes(outline.tree, selector)
     start = f"'!{term}' excludes nothing"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.regions import Region
+from compile_explorer.plans.settings import Settings
 from compile_explorer.results.diagnoses.blame_report import Blame
 from compile_explorer.results.diagnoses.check_report import Check
 from compile_explorer.results.events import Compiled
@@ -39,6 +40,16 @@ class Selection:
     """Whether `text` came from the selector box, where the user may have typed more since."""
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """Text in a field of a row's form that the plan did not take."""
+
+    row: int
+    field: str
+    text: str
+    why: str
+
+
 @dataclass(frozen=True, eq=False)
 class State:
     plan: Plan = field(default_factory=Plan)
@@ -47,12 +58,17 @@ class State:
     """The switch of each row of the tree, as it follows from `regions`."""
     undoable: tuple[Plan, ...] = ()
     redoable: tuple[Plan, ...] = ()
+    switched_off: Mapping[Node, Settings] = field(default_factory=dict)
+    """The settings that modules had when they were switched off, and come back with."""
+    refusals: tuple[Refusal, ...] = ()
 
     selection: Selection = Selection()
     search: str = ""
     expanded: frozenset[int] = frozenset()
     inspected: int | None = None
     tab: str = "results"
+    tab_openings: int = 0
+    """How often a tab was asked for. Each time, a narrow page scrolls to it."""
 
     activity: Activity | None = None
     results: tuple[Result, ...] = ()
@@ -66,7 +82,7 @@ class State:
     check: Check | None = None
     """The last profile, and the last check."""
     compiled: tuple[Plan, Compiled] | None = None
-    """The last trial's plan and code, if Inductor built some and its outputs were not wrong."""
+    """The latest code that a trial has sent, with its plan. That of other plans is compiled again to be saved."""
     nsys: tuple[Plan | None, str] = (None, "")
     """The last nsys line, and the plan that it runs."""
     why_not_runnable: str = ""
@@ -86,6 +102,18 @@ class State:
         """What the last job found, if it was a blame."""
         found = self.activity and self.activity.diagnosis
         return found if isinstance(found, Blame) else None
+
+    @property
+    def shown_result(self) -> Result | None:
+        """That of the Results tab, which History may have brought back; or else the latest, of this plan if any is."""
+        if self.activity and self.activity.result:
+            return self.activity.result
+        of_this_plan = [result for result in self.results if result.plan == self.plan]
+        return next(reversed(of_this_plan or self.results), None)
+
+    @property
+    def shown_refusals(self) -> list[Refusal]:
+        return [refusal for refusal in self.refusals if refusal.row == self.inspected]
 
     @property
     def is_live(self) -> bool:

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from compile_explorer.errors import PlanError
-from compile_explorer.plans.plan import Plan, Rule
+from compile_explorer.plans.plan import Plan, Rule, settings_of
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.structure.selectors import select_nodes
@@ -18,22 +18,31 @@ _SAME_BACKEND = ("auto", "inductor")
 
 
 def switched_on(
-    outline: Outline, plan: Plan, selector: str | tuple[str, ...], named: Mapping[str, Any]
+    outline: Outline,
+    plan: Plan,
+    selector: str | tuple[str, ...],
+    named: Mapping[str, Any],
+    switched_off: Mapping[Node, Settings],
 ) -> Plan:
     """`plan`, with a rule for `selector`, and then rules for the matches and submodules whose settings differ."""
-    changed = _with_rules(outline, plan, selector, named)
-    if "dynamic" not in named and any(rule.settings and rule.settings.dimensions for rule in plan.rules):
+    had = last_settings(outline, plan, switched_off)
+    changed = _with_rules(outline, plan, selector, named, had)
+    if "dynamic" not in named and any(settings.dimensions for settings in settings_of(changed)):
         try:
             resolve(outline.tree, changed)
         except PlanError:  # It has inherited the names of another module's arguments.
-            return _with_rules(outline, plan, selector, {**named, "dynamic": None})
+            return _with_rules(outline, plan, selector, {**named, "dynamic": None}, had)
     return changed
 
 
 def _with_rules(
-    outline: Outline, plan: Plan, selector: str | tuple[str, ...], named: Mapping[str, Any]
+    outline: Outline,
+    plan: Plan,
+    selector: str | tuple[str, ...],
+    named: Mapping[str, Any],
+    had: Mapping[Node, Settings],
 ) -> Plan:
-    levels = _wanted(outline, plan, select_nodes(outline.tree, selector), named)
+    levels = _wanted(outline, had, select_nodes(outline.tree, selector), named)
     commonest = max(levels[0], key=lambda settings: len(levels[0][settings]))
     del levels[0][commonest]
     plan = plan_edits.with_rule(outline, plan, Rule(selector, commonest))
@@ -43,22 +52,23 @@ def _with_rules(
     return plan
 
 
-def settings_by_rule(outline: Outline, plan: Plan) -> dict[Node, Settings]:
-    """From the last rule that compiles each module, even if a later rule switches that module off."""
-    return {
-        below: rule.settings
-        for rule in plan.rules
-        if rule.settings
-        for node in select_nodes(outline.tree, rule.selector)
-        for below in node.walk()
-    }
+def last_settings(
+    outline: Outline, plan: Plan, switched_off: Mapping[Node, Settings]
+) -> dict[Node, Settings]:
+    """Each module's settings. One that is off has those that it had, or else those of a rule that reaches it."""
+    had = dict(switched_off)
+    for rule in plan.rules:
+        for below in (below for node in select_nodes(outline.tree, rule.selector) for below in node.walk()):
+            if settings := rule.settings or switched_off.get(below):
+                had[below] = settings
+    return had
 
 
 def _wanted(
-    outline: Outline, plan: Plan, nodes: set[Node], named: Mapping[str, Any]
+    outline: Outline, had: Mapping[Node, Settings], nodes: set[Node], named: Mapping[str, Any]
 ) -> dict[int, dict[Settings, set[Node]]]:
     """The modules that need a rule: the outermost of `nodes`, then the exceptions in those, and so on."""
-    had, changed = settings_by_rule(outline, plan), cache(lambda settings: _changed(settings, named))
+    changed = cache(lambda settings: _changed(settings, named))
     levels: dict[int, dict[Settings, set[Node]]] = defaultdict(lambda: defaultdict(set))
     seen: set[Node] = set()
 

@@ -1,16 +1,21 @@
 """A watched program as a document, for the widget, the report and the terminal."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from compile_explorer.monitoring.digest import Digest
 from compile_explorer.monitoring.ranks import slowest
+from compile_explorer.monitoring.totals import EARLIER_PLANS
 from compile_explorer.present.document import Aside, Code, Details, Document, Section, Table, Tile
 from compile_explorer.present.wording import count, duration, duration_ms, some
+from compile_explorer.results import comparison_report
 from compile_explorer.results.findings import as_sentences, findings, region_details, regions_in_words
+from compile_explorer.results.result import Result
 from compile_explorer.runtime.status import RegionStatus
-from compile_explorer.ui.monitor.step_plot import steps_figure
+from compile_explorer.ui.monitor.step_plot import memory_figure, steps_figure
+from compile_explorer.ui.plots.summary import short_plan
 
+_LINES_IN_PICTURE = 30
 NO_VERDICT = Aside("These steps are not paired with eager ones, so they give no verdict. A trial does.")
 NO_STEPS = (
     "No step yet. One starts with each model(...) or model.generate(...). Calls of model.forward(...) are not "
@@ -27,10 +32,46 @@ def run_document(models: Sequence[Sequence[Digest]], functions: Sequence[RegionS
     return document
 
 
+def for_picture(digest: Digest, rules: Mapping[int, str], trials: Sequence[Result]) -> Document:
+    """What a saved notebook shows below the tree."""
+    document: Document = [headline(digest)]
+    if digest.paces:
+        document += [steps_figure(digest, rules), memory_figure(digest, rules)]
+    for title, table in (
+        ("Plans", paces_table(digest, rules)),
+        ("Compiles", compiles_table(digest)),
+        ("Trials against eager", _trials_table(trials)),
+    ):
+        rows = table.rows[-_LINES_IN_PICTURE:]
+        part = f", the last {len(rows)} of {len(table.rows):,} lines" * (len(rows) < len(table.rows))
+        document += [f"{title}{part}:", Table(table.titles, rows)] if rows else []
+    return document
+
+
+def trials_report(trials: Sequence[Result]) -> Document:
+    """Trials of the same calls are compared with each other."""
+    by_workload: dict[str, dict[str, Result]] = defaultdict(dict)
+    for index, result in enumerate(trials):
+        by_workload[result.workload][f"{index}: {short_plan(result.plan)}"] = result
+    return [
+        Section("Trials against eager", [workload, *comparison_report.report(results, {})])
+        for workload, results in by_workload.items()
+    ]
+
+
+def _trials_table(trials: Sequence[Result]) -> Table:
+    titles = ("Verdict", "Speed-up", "Step", "Eager", "Compile", "Outputs")
+    rows = [
+        [str(index), *map(comparison_report.cells(result).__getitem__, titles), short_plan(result.plan)]
+        for index, result in enumerate(trials)
+    ]
+    return Table(["Trial", *titles, "Rules"], rows)
+
+
 def _model(digests: Sequence[Digest]) -> Section:
     shown, rank = slowest(digests), _which_rank(digests)
     steps: Document = [_ranks_table(digests)] if rank else []
-    steps += [steps_figure(shown), paces_table(shown)] if shown.points else []
+    steps += [steps_figure(shown), memory_figure(shown), paces_table(shown)] if shown.paces else []
     steps += [compiles_table(shown)] if shown.compiles else []
     plans = "\n".join(f"plan {plan.number}, from step {plan.step:,}: {plan.code}" for plan in shown.plans)
     details = Details("Steps and compiles", [*steps, Code(plans), NO_VERDICT], is_open=True)
@@ -41,8 +82,8 @@ def _model(digests: Sequence[Digest]) -> Section:
 def compiles_table(digest: Digest) -> Table:
     """Layers that compiled in one step for one cause share a line."""
     lines = []
-    for number, (step, compiles) in enumerate(digest.compiles_by_step.items(), 1):
-        causes = defaultdict(list)
+    for number, compiles in digest.marks.items():
+        step, causes = compiles[0].step, defaultdict(list)
         for found in compiles:
             causes[found.cause].append(found)
         for cause, alike in causes.items():
@@ -51,17 +92,21 @@ def compiles_table(digest: Digest) -> Table:
     return Table(["Mark", "Step", "Layer", "Time", "Compiled because of"], lines)
 
 
-def paces_table(digest: Digest) -> Table:
+def paces_table(digest: Digest, rules: Mapping[int, str] | None = None) -> Table:
+    """`rules` has each plan in words, by its number."""
+    has_host = any(pace.host_ms is not None for pace in digest.paces)
     lines = [
         [
-            str(pace.plan),
+            "earlier" if pace.plan == EARLIER_PLANS else str(pace.plan),
             pace.kind,
             f"{pace.steps:,}",
-            *map(duration_ms, (pace.ms, pace.p95_ms, pace.call_ms)),
+            *map(duration_ms, (pace.ms, pace.p95_ms, pace.call_ms, *[pace.host_ms] * has_host)),
+            *([rules.get(pace.plan, "")] if rules else []),
         ]
         for pace in digest.paces
     ]
-    return Table(["Plan", "Kind", "Steps", "Median", "p95", "In the model"], lines)
+    titles = ["Plan", "Kind", "Steps", "Median", "p95", "In the model"]
+    return Table([*titles, *["Host"] * has_host, *["Rules"] * bool(rules)], lines)
 
 
 def _ranks_table(digests: Sequence[Digest]) -> Table:
@@ -105,7 +150,7 @@ def tiles(digest: Digest) -> list[Tile]:
     return [
         step,
         Tile("Steps", f"{digest.step_count:,}", count(digest.pauses, "pause")),
-        Tile("Compile time", duration(digest.compile_s), f"in {count(len(digest.compiles_by_step), 'step')}"),
+        Tile("Compile time", duration(digest.compile_s), f"in {count(digest.steps_with_compiles, 'step')}"),
     ]
 
 

@@ -2,44 +2,59 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from statistics import median
 
 from compile_explorer.plans.plan import Plan
 from compile_explorer.plans.settings import Settings
-from compile_explorer.present.document import Aside, Document, Facts, Note, Numbered, Table, Tile
+from compile_explorer.present.document import Aside, Document, Facts, Labelled, Note, Numbered, Table, Tile
 from compile_explorer.present.wording import count, duration, duration_ms, memory
+from compile_explorer.results import module_times
 from compile_explorer.results.diagnoses import blame_report, check_report
 from compile_explorer.results.findings import backends_in_words, cuda_graphs_in_words
-from compile_explorer.results.result import OUTPUTS, WRONG_OUTPUTS, Result, break_even_in_words
-from compile_explorer.ui.model import hot_spots
+from compile_explorer.results.result import (
+    OUTPUTS,
+    WRONG_OUTPUTS,
+    Result,
+    break_even_in_words,
+    compile_bar,
+    step_bars,
+)
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.marks import backend_name, other_settings
-from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import State
 from compile_explorer.workloads.environment import settings_in_words
 
+_SHOWN_LAYERS = 10
 _WHY_NO_BREAK_EVEN = {True: "no gain shown", False: "outputs differ", None: "outputs not compared"}
 
 
-def job_document(activity: Activity, outline: Outline, is_current: bool) -> Document:
+def job_document(activity: Activity, is_current: bool) -> Document:
     document: Document = [Note(activity.conclusion)] if activity.conclusion else []
-    if not is_current and activity.kind != "tune":
+    is_forecast = activity.profile is not None and not activity.regions  # It holds for any plan.
+    if not (is_current or is_forecast) and activity.kind != "tune":
         document.append(of_another_plan(activity.plan))
     if activity.kind == "tune":
         document.append(Numbered(activity.log) if activity.log else Aside("No trial has ended."))
     elif activity.diagnosis is not None:
         return [*document, *_diagnosis(activity.diagnosis)]
     elif activity.profile:
-        document += [
-            hot_spots.table(outline, activity.profile),
-            Aside("Each time includes the modules below it."),
-        ]
+        document += module_times.overview(activity.profile)
     elif activity.has_plots:
         document += tiles(activity)
+        if result := activity.result:
+            document += [Labelled("Why:", result.why), *step_bars(result)]
     document.append(Aside(" · ".join(facts(activity))))
     if activity.result and activity.result.reason:
         document.append(Note(f"No verdict. {activity.result.reason}", "warning"))
     return [*document, *(Note(text, "warning") for text in activity.notices)]
+
+
+def details(activity: Activity) -> Document:
+    """What stands below the plots and the advice."""
+    if activity.profile:
+        return module_times.layer_table(activity.profile, _SHOWN_LAYERS)
+    return compile_bar(activity.result) if activity.result else []
 
 
 def of_another_plan(plan: Plan) -> Note:
@@ -117,7 +132,7 @@ def facts(activity: Activity) -> list[str]:
 def compared(state: State) -> dict[str, Result]:
     """The picked trials, named as in the history."""
     picked = ((index, result) for index, result in enumerate(state.results) if index not in state.unticked)
-    return {f"{index}: {short_plan(result.plan)}": result for index, result in picked}
+    return {f"{index}: {trial_name(result)}": result for index, result in picked}
 
 
 def tally(activity: Activity, paths: Iterable[str]) -> str:
@@ -150,6 +165,13 @@ def selector_text(selector: str | tuple[str, ...]) -> str:
 def short_plan(plan: Plan) -> str:
     """Such as "@repeated → inductor; model.layers.0 → not compiled"."""
     return "; ".join(map(" → ".join, rule_texts(plan))) or "nothing compiled"
+
+
+def trial_name(result: Result) -> str:
+    """Its plan, which is called linked only if it ran so."""
+    if not any(status.not_linked for status in result.regions.values()):
+        return short_plan(result.plan)
+    return f"not linked as planned; {short_plan(replace(result.plan, is_linked=False))}"
 
 
 def live_plans(activity: Activity) -> Table:

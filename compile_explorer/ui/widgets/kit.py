@@ -5,11 +5,12 @@ from typing import Any, Protocol
 
 import ipywidgets
 
-from compile_explorer.present.drawing import LIGHT
 from compile_explorer.runtime.backends import backends
 from compile_explorer.ui.editing.store import Store
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.link import Host, front_end, new_link
+
+_HIDDEN = "ce-hidden"
 
 
 class Panel(Protocol):
@@ -26,7 +27,6 @@ class Tab(Panel, Protocol):
 class Kit:
     def __init__(self, store: Store) -> None:
         self.store, self.outline = store, store.outline
-        self.theme = LIGHT
         self.must_plot = False
         self.backends = backends(store.device)
         self._widgets: list[Any] = []
@@ -84,14 +84,17 @@ class Kit:
 
     def button(self, text: str, tooltip: str, on_click: Callable[[], object], *classes: str) -> Any:
         button = self.make(ipywidgets.Button, *classes, description=text, tooltip=tooltip)
-        button.on_click(self.guarded(lambda _: on_click()))
+
+        def if_offered(_: object) -> None:
+            # The second half of a double click is sent before the page knows what the first has done.
+            if not button.disabled and _HIDDEN not in button._dom_classes:  # noqa: SLF001  Nothing public reads them.
+                on_click()
+
+        button.on_click(self.guarded(if_offered))
         return button
 
     def html(self, value: str = "", *classes: str) -> Any:
         return self.make(ipywidgets.HTML, *classes, value=value)
-
-    def image(self, name: str) -> Any:
-        return self.make(ipywidgets.Image, "ce-figure", f"ce-figure-{name}")
 
     def line(self, *children: Any, classes: tuple[str, ...] = ()) -> Any:
         return self.make(ipywidgets.HBox, "ce-line", *classes, children=children)
@@ -111,4 +114,4 @@ def set_class(widget: Any, name: str, present: bool) -> None:
 
 
 def set_visible(widget: Any, visible: bool) -> None:
-    set_class(widget, "ce-hidden", not visible)
+    set_class(widget, _HIDDEN, not visible)

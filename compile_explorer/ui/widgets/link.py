@@ -32,4 +32,4 @@ class Host(anywidget.AnyWidget):
 class StyledHost(Host):
     """The page keeps one style sheet for each class of anywidget."""
 
-    _css = front_end("explorer.css", "tree.css")
+    _css = front_end("explorer.css", "tree.css", "kernels.css", "plot.css")

@@ -7,14 +7,20 @@ from typing import Any
 from IPython.display import display
 
 from compile_explorer.present.sheet import Sheet
+from compile_explorer.present.shown import as_text
 from compile_explorer.ui.editing.store import Store
 from compile_explorer.ui.model.state import State
-from compile_explorer.ui.plots.still import still_document
-from compile_explorer.ui.plots.text_tree import text_tree
+from compile_explorer.ui.plots.still import still_document, tree_and_plan
 from compile_explorer.ui.widgets.kit import Kit
 
 QUIET_S = 2.0
 _WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_TITLE = "<A picture of the explorer>"
+# Without a kernel none of our scripts run, and the widget's output would say "Loading widget..." for ever.
+_CAPTION = """<style>
+.jp-OutputArea-child:has(+ * + * .ce-caption):not(:has(.ce-with-picture)) { display: none; }
+</style>
+<small class="ce-caption">This picture stands in for the widget where that has no kernel.</small>"""
 
 
 class Picture:
@@ -29,14 +35,16 @@ class Picture:
     def display_after(self, widget: Any) -> None:
         store = self.kit.store
         reference = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
-        display({"text/plain": _text(store), _WIDGET_VIEW: reference}, raw=True)
+        # This output cannot change without restarting the widget, so any text in it would go out of date.
+        display({"text/plain": "", _WIDGET_VIEW: reference}, raw=True)
         self._follows, data = widget.model_id, _picture(store)
         self._link.picture = {"follows": self._follows, "data": data}
         self._outputs.append(display(data, raw=True, display_id=True))
+        display({"text/plain": "", "text/html": _CAPTION}, raw=True)
 
     def follow(self, state: State, at_once: bool) -> None:
         """Redraw the picture once clicks and jobs have ended. Nobody sees it while the widget is alive."""
-        shown = (state.plan, state.activity, state.expanded, state.selection, state.search)
+        shown = (state.plan, state.activity, state.expanded, state.selection)
         if self.kit.changed("picture", *shown) and self._outputs:
             self.due = time.monotonic() + QUIET_S
         if self.due and (at_once or (not state.busy and time.monotonic() >= self.due)):
@@ -48,13 +56,10 @@ class Picture:
 
 
 def display_still(store: Store) -> None:
-    display(_picture(store) | {"text/plain": _text(store)}, raw=True)
-
-
-def _text(store: Store) -> str:
-    return text_tree(store.outline, store.state)
+    display(_picture(store), raw=True)
 
 
 def _picture(store: Store) -> dict[str, str]:
-    png = Sheet(store.name, [*still_document(store.outline, store.state), *store.own_figures()]).png()
-    return {"text/plain": "<A picture of the explorer>", "image/png": b64encode(png).decode()}
+    png = Sheet(store.name, [*still_document(store.outline, store.state), *store.own_blocks()]).png()
+    text = f"{_TITLE}\n{as_text(tree_and_plan(store.outline, store.state))}"
+    return {"text/plain": text, "image/png": b64encode(png).decode()}

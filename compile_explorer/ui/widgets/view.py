@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from compile_explorer.present.drawing import DARK, LIGHT
 from compile_explorer.ui.editing import navigator
 from compile_explorer.ui.editing.store import Urgency
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit, Panel, Tab, set_class, set_visible
 from compile_explorer.ui.widgets.link import StyledHost
+from compile_explorer.ui.widgets.panels.kernel_panel import KernelPanel
 from compile_explorer.ui.widgets.panels.messages import Messages
 from compile_explorer.ui.widgets.panels.rule_list import RuleList
 from compile_explorer.ui.widgets.panels.selector_box import SelectorBox
@@ -30,20 +30,20 @@ class View(ABC):
         self._lock = threading.RLock()
         self._is_closed = False
         self._next_drawing = 0.0
-        # frame.js handles what concerns the whole widget: its keys, polls, theme and saved picture.
+        # frame.js handles what concerns the whole widget: its keys, polls and saved picture.
         self._frame, frame = kit.part(
             "saved_picture.js frame.js",
             self.on_page,
             "ce-frame",
             host=StyledHost,
             poll_ms=0,
-            dark=False,
             picture={},
+            tab_openings=kit.store.state.tab_openings,
         )
-        self._frame.observe(kit.guarded(self._on_theme), "dark")
         self._picture = Picture(kit, self._frame)
         self.selector, self.tree = SelectorBox(kit), TreePanel(kit)
         self.rules, self.messages = RuleList(kit), Messages(kit)
+        self.kernels = KernelPanel(kit)
         self.tabs = {
             name: kit.button(*panel.tab, partial(navigator.show, kit.store, name))
             for name, panel in panels.items()
@@ -57,7 +57,12 @@ class View(ABC):
         )
         columns = kit.stack(choosing, reading, classes=("ce-columns",))
         self.widget = kit.stack(
-            frame, toolbar.widget, self.selector.widget, columns, classes=("ce-explorer",)
+            frame,
+            toolbar.widget,
+            self.selector.widget,
+            columns,
+            self.kernels.widget,
+            classes=("ce-explorer",),
         )
         self._with_picture = kit.stack(self.widget, classes=("ce-with-picture",))
         self.draw("everything")
@@ -70,7 +75,7 @@ class View(ABC):
     def on_page(self, message: dict[str, Any]) -> None:
         """The actions of frame.js are "poll", "saved", "shown" and "removed"."""
         if message["action"] == "poll":
-            self.draw("now")
+            self.kit.store.redraw()
         elif message["action"] == "saved":
             self._renew_picture()
 
@@ -87,8 +92,9 @@ class View(ABC):
             for name, tab in self.panels.items():
                 set_class(self.tabs[name], "ce-chosen", name == state.tab)
                 set_visible(tab.widget, name == state.tab)
+            self._frame.tab_openings = state.tab_openings
             always: tuple[Panel, ...] = (self.tree, self.selector, self.toolbar, self.rules, self.messages)
-            for panel in (*always, self.panels[state.tab]):
+            for panel in (*always, self.panels[state.tab], self.kernels):
                 panel.draw(state)
             self._picture.follow(state, at_once=urgency == "everything" and not state.busy)
             pause_s = self.pause_s(state) if state.busy else QUIET_S if self._picture.due else 0
@@ -100,10 +106,6 @@ class View(ABC):
             self._renew_picture()
             self._is_closed = True
             self.kit.close()
-
-    def _on_theme(self, change: Any) -> None:
-        self.kit.theme = DARK if change.new else LIGHT
-        self.draw("now")
 
     def _renew_picture(self) -> None:
         with self._lock:

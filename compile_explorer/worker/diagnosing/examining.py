@@ -1,17 +1,21 @@
 """Judging every call of a plan's regions, and looking into those that are wrong."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from compile_explorer.errors import ExplorerError
 from compile_explorer.plans.plan import Plan, Rule
 from compile_explorer.plans.regions import Region, resolve
 from compile_explorer.plans.settings import Settings
+from compile_explorer.protocol.failures import ran_out_of_memory, summary
 from compile_explorer.results.diagnoses.blame_report import Cause, Fault
 from compile_explorer.runtime.attaching.directly_called import directly_called
 from compile_explorer.structure.entry_methods import entered_parts
 from compile_explorer.structure.tree import Node
 from compile_explorer.worker.diagnosing.eager_calls import eager_calls
 from compile_explorer.worker.diagnosing.judging import judge
+from compile_explorer.worker.stepping.agreement import meet_other_weights
 from compile_explorer.worker.stepping.comparing import Incomparable
 from compile_explorer.worker.stepping.pairing import Pairing
 
@@ -25,6 +29,17 @@ class Findings:
     not_compared: dict[str, str] = field(default_factory=dict)
 
 
+@contextmanager
+def noting_errors(pairing: Pairing) -> Iterator[None]:
+    """Around a whole step under a plan. Its error is a finding, and does not end the job."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ExplorerError) or ran_out_of_memory(error):
+            raise
+        pairing.steps.context.notice(f"The whole step raises {summary(error)}, which it does not in eager.")
+
+
 def examine(pairing: Pairing, plan: Plan, rtol: float | None) -> Findings:
     steps, found = pairing.steps, Findings()
     regions = resolve(steps.tree, plan)
@@ -34,6 +49,8 @@ def examine(pairing: Pairing, plan: Plan, rtol: float | None) -> Findings:
         for node in (region.node, *(directly_called(region.node) or entered_parts(steps.tree, region.node)))
     }
     pairing.use(plan)
+    with noting_errors(pairing):
+        meet_other_weights(pairing)
     for recorded in eager_calls(pairing, {name: module for name, (_, module) in called.items()}):
         steps.context.check_cancelled()
         path, module = called[recorded.path]
@@ -64,10 +81,10 @@ def narrowed(
     """Each culprit's parts are compiled alone, and then those of the first that is wrong, level by level."""
     found = {path: replace(fault, submodule=path) for path, fault in faults.items()}
     suspects = {path: regions[path].node for path in faults}
-    while parts := {path: below for path, node in suspects.items() if (below := list(_parts(node)))}:
+    while parts := {path: below for path, node in suspects.items() if (below := list(parts_of(node)))}:
         pairing.steps.context.progress("Looking for the smallest submodule that is wrong")
         rules = (
-            Rule(tuple(node.path for node in nodes), _on_its_own(regions[path].settings))
+            Rule(tuple(node.path for node in nodes), on_its_own(regions[path].settings))
             for path, nodes in parts.items()
         )
         wrong, suspects = examine(pairing, Plan(tuple(rules)), rtol).faults, {}
@@ -89,7 +106,7 @@ def with_causes(
         pairing.steps.context.progress(f"Trying the {backend} backend on what is wrong")
         changes = {"backend": backend, "mode": None, "options": None}
         rules = (
-            Rule((faults[path].submodule,), _on_its_own(regions[path].settings).model_copy(update=changes))
+            Rule((faults[path].submodule,), on_its_own(regions[path].settings).model_copy(update=changes))
             for path in paths
         )
         found = examine(pairing, Plan(tuple(rules)), rtol)
@@ -122,13 +139,13 @@ def with_causes(
     return {path: replace(faults[path], cause=kind, evidence=why) for path, (kind, why) in causes.items()}
 
 
-def _parts(node: Node) -> Iterator[Node]:
+def parts_of(node: Node) -> Iterator[Node]:
     """The nearest modules below it that have code of their own."""
     for child in dict.fromkeys(node.children.values()):
-        yield from [child] if child.has_forward and not child.wraps else _parts(child)
+        yield from [child] if child.has_forward and not child.wraps else parts_of(child)
 
 
-def _on_its_own(settings: Settings) -> Settings:
+def on_its_own(settings: Settings) -> Settings:
     """Away from its rule, a module may lack the arguments, so sizes that are dynamic by name are left to Dynamo."""
     dynamic = settings.dynamic if isinstance(settings.dynamic, bool) else None
     return settings.model_copy(update={"dynamic": dynamic, "on_error": "fallback"})

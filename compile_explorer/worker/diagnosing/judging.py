@@ -35,7 +35,7 @@ def judge(
     def run(precision: Precision | None, failure: type[Exception] = Incomparable) -> Seen:
         try:
             with steps.around_step():
-                return _replay(module, recorded, steps, precision)
+                return replay(module, recorded, steps, precision)
         except Exception as error:
             if precision or isinstance(error, ExplorerError) or ran_out_of_memory(error):
                 raise
@@ -62,7 +62,7 @@ def _fault(recorded: Recorded, tensor: str, error: float, detail: str) -> Fault:
     )
 
 
-def _replay(module: nn.Module, recorded: Recorded, steps: Steps, precision: Precision | None) -> Seen:
+def replay(module: nn.Module, recorded: Recorded, steps: Steps, precision: Precision | None) -> Seen:
     """Its outputs, what it wrote to its arguments and to itself, and its gradients. The module is left as it was."""
     trained = [weight for weight in module.parameters() if weight.requires_grad and recorded.with_gradients]
     device, mode = steps.subject.device, precision.on if precision else nullcontext

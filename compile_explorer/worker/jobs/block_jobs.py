@@ -20,7 +20,9 @@ from compile_explorer.results.result import Result
 from compile_explorer.runtime.backends import backends
 from compile_explorer.structure.repeats import repeated_nodes, rest_nodes
 from compile_explorer.structure.tree import ModuleTree
+from compile_explorer.torch_private.measuring.profiling import is_profiling
 from compile_explorer.worker.jobs.measure_job import MeasureJob
+from compile_explorer.worker.jobs.profile_job import ProfileJob
 from compile_explorer.worker.stepping.cache_growth import cache_grows
 from compile_explorer.worker.stepping.intercept import intercepting
 from compile_explorer.worker.stepping.memory import peak_memory_bytes
@@ -62,15 +64,19 @@ class Survey:
     environment: Environment | None = None
     cache_grows: bool = False
     model: ModelIdentity | None = None
+    packing_can_pay: bool = False
+    """By the profile's advice."""
 
 
 @dataclass(frozen=True)
 class SurveyJob:
     """Runs the workload eager, and compiles nothing."""
 
+    profiles: bool = False
     plans = ()
 
     def run(self, context: Context) -> Survey:
+        packing_can_pay = self.profiles and _packing_can_pay(context)
         with context.exclusive(), prepared_steps(context) as steps:
             step_ms = median(steps.timed_pass().step_ms for _ in range(_EAGER_PASSES))
             variants = _called_variants(steps)
@@ -88,6 +94,7 @@ class SurveyJob:
                 describe_environment(steps.model, device, steps.autocast, context.worker.in_process),
                 device.type == "cuda" and cache_grows(steps),
                 identify_model(steps.model),
+                packing_can_pay,
             )
             try:
                 for alone in _alone(steps, variants):
@@ -116,10 +123,25 @@ class BlocksJob:
 
     def run(self, context: Context) -> tuple[Result, ...]:
         job = MeasureJob(
-            self.plans[0], self.sampling_s / len(self.variants), False, for_ranking=True, patience=1
+            self.plans[0],
+            self.sampling_s / len(self.variants),
+            False,
+            for_ranking=True,
+            patience=1,
+            splits_step=False,
         )
         with context.exclusive(), prepared_steps(context) as steps:
-            return tuple(replace(job.run(alone), artifacts={}) for alone in _alone(steps, self.variants))
+            return tuple(
+                replace(job.run(alone), artifacts={}, kernels={}) for alone in _alone(steps, self.variants)
+            )
+
+
+def _packing_can_pay(context: Context) -> bool:
+    if context.subject.device.type != "cpu" or context.subject.workload.kind == "train":
+        return False
+    if is_profiling():  # torch runs one profiler at a time, and only trials can tell.
+        return True
+    return any(advice.kind == "pack_weights" for advice in ProfileJob(Plan()).run(context).advice)
 
 
 def _called_variants(steps: Steps) -> tuple[Variant, ...]:

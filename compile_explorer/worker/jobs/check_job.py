@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from compile_explorer.errors import WorkloadError
-from compile_explorer.plans.plan import Plan, with_each_settings
+from compile_explorer.plans.plan import Plan, settings_of, with_each_settings
 from compile_explorer.plans.regions import resolve
 from compile_explorer.plans.settings import Settings
 from compile_explorer.protocol.context import Context
@@ -14,9 +16,10 @@ from compile_explorer.results.diagnoses.regressions import compared
 from compile_explorer.runtime.backends import GUARD_FILTER, IN_PLACE_OF
 from compile_explorer.runtime.status import GraphBreak
 from compile_explorer.structure.tree import ModuleTree
-from compile_explorer.torch_private.measuring.fakes import needs_values
+from compile_explorer.torch_private.measuring.fakes import Fakes, needs_values
 from compile_explorer.torch_private.measuring.trials import own_shape_history
 from compile_explorer.worker.diagnosing.fake_steps import fake_steps, line_of
+from compile_explorer.worker.diagnosing.rehearsing import Rehearsing, is_rehearsed, rehearsing
 from compile_explorer.worker.stepping.pairing import MOST_RECOMPILES, Pairing, forget_compiled
 from compile_explorer.worker.stepping.steps import Steps, prepared_steps, rejections_explained
 from compile_explorer.workloads.randomness import own_randomness, seed_step
@@ -32,6 +35,8 @@ class CheckJob:
 
     plan: Plan
     baseline: Baseline | None = None
+    card: torch.device | None = None
+    """To rehearse for."""
 
     @property
     def plans(self) -> tuple[Plan, ...]:
@@ -39,33 +44,44 @@ class CheckJob:
 
     def run(self, context: Context) -> Check:
         workload = context.subject.workload
-        if not isinstance(workload, Weightless):
+        if self.card:
+            with rehearsing(context, self.card) as on_card:
+                found = self._trace(on_card.steps, on_fakes=True, on_card=on_card)
+        elif isinstance(workload, Weightless):
+            with fake_steps(context, Fakes()) as fake:
+                found = self._trace(fake, on_fakes=True)
+        else:
             with context.exclusive(), prepared_steps(context) as steps:
                 return self._trace(steps, on_fakes=False)
-        with fake_steps(context) as steps:
-            found = self._trace(steps, on_fakes=True)
-        if not (found.needs_values and workload.layers):
+        if not (found.needs_values and workload.layers and isinstance(workload, Weightless)):
             return found
         context.progress("Building random weights, since the step needs values")
         with own_randomness():
             worker = replace(context.worker, subject=load_subject(with_weights(workload)))
         return self.run(replace(context, worker=worker))
 
-    def _trace(self, steps: Steps, on_fakes: bool) -> Check:
-        context, stopped_at = steps.context, None
-        context.progress("Tracing")
+    def _trace(self, steps: Steps, on_fakes: bool, on_card: Rehearsing | None = None) -> Check:
+        context, stopped_at, rehearsal = steps.context, None, None
+        context.progress("Rehearsing" if on_card else "Tracing")
         forget_compiled(context)
         with own_shape_history(), Pairing(steps) as pairing:
             try:
                 if on_fakes:
                     steps.prepare()
-                pairing.use(self.plans[0])
-                _run_until_steady(pairing)
+                pairing.use(self._rehearsed(context) if on_card else self.plans[0])
+                _run_until_steady(pairing, on_card)
             except WorkloadError as error:
                 if not (on_fakes and (stopped_at := _line_that_needs_values(error))):
                     raise
-            regions, loss = pairing.applied.status(), pairing.loss_status()
-        if on_fakes and any(status.cause == "graph_error" for status in regions.values()):
+            statuses = pairing.applied.status() | ({LOSS: s} if (s := pairing.loss_status()) else {})
+            if on_card:
+                rehearsal = on_card.report(pairing.applied, statuses, LOSS)
+        # No generated code has run, so there are no times and no replays to tell of.
+        regions = {path: replace(s, eager_share=None, cuda_graphs=None) for path, s in statuses.items()}
+        loss = regions.pop(LOSS, None)
+        if on_card and any(status.cause in ("graph_error", "compile_error") for status in regions.values()):
+            context.notice("A graph that fails in a rehearsal may well compile and run on a card.")
+        elif on_fakes and any(status.cause == "graph_error" for status in regions.values()):
             context.notice(
                 "A graph that fails on fake tensors may well run on real ones. Check with weights to know."
             )
@@ -77,10 +93,19 @@ class CheckJob:
             on_fake_tensors=on_fakes,
             needs_values=stopped_at,
             untraced_quantisation=context.subject.missing_quantisation,
+            rehearsal=rehearsal,
             notes=tuple(context.notes),
             _layout=self._layout(steps.tree),
         )
         return found if self.baseline is None else compared(found, self.baseline)
+
+    def _rehearsed(self, context: Context) -> Plan:
+        for name in sorted({s.backend_name for s in settings_of(self.plan) if not is_rehearsed(s)}):
+            context.notice(f"{name} cannot compile without a card, so its regions were only traced.")
+        return with_each_settings(
+            self.plan,
+            lambda s: s.model_copy(update={"on_error": "fallback"}) if is_rehearsed(s) else _only_tracing(s),
+        )
 
     def _layout(self, tree: ModuleTree) -> Layout:
         settings = {path: region.settings for path, region in resolve(tree, self.plan).items()}
@@ -99,21 +124,25 @@ def _only_tracing(settings: Settings) -> Settings:
     options |= {name: value for name, value in (settings.options or {}).items() if name == GUARD_FILTER}
     backend = "aot_eager" if settings.backend in _THROUGH_AOT_AUTOGRAD else "eager"
     changes = {"backend": backend, "mode": None, "options": options, "on_error": "fallback"}
-    return settings.model_copy(update=changes)
+    return settings.model_copy(update=changes | {"freeze_weights": False})
 
 
-def _run_until_steady(pairing: Pairing) -> None:
-    """A guard that fails in every step only shows as a fallback after several."""
+def _run_until_steady(pairing: Pairing, on_card: Rehearsing | None) -> None:
+    """A guard that fails in every step only shows as a fallback after several, and so does a growing size."""
+
+    def progress() -> object:
+        return pairing.compilations(), on_card and on_card.recordings()
+
     steps = pairing.steps
     for number in range(MOST_RECOMPILES):
-        before = pairing.compilations()
+        before = progress()
         # Layers may be dropped at random, and a baseline has to be stable.
         seed_step(number, steps.subject.device)
         for index in range(len(steps.batches)):
             steps.context.check_cancelled()
             with rejections_explained(steps, index):
                 steps.run(index)
-        if pairing.compilations() == before:
+        if progress() == before:
             return
     steps.context.notice(f"It still compiled after {MOST_RECOMPILES} steps, where the check stopped.")
 

@@ -1,8 +1,9 @@
 """One trial: a plan compiled cold, then timed against eager."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import get_args
 
 from compile_explorer.errors import CompileError, FileError
 from compile_explorer.plans.plan import Plan
@@ -18,8 +19,9 @@ from compile_explorer.results.statistics import (
     paired_speedup,
     percentile,
 )
-from compile_explorer.runtime.apply import packed
+from compile_explorer.runtime.apply import kernels_by_region, packed
 from compile_explorer.runtime.status import RegionStatus
+from compile_explorer.torch_private.measuring.profiling import Phase, is_profiling, timing_phases
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from compile_explorer.worker.stepping.agreement import compare_with_eager, compare_with_eagers_draws
 from compile_explorer.worker.stepping.batch_log import BatchLog
@@ -27,12 +29,14 @@ from compile_explorer.worker.stepping.cache_growth import RECORDS_EACH_LENGTH, c
 from compile_explorer.worker.stepping.changing_sizes import suggested_plan
 from compile_explorer.worker.stepping.memory import cuda_graph_bytes, peak_memory_bytes
 from compile_explorer.worker.stepping.pairing import Pairing, forget_compiled, settings_in
+from compile_explorer.worker.stepping.splitting import split_step
 from compile_explorer.worker.stepping.steps import Steps, Timing, prepared_steps
 from compile_explorer.worker.stepping.toolchain import start_toolchains
 from compile_explorer.workloads.environment import describe_environment
 from compile_explorer.workloads.model_identity import identify_model
 
 SAMPLING_S = 10.0
+SPLITTING = "Splitting the step by kind of work"
 _PROFILED = (
     "CUDA was profiled in this process, which slows each launch from then on, and eager has more of those. "
     "Measure in the worker, or restart the kernel, for a verdict."
@@ -51,6 +55,9 @@ class MeasureJob(PlanJob):
     rtol: float | None = None
     sends_compiled: bool = False
     """Whether to send the compiled code back, as a `Compiled` event, so that the explorer can save it."""
+    splits_step: bool = True
+    is_last: bool = False
+    """No trial follows in this worker. Only then is a CUDA step split, since the profiler slows later launches."""
 
     def __post_init__(self) -> None:
         require_seconds("sampling_s", self.sampling_s)
@@ -72,6 +79,7 @@ class MeasureJob(PlanJob):
         context, warm_compile_s = steps.context, None
         with Pairing(steps) as pairing:
             result, has_own_draws = self._time(pairing)
+            result = self._with_parts(result, pairing) if self.splits_step else result
         if self.warm_compile and result.compile_s:
             context.progress("Compiling again from the disk cache")
             forget_compiled(context)
@@ -92,6 +100,19 @@ class MeasureJob(PlanJob):
             result = replace(result, break_even_steps=None)
         return replace(result, warm_compile_s=warm_compile_s)
 
+    def _with_parts(self, result: Result, pairing: Pairing) -> Result:
+        """It comes after everything that is timed or compared. Without the parts, `result.why` says so."""
+        steps, context, before = pairing.steps, pairing.steps.context, pairing.compilations()
+        may_slow_launches = self.is_last and not context.worker.in_process
+        if is_profiling() or (steps.subject.device.type == "cuda" and not may_slow_launches):
+            return result
+        context.progress(SPLITTING)
+        with pairing.eager():
+            eager_parts = split_step(steps, result.eager_step_ms)
+        parts = split_step(steps, result.step_ms)
+        is_steady = pairing.compilations() == before
+        return replace(result, parts=parts, eager_parts=eager_parts) if is_steady else result
+
     def _time(self, pairing: Pairing) -> tuple[Result, bool]:
         steps, context, subject = pairing.steps, pairing.steps.context, pairing.steps.subject
         steps.timed_pass()  # Lazy set-up, such as an optimizer's state, is no part of a step's peak.
@@ -102,7 +123,7 @@ class MeasureJob(PlanJob):
         context.progress("Compiling")
         pairing.use(self.plan)
         rule, log = StoppingRule(self.sampling_s, self.for_ranking, self.patience), BatchLog(pairing)
-        with log.recording():
+        with log.recording(), timing_phases() as phases:
             first_steps_s = pairing.warm_up()
             context.progress("Timing")
             pairs = pairing.sample(rule)
@@ -118,13 +139,19 @@ class MeasureJob(PlanJob):
         # Taken now, so that they tell what was timed and not what the checks below did.
         statuses, regions, loss = pairing.statuses(), pairing.applied.status(), pairing.loss_status()
         artifacts = {path: pairing.applied.artifacts(path) for path in regions}
+        kernels = kernels_by_region(pairing.applied)
 
         if self.sends_compiled:
             _send_compiled(pairing)
 
         context.progress("Comparing outputs")
         agreement = compare_with_eager(pairing, self.rtol)
+        if (
+            pairing.applied.weight_copy_bytes
+        ):  # Comparing has rewound the weights, so this step copies them anew.
+            steps.timed_pass()
         memory = peak_memory_bytes(steps)
+        held = pairing.applied.weight_copy_bytes + max(0, cuda_graph_bytes(subject.devices) - pools)
 
         nvtx = any(settings.nvtx for settings in settings_in(steps, self.plan))
         reason = _why_no_verdict(self.plan, statuses, nvtx)
@@ -160,12 +187,14 @@ class MeasureJob(PlanJob):
             eager_mean_step_ms=median(eager_ms) if len(steps.batches) > 1 else None,
             samples=samples,
             batches=log.batches(steady),
+            warm_up_batches=tuple(log.warm_up_batches),
             suggested_plan=suggested_plan(pairing, self.plan, regions),
             compile_s=compile_s,
+            compile_phases=_adding_up(phases, compile_s),
             break_even_steps=None if reason else break_even_steps(compile_s, median(eager_ms), speedup),
             matches_eager=agreement.matches,
             largest_difference=agreement.largest_difference,
-            peak_memory_bytes=memory and memory + max(0, cuda_graph_bytes(subject.devices) - pools),
+            peak_memory_bytes=memory and memory + held,
             eager_peak_memory_bytes=eager_memory,
             generation=_generation([pair.planned for pair in steady]),
             eager_generation=_generation([pair.eager for pair in steady]),
@@ -177,6 +206,7 @@ class MeasureJob(PlanJob):
                 subject.model, subject.device, steps.autocast, context.worker.in_process
             ),
             artifacts=artifacts,
+            kernels=kernels,
         )
         return result, agreement.has_own_draws
 
@@ -194,6 +224,13 @@ def _compile_s(pairing: Pairing, extra_step_s: float) -> float:
     """Compile time. Some of it is spent only when a graph first runs: autotuning, recording CUDA graphs, Thunder."""
     in_regions_s = pairing.compile_s()
     return max(in_regions_s, extra_step_s) if in_regions_s else 0.0
+
+
+def _adding_up(phases: Mapping[Phase, float], compile_s: float) -> dict[Phase, float]:
+    known_s = sum(phases.values())
+    scale = min(1.0, compile_s / (known_s or 1))
+    found = {phase: phases.get(phase, 0.0) * scale for phase in get_args(Phase)}
+    return found | {"other": max(0.0, compile_s - known_s)}
 
 
 def _why_no_verdict(plan: Plan, statuses: list[RegionStatus], nvtx: bool) -> str:

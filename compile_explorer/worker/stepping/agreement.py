@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
+
 from compile_explorer.plans.plan import Plan
 from compile_explorer.torch_private.measuring.trials import eager_random_numbers
 from compile_explorer.worker.stepping.comparing import Incomparable
@@ -17,6 +19,8 @@ from compile_explorer.workloads.inputs import Call
 from compile_explorer.workloads.randomness import generator_states
 
 BUILT_AGAIN = "Compiled code draws random numbers, so it was compared in graphs that draw eager's."
+_WEIGHT_CHANGE = 0.75
+"""One update moves a weight by less than passes for rounding."""
 _SEEDS = (0, 1)
 """The second is for a step that draws random numbers, since one draw may skip a layer."""
 
@@ -65,17 +69,36 @@ def compare_with_eagers_draws(steps: Steps, plan: Plan, compiled: set[str], rtol
     """Compiles the plan again. `compiled` are the regions that ran compiled the first time."""
     with eager_random_numbers(), Pairing(steps, report=False) as pairing:
         pairing.use(plan)
-        if steps.workload.kind == "train" or steps.workload.step:
-            # As when it was timed, it first meets other weights than it is compared on: a backend may keep them.
-            with pairing.eager():
-                steps.run(0)
-            steps.run(0)
+        meet_other_weights(pairing)
         found = compare_with_eager(pairing, rtol, draws_as_eager=True)
         lost = [s for s in pairing.statuses() if s.path in compiled and not s.graphs and s.calls]
     if lost and found.matches:
         why = f"{lost[0].path or 'The model'} does not compile with eager's random numbers. {lost[0].reason}"
         return Agreement(None, None, f"Outputs were not compared. {why}")
     return replace(found, note=found.note or BUILT_AGAIN)
+
+
+def may_change_weights(steps: Steps) -> bool:
+    return steps.workload.kind == "train" or bool(steps.workload.step)
+
+
+def meet_other_weights(pairing: Pairing) -> None:
+    """As when it is timed, a plan first runs on other weights than it is compared on: a backend may keep them."""
+    if not may_change_weights(steps := pairing.steps):
+        return
+    with pairing.eager():
+        steps.run(0)
+    trained = [w for w in steps.model.parameters() if w.requires_grad and steps.state.is_written(w)]
+    try:
+        for weight in trained:
+            weight.detach().mul_(_WEIGHT_CHANGE)
+        steps.step(
+            *steps.arguments(0), update=False
+        )  # A wrong gradient must not reach the optimizer's state.
+    finally:
+        steps.state.rewind()
+        for weight in trained:  # As an optimizer's write does, for a backend that follows it.
+            torch.autograd.graph.increment_version(weight)
 
 
 def _draws_in_compiled_code(pairing: Pairing, index: int) -> bool:

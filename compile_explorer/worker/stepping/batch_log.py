@@ -26,6 +26,8 @@ class BatchLog:
         self._compile_s: dict[int, float] = defaultdict(float)
         self._causes: dict[int, dict[str, str]] = defaultdict(dict)
         self._ran_eager: set[int] = set()
+        self.warm_up_batches: list[int] = []
+        """Those in whose steps a region built a graph or first ran one, in the order of those steps."""
 
     def recording(self) -> AbstractContextManager[None]:
         return replaced(self._pairing.steps, "after_batch", self._after)
@@ -67,6 +69,8 @@ class BatchLog:
             return
         self._seen.add(index)
         before, self._statuses = self._statuses, self._pairing.statuses()
+        if [status.graphs for status in before] != [status.graphs for status in self._statuses]:
+            self.warm_up_batches.append(index)
         self._compilations = self._pairing.compilations()
         for old, new in zip(before, self._statuses, strict=True):
             self._compile_s[index] += max(0.0, new.compile_s - old.compile_s)

@@ -31,6 +31,8 @@ from compile_explorer.workloads.randomness import own_randomness, users_random_s
 from compile_explorer.workloads.subject import Subject
 from compile_explorer.workloads.training import default_loss, make_optimizer, takes_target, with_labels
 
+RUNNING_EAGER = "Running eager"
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -41,6 +43,8 @@ class Timing:
     tokens: float = 0.0
     each_ms: tuple[float, ...] = ()
     """The step on each batch."""
+    rounds: float = 0.0
+    """New tokens in each row."""
 
 
 class Steps:
@@ -79,11 +83,11 @@ class Steps:
             arguments = self.arguments(index)
             timer = TokenTimer(Stopwatch(*self.subject.devices))
             output = self.step(*arguments, on_token=timer)
-            timings.append((timer.stopwatch.read_ms(), timer.first_ms, timer.tokens_in(output)))
+            timings.append((timer.stopwatch.read_ms(), timer.first_ms, timer.tokens_in(output), timer.rounds))
             del output
             self.after_batch(index)
-        each_ms, first_token_ms, tokens = zip(*timings, strict=True)
-        return Timing(fmean(each_ms), fmean(first_token_ms), fmean(tokens), each_ms)
+        each_ms, first_token_ms, tokens, rounds = zip(*timings, strict=True)
+        return Timing(fmean(each_ms), fmean(first_token_ms), fmean(tokens), each_ms, fmean(rounds))
 
     def prepare(self) -> None:
         if self.workload.kind == "train":
@@ -188,7 +192,7 @@ def prepared_steps(context: Context) -> Iterator[Steps]:
     context.worker.is_touched = True
     if subject.workload.holds_user_compiles():
         context.notice("What you had compiled in this model runs eager here, unless the plan compiles it.")
-    context.progress("Running eager")
+    context.progress(RUNNING_EAGER)
     with all_eager(subject) as state:
         steps, drawn = Steps(context, state), users_random_state(subject.device)
         steps.prepare()

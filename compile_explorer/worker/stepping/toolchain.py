@@ -15,6 +15,7 @@ from compile_explorer.runtime.backends import choose_backend
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from compile_explorer.workloads.randomness import own_randomness
 
+STARTING = "Starting the toolchain"
 _WIDTH = 32
 
 
@@ -26,11 +27,11 @@ def start_toolchains(context: Context, wanted: Iterable[Settings]) -> float:
         begin = time.perf_counter()
         backend, _ = choose_backend(settings, device)
         # Another backend may be the user's own, which should see the user's graphs only.
-        backend = backend if backend in ("inductor", "thunder") else "aot_eager"
+        backend = backend if backend in ("inductor", "thunder", "onnxruntime") else "aot_eager"
         options = {"cpp_wrapper": True} if (settings.options or {}).get("cpp_wrapper") else None
         key = f"{backend} {options} {device}"
         if key not in started:
-            context.progress("Starting the toolchain")
+            context.progress(STARTING)
             compile_a_block(Plan.full(backend=backend, options=options), device)
             started[key] = time.perf_counter() - begin
         needed[key] = started[key]

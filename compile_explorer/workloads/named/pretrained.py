@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -89,8 +90,25 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:
         if advice := missing_library(error):
             raise ModelError(f"Cannot load the model {name!r}: {advice}") from error
+        if trouble := _hubs_trouble(error):
+            raise ModelError(f"Cannot load the model {name!r}: {trouble}") from error
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ModelError(
             f"Cannot load the model {name!r}: {cause}\nCheck the name, the connection and, for a gated model, "
             "your login. Or load it yourself and pass the model object."
         ) from error
+
+
+def _hubs_trouble(error: BaseException | None) -> str:
+    """transformers reports a hub that is busy or down as a bad connection, and keeps its answer only as a cause."""
+    while error is not None:
+        response: Any = getattr(error, "response", None)
+        status = getattr(response, "status_code", 0)
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            wait = response.headers.get("Retry-After", "")
+            when = f"in {wait} s" if wait.isdigit() else "later"
+            return f"the hub answered 429, too many requests. Try again {when}, or log in for a higher limit."
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+            return f"the hub answered {status}, an error of its own. Try again later."
+        error = error.__cause__ or error.__context__
+    return ""

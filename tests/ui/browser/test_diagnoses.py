@@ -22,11 +22,32 @@ def test_check_then_blame_then_the_proposed_plan(jupyter):
     explorer = shown(jupyter, CELL)
     button(explorer, "Check").click()
     expect(explorer.get_by_text("Check: ok")).to_be_visible()
-    jupyter.python("ex.run(sampling_s=0, warm_compile=False); ex.wait()")
-    button(explorer, "Find the wrong layer").click()
+    button(explorer, "Run").evaluate("(run) => [run.click(), run.click()]")
+    expect(explorer.get_by_text("do not use this plan")).to_be_visible()
+    assert jupyter.python("ex.wait(); print(len(ex.results), ex._store.state.error)") == "1 None"
+    button(explorer, "Find the wrong layer").dblclick()
     expect(explorer.get_by_text("Blame: 1 of 3 regions wrong")).to_be_visible()
     expect(explorer.locator(".ce-head .ce-bar-error")).to_be_visible()
     expect(row(explorer, "2").locator(".ce-bar-error")).to_have_text("0")
     expect(row(explorer, "1").locator(".ce-bar-error", has_text="✕")).to_be_visible()
+    button(explorer, "Save a reproducer").click()
+    expect(explorer.get_by_text("There is no reproducer, since the graph of '1'")).to_be_visible()
     button(explorer, "Leave the culprits eager").click()
     expect(rules(explorer)).to_have_text(["* → eager", "1 → not compiled"])
+
+
+def test_a_model_without_weights_leads_to_check_and_to_its_baseline(jupyter):
+    explorer = shown(
+        jupyter, "ex = ce.explore(Net(3).to('meta'), torch.ones(2, 8), plan=AOT, in_process=True); ex"
+    )
+    expect(explorer.locator(".ce-primary:visible")).to_have_text("Check")
+    expect(button(explorer, "Run")).to_be_disabled()
+    button(explorer, "Check").click()
+    expect(explorer.get_by_text("Check: ok")).to_be_visible()
+    for name in ("Export", "Save baseline", "Results"):
+        button(explorer, name).click()
+    button(explorer, "Check against it").click()
+    expect(explorer.get_by_text("nothing is worse than in the baseline")).to_be_visible()
+    row(explorer, "layers").get_by_role("checkbox").click()
+    button(explorer, "Check against it").click()
+    expect(explorer.get_by_text("✕ Check")).to_be_visible()

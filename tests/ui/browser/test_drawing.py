@@ -53,6 +53,23 @@ import PIL.Image; PIL.Image.new("RGB", (9, 9))""",
     assert explorer.evaluate(CUT_OFF) == []
 
 
+def test_in_a_narrow_window_an_opened_tab_and_the_newest_trial_come_into_view(jupyter):
+    size = jupyter.page.viewport_size
+    jupyter.page.set_viewport_size({"width": 900, "height": 700})
+    try:
+        explorer = shown(
+            jupyter,
+            """ex = blocks(20, plan=ce.Plan().compile("layers.0", backend="eager")); ex.expand("layers")
+ex.run(sampling_s=0, warm_compile=False); ex._store.update(results=(ex.wait(),) * 12); ex""",
+        )
+        row(explorer, "0").locator(".ce-name").click()
+        expect(explorer.get_by_role("textbox", name="recompile_limit")).to_be_in_viewport(ratio=1)
+        button(explorer, "Tune…").click()
+        expect(button(explorer, "Go back to trial 11")).to_be_in_viewport(ratio=1)
+    finally:
+        jupyter.page.set_viewport_size(size)
+
+
 def test_scripts_that_load_slowly_still_draw_and_follow(jupyter):
     """After two seconds anywidget gives up on a widget's messages."""
     explorer = shown(jupyter, SLOW_SCRIPTS)
@@ -82,3 +99,13 @@ def test_after_a_kernel_restart_it_says_to_run_the_cell_again(jupyter):
     jupyter.python(SETUP)
     expect(explorer.get_by_text("Run its cell again")).to_be_visible()
     assert explorer.get_by_role("tree", include_hidden=True).evaluate("(tree) => !!tree.closest('[inert]')")
+
+
+def test_after_the_kernel_is_shut_down_it_says_so_too(jupyter):
+    explorer, session = shown(jupyter, "ex = blocks(); ex"), "jupyterapp.shell.currentWidget.sessionContext"
+    jupyter.page.evaluate(f"async () => {{ await {session}.shutdown(); }}")
+    try:
+        expect(explorer.get_by_text("The kernel has ended")).to_be_visible()
+    finally:
+        jupyter.page.evaluate(f"async () => {{ await {session}.changeKernel({{name: 'explorer'}}); }}")
+        jupyter.python(SETUP)

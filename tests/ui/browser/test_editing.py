@@ -30,12 +30,15 @@ def test_keys_act_on_the_control_and_never_on_the_notebook(jupyter):
     press_the_notebooks_keys()
     keyboard.press("Tab")
     expect(backend).to_be_focused()
-    keyboard.press("ArrowDown")
+    for key in ("ArrowUp", "ArrowUp", "Escape", "ArrowUp", "ArrowDown", "ArrowDown", "Enter"):
+        keyboard.press(key)
     expect(rules(explorer)).to_have_text(["@repeated → aot_eager", "layers.1 → eager"])
+    assert jupyter.python("print(len(ex._store.state.undoable))") == "1"  # None on the way was applied.
     expect(backend).to_have_value("eager")
 
     explorer.get_by_role("combobox", name="mode").focus()
     keyboard.press("m")
+    keyboard.press("Tab")
     expect(rules(explorer).last).to_have_text("layers.1 → eager, mode=max-autotune")
     for place in (button(explorer, "Module"), explorer.locator(".ce-status")):
         place.click()
@@ -119,6 +122,14 @@ def test_the_form_keeps_an_edit_when_another_row_is_clicked_and_refuses_a_fracti
     expect(explorer.get_by_role("alert")).to_contain_text("recompile_limit=2.5")
     expect(limit).to_have_value("2.5")
     expect(rules(explorer)).to_have_count(2)
+    limit.press("Escape")
+    expect(limit).to_have_value("8")
+
+    limit.press_sequentially("many")
+    button(explorer, "Run").click()
+    expect(explorer.get_by_role("alert")).to_contain_text("Nothing was started")
+    expect(limit).to_have_attribute("aria-invalid", "true")
+    assert jupyter.python("print(ex._store.run)") == "None"
 
     row(explorer, "layers").locator(".ce-name").click()
     expect(limit).to_have_attribute("placeholder", "several")
@@ -126,6 +137,42 @@ def test_the_form_keeps_an_edit_when_another_row_is_clicked_and_refuses_a_fracti
     expect(rules(explorer)).to_have_text(
         ["@repeated → aot_eager, nvtx=True", "layers.0 → aot_eager, nvtx=True, recompile_limit=3"]
     )
+
+
+def test_a_click_that_ends_the_typing_hits_the_rule_that_was_pressed(jupyter):
+    plan = "ce.Plan().compile('layers.0', recompile_limit=3).compile('layers.1', backend='eager').compile('layers.2')"
+    explorer = shown(jupyter, f"ex = blocks(plan={plan}); ex.inspect('layers.0'); ex")
+    limit = explorer.get_by_role("textbox", name="recompile_limit")
+    for typed, delay_ms, pressed, left in (
+        ("4", 500, "Remove rule 2", ["layers.2 → auto", "layers.0 → auto, recompile_limit=4"]),
+        ("8", 0, "Move rule 2 up", ["layers.0, layers.2 → auto"]),
+    ):
+        limit.fill(typed)
+        button(explorer, pressed).click(delay=delay_ms)
+        expect(rules(explorer)).to_have_text(left)
+    expect(explorer.get_by_text("has changed meanwhile")).to_be_visible()
+
+
+def test_a_layer_comes_back_as_it_was_and_keys_stay_on_what_is_seen(jupyter):
+    explorer = shown(
+        jupyter, "ex = blocks(plan=ce.Plan().compile('layers.1', backend='eager')); ex.expand(); ex"
+    )
+    keyboard = jupyter.page.keyboard
+    explorer.get_by_role("searchbox").fill("nonesuch")
+    expect(explorer.get_by_role("treeitem")).to_have_count(0)
+    explorer.get_by_role("tree", include_hidden=True).press("Space")
+    explorer.get_by_role("searchbox").fill("Block")
+    switch = explorer.get_by_role("treeitem", name="1, Block").get_by_role("checkbox")
+    for left in ([], ["layers.1 → eager"]):
+        switch.click()
+        expect(rules(explorer)).to_have_text(left)
+
+    button(explorer, "Undo").focus()
+    for left in ([], ["layers.1 → eager"]):
+        keyboard.press("Enter")
+        expect(rules(explorer)).to_have_text(left)
+    expect(button(explorer, "Undo")).to_be_disabled()
+    expect(explorer.locator(".ce-line:focus")).to_have_count(1)
 
 
 def test_paste_upload_save_and_copy(jupyter):
@@ -150,6 +197,7 @@ def test_paste_upload_save_and_copy(jupyter):
     assert file.read_text("utf-16") == "module_selector: layers.1\n"
     button(explorer, "Overwrite").click()
     expect(explorer.get_by_text("Saved the plan as nemo.yaml.")).to_be_visible()
+    expect(path).to_be_focused()
 
     button(explorer, "Copy").first.click()
     expect(button(explorer, "Copied")).to_be_visible()

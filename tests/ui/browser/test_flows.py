@@ -1,13 +1,10 @@
 """The main flows, from the first click to a result."""
 
-import io
 import os
 import re
-from base64 import b64decode
 
 import psutil
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
 from scripts.jupyter_browser import PATIENCE_S
@@ -44,11 +41,11 @@ def test_selector_switch_run_and_live_plots_on_the_built_in_model(jupyter):
     explorer.evaluate(
         """(explorer) => {
             window.plots = new Set();
-            const image = explorer.querySelector(".ce-figure-latency");
+            const plot = explorer.querySelector(".ce-figure-latency");
             new MutationObserver(() => {
                 const text = explorer.querySelector(".ce-results").textContent;
-                if (/Step so far[0-9]/.test(text) || !text.includes("Verdict")) plots.add(image.src);
-            }).observe(explorer, { subtree: true, attributeFilter: ["src"] });
+                if (/Step so far[0-9]/.test(text) || !text.includes("Verdict")) plots.add(plot.innerHTML);
+            }).observe(plot, { subtree: true, childList: true });
         }"""
     )
     button(explorer, "Run").click()
@@ -57,6 +54,13 @@ def test_selector_switch_run_and_live_plots_on_the_built_in_model(jupyter):
     expect(explorer.get_by_text("match eager")).to_be_visible()
     assert jupyter.page.evaluate("plots.size") >= 2  # Empty, then with the first samples.
     expect(row(explorer, "0")).to_contain_text("✓ compiled")
+
+    # A bar selects its layer, and the selector box a bar.
+    chosen = explorer.locator(".ce-figure-compile [aria-pressed=true]")
+    expect(chosen).to_have_text([re.compile("^model.layers.0")])
+    explorer.locator(".ce-figure-compile").get_by_role("button", name="lm_head").click()
+    expect(chosen).to_have_text([re.compile("^lm_head")])
+    expect(row(explorer, "lm_head")).to_have_attribute("aria-current", "true")
 
     # A clear verdict may end a Run before another drawing is due. Live goes on.
     jupyter.page.evaluate("plots.clear()")
@@ -119,15 +123,6 @@ def test_a_large_tree_is_used_by_keyboard_and_draws_only_what_is_in_view(jupyter
 
 
 def test_live_mode_marks_changes_and_plots_follow_the_theme(jupyter):
-    def ink():
-        """How light the plot's title is."""
-        picture = Image.open(io.BytesIO(b64decode(jupyter.python(read_plot))))
-        title = picture.crop((0, 0, picture.width // 3, picture.height // 9))
-        return max(title.getcolors(2**16), key=lambda entry: entry[0] * (entry[1][3] == 255))[1][0]
-
-    read_plot = (
-        "import base64; print(base64.b64encode(ex._view.panels['results'].latency_plot.value).decode())"
-    )
     explorer = shown(jupyter, "ex = blocks(plan=AOT); ex")
     button(explorer, "Live").click()
     expect(explorer.locator(".ce-tiles")).to_contain_text(re.compile(r"Step, plan 1\d"))
@@ -139,11 +134,14 @@ def test_live_mode_marks_changes_and_plots_follow_the_theme(jupyter):
     expect(explorer.locator(".ce-status")).to_contain_text("Stopped")
 
     plot = explorer.locator(".ce-figure-latency")
+    plot.get_by_role("img").press("ArrowLeft")
+    expect(plot.get_by_role("status")).to_have_text(
+        re.compile(r"step [\d,]+eager: [\d.]+ msplan: [\d.]+ msplan 2: nothing compiled")
+    )
     for theme, is_light_ink in (("Dark", True), ("Light", False)):
-        before = plot.get_attribute("src")
         jupyter.set_theme(theme)
-        expect(plot).not_to_have_attribute("src", before)
-        assert (ink() > 128) is is_light_ink
+        ink = plot.locator(".ce-mark-label").last.evaluate("(label) => getComputedStyle(label).fill")
+        assert (int(re.findall(r"\d+", ink)[0]) > 128) is is_light_ink
 
 
 def test_names_stay_text_and_an_unavailable_backend_is_greyed_out(jupyter):
@@ -206,6 +204,24 @@ def test_a_job_goes_on_through_a_page_reload_and_into_notebook_7(jupyter):
     jupyter.open("test.ipynb")
 
 
+def test_one_click_applies_a_remedy(jupyter):
+    explorer = shown(
+        jupyter,
+        """class Scaled(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        return x * x.max().item()
+plan = ce.Plan.regional(backend="aot_eager").eager("2")
+ex = ce.explore(nn.Sequential(*(Scaled(8, 8) for _ in range(3))), torch.ones(2, 8), plan=plan, in_process=True)
+ex.run(sampling_s=0, warm_compile=False); ex.wait(); ex.inspect("0"); ex""",
+    )
+    expect(explorer.locator(".ce-detail").last).to_contain_text("of the forward's time is outside the graphs")
+    button(explorer, "Use the remedy").click()
+    expect(rules(explorer).first).to_contain_text("capture_scalar_outputs")
+    expect(rules(explorer)).to_have_count(2)
+    expect(button(explorer, "Use the remedy")).to_be_hidden()
+
+
 def test_a_graph_break_is_located_by_its_cell(jupyter):
     explorer = shown(
         jupyter,
@@ -222,6 +238,6 @@ ex.run(sampling_s=0, warm_compile=False); ex.wait(); ex.inspect("@root"); ex""",
     if int(jupyter.python("import IPython; print(IPython.version_info[0])")) < 8:
         pytest.skip("IPython names cells since version 8")
     expect(advice).to_contain_text(
-        f"Move the line at Cell In[{jupyter.python('print(number)')}], line 4 (print("
+        f"Mend the line at Cell In[{jupyter.python('print(number)')}], line 4 (print("
     )
     expect(advice).not_to_contain_text("ipykernel")

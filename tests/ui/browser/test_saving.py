@@ -1,5 +1,6 @@
 """What a saved notebook shows without its kernel."""
 
+import re
 import time
 from base64 import b64decode
 
@@ -41,12 +42,24 @@ def test_the_saved_picture_is_of_the_screen_also_after_a_reload(jupyter):
     jupyter.reload()
     button(explorer, "Whole model").click()
     expect(rules(explorer)).to_have_text(["@root → aot_eager"])
+    explorer.get_by_role("searchbox").fill("nonesuch")
     second, notebook = saved_picture(jupyter)
     assert second != first
-    assert "[x]   + layers Block × 3" in notebook.cells[0].outputs[0].data["text/plain"]
+    [text] = filter(None, (output.data["text/plain"] for output in notebook.cells[0].outputs))
+    assert "[.]   + layers Block × 3" in text
+    assert text.endswith("Plan, not run yet: @root → aot_eager")
 
-    nbformat.write(notebook, jupyter.folder / "copy.ipynb")
+    # Jupyter shows widgets only in a notebook that it has saved itself.
+    jupyter.page.evaluate(
+        """async (content) => {
+            await jupyterapp.serviceManager.contents.save("copy.ipynb", { type: "notebook", format: "json", content });
+        }""",
+        notebook,
+    )
     jupyter.open("copy.ipynb")
     expect(picture).to_be_visible()
+    expect(jupyter.page.get_by_text(re.compile("Loading widget|model not found"))).to_have_count(1)
+    expect(jupyter.page.get_by_text(re.compile("Loading widget|model not found"))).to_be_hidden()
+    expect(jupyter.page.get_by_text("This picture stands in")).to_be_visible()
     assert b64decode(picture.get_attribute("src").split(",")[1]) == second
     jupyter.open("test.ipynb")

@@ -1,4 +1,4 @@
-// The table of trials.
+// The table of trials, the newest first.
 
 const TITLES = ["Trial", "Plan", "Verdict", "Speed-up", "Step", "Compile", "Break-even", "Outputs"];
 
@@ -11,7 +11,7 @@ export default linked((link, el) => {
   const rows = [];
 
   function addRow({ cells, tone }, index) {
-    const row = body.insertRow();
+    const row = body.insertRow(0);
     const label = add(row.insertCell(), "label");
     const box = add(label, "input", "", { type: "checkbox", "aria-label": `Compare trial ${index}` });
     label.append(` ${index}`);

@@ -21,16 +21,41 @@ function setAttributes(element, attributes) {
 
 const uniqueId = () => `ce-${Math.random().toString(36).slice(2)}`;
 
-/** Fills a list from [name, why it cannot be chosen] pairs. Gives a function that shows any text as chosen. */
-function addChoices(select, choices) {
+/**
+ * Fills a list from [name, why it cannot be chosen] pairs. Gives a function that shows any text as chosen.
+ * Keys step through a closed list, so their choice reaches `onChoice` only on Enter or on leaving it.
+ */
+function addChoices(select, choices, onChoice) {
   const other = add(select, "option", "", { hidden: "", disabled: "", value: "" });
   for (const [name, reason] of choices) {
     add(select, "option", "", { value: name, text: reason ? `${name}: ${reason}` : name, disabled: reason ? "" : null });
   }
-  return (text) => {
-    other.textContent = text;
-    select.value = choices.some(([name]) => name === text) ? text : "";
+  let [chosen, isKey] = ["", false];
+  const setPending = (is) => {
+    select.classList.toggle("ce-pending", is);
+    select.title = is ? "Enter applies it, and Esc goes back" : "";
   };
+  function show(text) {
+    other.textContent = chosen = text;
+    select.value = choices.some(([name]) => name === text) ? text : "";
+    setPending(false);
+  }
+  const isPending = () => select.classList.contains("ce-pending");
+  function apply() {
+    setPending(false);
+    onChoice(select.value);
+  }
+  select.onchange = () => (isKey ? setPending(select.value !== chosen) : apply());
+  select.onblur = () => isPending() && apply();
+  select.onkeydown = select.onkeypress = (event) => {
+    isKey = true;
+    setTimeout(() => (isKey = false)); // The change that a key makes comes before this.
+    if (!isPending() || !["Enter", "Escape"].includes(event.key)) return;
+    event.preventDefault();
+    if (event.key === "Enter") apply();
+    else show(chosen);
+  };
+  return show;
 }
 
 /** An anywidget that renders from its link (see link.py). `link.ask` resolves once the kernel's answer is drawn. */

@@ -11,20 +11,39 @@ export default linked((link, el) => {
   add(head, "b", "", { text: "Plan " });
   const about = add(head, "span", "ce-soft");
   const list = add(el, "ol", "", { "aria-label": "Rules", tabindex: -1 });
-  let isAsking = false;
+  let [isAsking, isPressed] = [false, false];
 
-  async function act(action, index) {
+  async function act(action, index, { selector, outcome }) {
     if (isAsking) return; // The numbers on screen are about to change.
     isAsking = true;
     list.focus({ preventScroll: true });
-    await link.ask({ action, index });
+    await link.ask({ action, index, selector, outcome });
     isAsking = false;
     const moved = action !== "remove" && list.children[index + (action === "up" ? -1 : 1)];
     if (moved && document.activeElement === list) moved.querySelector(`.ce-${action}:enabled`)?.focus();
   }
 
+  // A press ends the typing in a setting's box. The rules that this changes must not move under the pointer.
+  list.onpointerdown = () => {
+    isPressed = true;
+    const released = new AbortController();
+    const release = () => {
+      released.abort();
+      setTimeout(() => {
+        isPressed = false;
+        if (link.get("rules") !== drawn) draw();
+      });
+    };
+    for (const type of ["pointerup", "pointercancel"]) {
+      window.addEventListener(type, release, { capture: true, signal: released.signal });
+    }
+  };
+
+  let drawn;
+
   function draw() {
-    const rules = link.get("rules");
+    if (isPressed) return;
+    const rules = (drawn = link.get("rules"));
     about.textContent = ["No rules, so all runs eager.", ""][rules.length] ?? "The last rule that reaches a module wins.";
     list.replaceChildren();
     rules.forEach((rule, index) => {
@@ -35,7 +54,7 @@ export default linked((link, el) => {
         const [title, disabled] = [label(index + 1), rule[action] === false ? "" : null];
         const button = add(item, "button", `ce-${action}`, { text, title, "aria-label": title, disabled });
         // The second half of a double click would hit the rule that has moved up.
-        button.onclick = (event) => event.detail > 1 || act(action, index);
+        button.onclick = (event) => event.detail > 1 || act(action, index, rule);
       }
     });
   }

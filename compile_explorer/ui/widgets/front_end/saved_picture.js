@@ -4,13 +4,15 @@ const WIDGET_VIEW = "application/vnd.jupyter.widget-view+json";
 // Counted for the whole notebook, or two explorers that keep changing would answer each other's saves for ever.
 const REPEATS = Symbol.for("compile_explorer.repeated_saves");
 
+const titleOf = (data) => String(data["text/plain"]).split("\n")[0];
+
 /** After a reload the page has forgotten the outputs' display ids, so the kernel cannot update them itself. */
 function writePicture(notebook, { follows, data }) {
   if (!follows) return;
   for (const { outputs } of notebook.cells) {
     for (let index = 1; index < (outputs?.length ?? 0); index++) {
       const [widget, picture] = [outputs.get(index - 1).data, outputs.get(index).data];
-      const isOurs = widget[WIDGET_VIEW]?.model_id === follows && picture["text/plain"] === data["text/plain"];
+      const isOurs = widget[WIDGET_VIEW]?.model_id === follows && titleOf(picture) === titleOf(data);
       if (isOurs && picture["image/png"] !== data["image/png"]) {
         outputs.set(index, { output_type: "display_data", data, metadata: {} });
       }

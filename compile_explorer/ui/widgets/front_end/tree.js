@@ -111,15 +111,14 @@ export default linked((link, el) => {
     addBar(element, "size", sizes[row][0], sizes[row][1]);
     const bars = add(element, "span", "ce-bars");
     const backend = add(element, "select", "ce-backend", { "aria-label": `Backend of ${name}` });
-    const choose = addChoices(backend, link.get("backends"));
+    const choose = addChoices(backend, link.get("backends"), async (name) => {
+      await link.ask({ action: "backend", row, name });
+      if (backend.value === name) choose(parts.chosen); // The kernel's answer says what the plan holds.
+    });
     const state = add(add(element, "span", "ce-state"), "span", "ce-chip");
     const [sign, words] = [add(state, "span"), add(state, "span", "ce-words")];
     const parts = { element, toggle, settings, hidden, bars, backend, choose, state, sign, words };
 
-    backend.onchange = async () => {
-      await link.ask({ action: "backend", row, name: backend.value });
-      choose(parts.chosen); // The kernel's answer says what the plan holds.
-    };
     element.onclick = ({ target }) => {
       if (backend.contains(target)) return;
       cursor = row;
@@ -172,7 +171,7 @@ export default linked((link, el) => {
     fillIfChanged(barTitles, titles, ([kind, text]) => add(barTitles, "span", `ce-bar ce-bar-${kind}`, { text }));
     const count = (wanted) => titles.filter(([kind]) => kind === wanted).length;
     const states = Math.sign(Object.keys(link.get("chips")).length);
-    const wanted = { signs: states, words: states, backend: 1, size: 1, error: count("error"), heat: count("heat"), compile: count("compile") };
+    const wanted = { signs: states, words: states, backend: 1, size: 1, error: count("error"), ceiling: count("ceiling"), heat: count("heat"), compile: count("compile") };
     setAttributes(frame, { "data-columns": fittingColumns(viewport.clientWidth, wanted).join(" ") });
   }
 
@@ -258,6 +257,7 @@ export default linked((link, el) => {
     if (!action) return;
     event.preventDefault();
     event.stopPropagation();
+    if (!kept[cursor] && event.key !== "/") return; // The search has found nothing.
     action();
     scrollTo(cursor);
     draw();
@@ -266,7 +266,7 @@ export default linked((link, el) => {
   search.onkeydown = (event) => {
     if (event.key !== "Enter" && event.key !== "ArrowDown") return;
     event.preventDefault();
-    viewport.focus();
+    if (shown.length) viewport.focus();
   };
 
   function readView() {

@@ -1,11 +1,15 @@
 """The Module tab: what happened to one row's regions, below their settings."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 from compile_explorer.present.document import Aside, Code, Details, Document, Labelled, Note, Section
 from compile_explorer.present.markup import tag
-from compile_explorer.present.wording import count, duration, duration_ms, some
-from compile_explorer.ui.model import advice, blamed, marks, plan_edits
+from compile_explorer.present.wording import count, duration, memory, some
+from compile_explorer.results.findings import eager_parts, remedy_in_words
+from compile_explorer.runtime.status import GraphBreak
+from compile_explorer.ui.editing import editor
+from compile_explorer.ui.model import advice, blamed, hot_spots, marks, plan_edits
 from compile_explorer.ui.model.activity import Activity
 from compile_explorer.ui.model.outline import Outline
 from compile_explorer.ui.model.state import State
@@ -16,7 +20,6 @@ from compile_explorer.ui.widgets.texts import html_of
 
 _MOST_NAMED = 4
 _MOST_EXPLAINED = 4
-_LONGEST_ARTIFACT = 200_000
 
 
 class DetailPanel:
@@ -27,11 +30,20 @@ class DetailPanel:
         self.title, self.text = kit.html("", "ce-detail"), kit.html("", "ce-detail")
         self.form = SettingsForm(kit)
         self._form_box = kit.stack(self.form.widget)
-        self.widget = kit.stack(self.title, self._form_box, self.text)
+        self.mend = kit.button("Use the remedy", "Change the plan; Undo brings yours back", self._mend)
+        self.offer = kit.html()
+        self._offer_box = kit.stack(self.offer, kit.line(self.mend))
+        self.widget = kit.stack(self.title, self._form_box, self._offer_box, self.text)
+
+    def _mend(self) -> None:
+        editor.set_plan(self.kit.store, advice.mended_plan(self.kit.outline, self.kit.store.state)[0])
 
     def draw(self, state: State) -> None:
         set_visible(self._form_box, state.inspected is not None)
         self.form.draw(state)
+        offer = advice.mended_plan(self.kit.outline, state)[1]
+        set_visible(self._offer_box, bool(offer))
+        self.offer.value = html_of(Note(offer)) if offer else ""
         if state.inspected is None:
             self.title.value = html_of(Aside("Click a module's name to see its settings and what ran."))
         elif self.kit.changed("detail", state.inspected, state.regions, state.activity, state.profile):
@@ -49,10 +61,7 @@ def _title(outline: Outline, index: int) -> str:
 
 def _detail(outline: Outline, state: State, index: int) -> Document:
     row = outline.rows[index]
-    parts: Document = []
-    eager = state.profile.eager if state.profile else {}
-    if costs := [eager[node.path].ms for node in row.nodes if node.path in eager]:
-        parts.append(f"Profile: {duration_ms(sum(costs))} of an eager step.")
+    parts = hot_spots.findings_at(state.profile, row.nodes)
     parts += blamed.findings_at(state, row.nodes)
     regions = plan_edits.regions_at(state.regions, row.nodes, outline)
     if not regions:
@@ -62,9 +71,8 @@ def _detail(outline: Outline, state: State, index: int) -> Document:
     ran, is_watched = state.what_ran(), state.activity is not None and state.activity.kind == "monitor"
     paths = [ran[region.node] for region in regions if region.node in ran]
     if waiting := len(regions) - len(paths):
-        parts.append(
-            f"Not yet run with these settings: {count(waiting, 'region')}.{'' if is_watched else ' Press Run.'}"
-        )
+        press = "" if is_watched else " Press Check." if state.why_not_runnable else " Press Run."
+        parts.append(f"Not yet run with these settings: {count(waiting, 'region')}.{press}")
     if state.activity and paths:
         parts += _regions(state.activity, paths)
     return parts
@@ -94,11 +102,14 @@ def _region(activity: Activity, path: str) -> Document:
         calls = f"{count(status.calls, 'call')}, {status.eager_calls:,} eager"
         built = f"{count(status.graphs_built, 'graph')} built in {duration(status.compile_s)}"
         parts.append(Aside(f"{status.backend} · {calls} · {built}"))
+    if status.weight_copy_bytes:
+        parts.append(f"It runs on a copy of its weights, which takes {memory(status.weight_copy_bytes)}.")
     graphs = set(status.graphs)
     sharers = [p for p, other in activity.statuses.items() if p != path and graphs.intersection(other.graphs)]
     if sharers:
         parts.append(f"Shares its graph with {some(sharers, _MOST_NAMED)}.")
-    if status.reason and status.reason != "\n".join(map(str, status.breaks)):  # Those are listed below.
+    parts += [f"What runs eager: {text}." for _, text in eager_parts([status])]
+    if status.reason and (not status.breaks or 0 < status.eager_calls < status.calls or state == "fell_back"):
         parts.append(Note(status.reason, "error" if state == "fell_back" else "plain"))
     parts += [Note(text, "warning") for text in status.notes]
     if status.cuda_graphs:
@@ -107,24 +118,20 @@ def _region(activity: Activity, path: str) -> Document:
     if activity.kind == "check" and state in ("compiled", "reused") and not status.recompiles:
         step = "It traces. Press Run to see whether it pays."
     parts += [Labelled("Next:", step)] if step else []
+    if status.breaks:
+        parts.append(Section("Graph breaks", [block for found in status.breaks for block in _break(found)]))
     sections = {
-        "Graph breaks": [f"{b.file}:{b.line}\n    {b.source}\n{b.cause}" for b in status.breaks],
         "Recompiles": [f"{recompile.cause}\n    {recompile.guard}" for recompile in status.recompiles[-8:]],
         "Thunder's splits": ["\n".join(status.splits)] if status.splits else [],
         "Executors that ran": [", ".join(status.executors)] if status.executors else [],
     }
     parts += [Section(title, [*map(Code, texts)]) for title, texts in sections.items() if texts]
-    artifacts = activity.result.artifacts if activity.result else {}
-    found = next((artifacts[owner] for owner in (path, *sharers) if artifacts.get(owner)), {})
-    if status.graphs and not activity.result and activity.kind != "monitor":
-        parts.append(Aside("A finished Run also shows its graph and generated code here."))
-    return [
-        *parts,
-        *(Details(title, [Code(_clipped(text), is_copyable=True)]) for title, text in found.items()),
-    ]
+    if status.graphs and not (activity.result and activity.result.kernels) and activity.kind != "monitor":
+        parts.append(Aside("A finished Run also shows its source, graph and kernels below."))
+    return parts
 
 
-def _clipped(text: str) -> str:
-    if len(text) <= _LONGEST_ARTIFACT:
-        return text
-    return f"{text[:_LONGEST_ARTIFACT]}\n… The whole text is in ex.results[-1].artifacts."
+def _break(found: GraphBreak) -> Document:
+    hints: Document = [Details("Dynamo's hints", [*found.remedy.hints])] if found.remedy.hints else []
+    place = Code(f"{found.file}:{found.line}\n    {found.source}\n{found.cause}")
+    return [place, Labelled("Remedy:", remedy_in_words(replace(found, source=""))), *hints]

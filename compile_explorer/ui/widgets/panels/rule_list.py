@@ -30,8 +30,22 @@ class RuleList:
         ]
 
     def _on_message(self, message: dict[str, Any]) -> None:
-        store, index = self.kit.store, message["index"]
-        if message["action"] == "remove":
+        store = self.kit.store
+        plan, seen = store.state.plan, (message["selector"], message["outcome"])
+        index = _position_now(summary.rule_texts(plan), message["index"], seen)
+        if index is None:
+            store.say(f"Nothing was done, since the rule for {seen[0]} has changed meanwhile.")
+            store.redraw()
+        elif message["action"] == "remove":
             editor.remove_rule(store, index)
-        else:
-            editor.move_rule(store, index, index + (1 if message["action"] == "down" else -1))
+        elif 0 <= (to := index + (1 if message["action"] == "down" else -1)) < len(plan.rules):
+            editor.move_rule(store, index, to)
+
+
+def _position_now(rules: list[tuple[str, str]], index: int, seen: tuple[str, str]) -> int | None:
+    """A click also ends the typing in a setting's box, and that change reaches the plan first."""
+    if rules[index : index + 1] == [seen]:
+        return index
+    same = [at for at, rule in enumerate(rules) if rule == seen]
+    same = same or [at for at, (selector, _) in enumerate(rules) if selector == seen[0]]
+    return same[0] if len(same) == 1 else None

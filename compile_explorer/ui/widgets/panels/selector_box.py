@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from compile_explorer.present import wording
+from compile_explorer.structure.selectors import Hint
 from compile_explorer.ui.editing import editor, navigator
 from compile_explorer.ui.model import selector_help
 from compile_explorer.ui.model.outline import Outline
@@ -39,7 +40,7 @@ class SelectorBox:
 
 def _answer(outline: Outline, selection: Selection) -> dict[str, Any]:
     is_read = bool(selection.text.strip()) and not selection.error
-    hint = selector_help.hint(outline, selection.text) if is_read else selector_help.Hint()
+    hint = selector_help.hint(outline, selection.text) if is_read else Hint()
     return {
         "text": selection.text,
         "count": wording.count(len(selection.nodes), "match", "matches") if is_read else "",

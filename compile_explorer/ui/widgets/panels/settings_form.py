@@ -4,13 +4,13 @@ import ast
 from collections.abc import Mapping
 from typing import Any
 
-from compile_explorer.errors import PlanError
+from compile_explorer.errors import ExplorerError, PlanError
 from compile_explorer.plans.literals import literal
 from compile_explorer.plans.settings import Settings
 from compile_explorer.runtime.backends import BackendInfo
-from compile_explorer.ui.editing import editor
+from compile_explorer.ui.editing import editor, navigator
 from compile_explorer.ui.model import marks, plan_edits, switching
-from compile_explorer.ui.model.state import State
+from compile_explorer.ui.model.state import Refusal, State
 from compile_explorer.ui.widgets.kit import Kit
 
 _CHOICES = {
@@ -37,15 +37,18 @@ class SettingsForm:
         self.link, self.widget = kit.part("form.js", self._on_message, "ce-settings", fields=fields, shown={})
 
     def draw(self, state: State) -> None:
-        if not self.kit.changed("form", state.inspected, state.plan) or state.inspected is None:
+        if (
+            not self.kit.changed("form", state.inspected, state.plan, state.refusals)
+            or state.inspected is None
+        ):
             return
         outline = self.kit.outline
         nodes = outline.rows[state.inspected].nodes
         if regions := plan_edits.regions_at(state.regions, nodes, outline):
             held = [region.settings for region in regions]
         else:
-            by_rule = switching.settings_by_rule(outline, state.plan)
-            held = [by_rule.get(node, Settings()) for node in nodes]
+            had = switching.last_settings(outline, state.plan, state.switched_off)
+            held = [had.get(node, Settings()) for node in nodes]
         shared = plan_edits.shared_settings(held)
         info = self.kit.backends.get(held[0].backend_name) if "backend" in shared else None
         notes = [
@@ -53,11 +56,30 @@ class SettingsForm:
             f"{held[0].backend_name}: {info.reason}" if info and info.reason else "",
         ]
         values = {name: value for name, value in _as_shown(held[0]).items() if _setting(name) in shared}
-        self.link.shown = {"row": state.inspected, "values": values, "note": " ".join(notes)}
+        refused = {refusal.field: refusal.text for refusal in state.shown_refusals}
+        self.link.shown = {
+            "row": state.inspected,
+            "values": values,
+            "refused": refused,
+            "note": " ".join(notes),
+        }
 
     def _on_message(self, message: dict[str, Any]) -> None:
-        name = message["name"]
-        editor.configure(self.kit.store, message["row"], **{_setting(name): _read(name, message["value"])})
+        """Without a value, the field goes back to what the plan holds."""
+        store, row, name = self.kit.store, message["row"], message["name"]
+        others = tuple(r for r in store.state.refusals if (r.row, r.field) != (row, name))
+        store.update(refusals=others)
+        if "value" not in message:
+            store.drop_user_error()
+            navigator.follow_page(store, error=None)
+            store.redraw()
+            return
+        try:
+            editor.configure(store, row, **{_setting(name): _read(name, message["value"])})
+        except ExplorerError as error:
+            if name in _TYPED:
+                store.update(refusals=(*others, Refusal(row, name, message["value"], str(error))))
+            raise
 
 
 def _fields(backends: Mapping[str, BackendInfo]) -> list[dict[str, Any]]:

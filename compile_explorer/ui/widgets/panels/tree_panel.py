@@ -8,15 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from compile_explorer.present import wording
-from compile_explorer.runtime.backends import BackendInfo
+from compile_explorer.runtime.backends import STOCK_BACKENDS, BackendInfo
 from compile_explorer.structure.tree import Node
 from compile_explorer.ui.editing import editor, navigator
 from compile_explorer.ui.model import blamed, hot_spots, marks
 from compile_explorer.ui.model.outline import Outline, class_hue
 from compile_explorer.ui.model.state import State
 from compile_explorer.ui.widgets.kit import Kit
-
-_MAIN_BACKENDS = ("auto", "inductor", "thunder", "aot_eager", "eager", "cudagraphs")
 
 
 class TreePanel:
@@ -113,7 +111,7 @@ def _backend_choices(known: Mapping[str, BackendInfo]) -> list[list[str]]:
     """Each row's drop-down list. The Module tab has the others, which are mostly for debugging torch."""
     return [
         [name, "" if known[name].available else known[name].reason]
-        for name in _MAIN_BACKENDS
+        for name in STOCK_BACKENDS
         if name in known
     ]
 
@@ -140,6 +138,10 @@ def _bars(outline: Outline, state: State) -> list[dict[str, Any]]:
     if profile := state.profile:
         eager, planned = (hot_spots.by_node(outline, costs) for costs in (profile.eager, profile.planned))
         step_ms = max([*eager.values(), *planned.values()], default=0)
+        ceilings = hot_spots.ceiling_cells(outline, profile)
+        columns.append(
+            {"title": "Ceiling", "kind": "ceiling", "rows": {str(r): c for r, c in ceilings.items()}}
+        )
         columns.append(column("Eager time", "heat", eager, step_ms))
         if planned and profile.plan == state.plan:
             columns.append(column("Plan time", "heat", planned, step_ms))

@@ -1,0 +1,1 @@
+"""Plans beside their peers on pretrained models, on the CPU: make bench-pretrained"""

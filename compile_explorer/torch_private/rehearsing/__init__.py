@@ -1,0 +1,1 @@
+"""Running a plan for a CUDA device that need not be there."""

@@ -1,0 +1,1 @@
+"""Noticing writes to weights, and graphs that run on a copy of them."""

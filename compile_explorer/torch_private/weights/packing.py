@@ -1,0 +1,347 @@
+"""Rewriting a graph so that it takes packed weights as inputs.
+
+Inductor's own freezing bakes each weight into its graph, so alike blocks cannot share one, and a write goes unseen.
+This can go when Inductor packs a weight that is an input.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.operator_schemas import normalize_function
+
+from compile_explorer.torch_private import compilers
+from compile_explorer.torch_private.required import require_names
+from compile_explorer.torch_private.weights import writes
+
+_PANEL_WIDTHS = (96, 64, 48, 32)
+_MOST_ROWS = 512
+"""Past this, the library's own packing is a small part of a product, and panels only add reads of the rows."""
+_FEWEST_ELEMENTS = 2**14
+_KEEPING_LAYOUT = (
+    F.max_pool2d,
+    operator.add,
+    operator.iadd,
+    F.relu,
+    torch.relu,
+    F.silu,
+    F.hardtanh,
+    F.hardswish,
+    F.leaky_relu,
+    F.gelu,
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How an input is made from weights."""
+
+    function: Callable[..., Tensor]
+    constants: tuple[Any, ...]
+    sources: tuple[int | None, ...]
+    """The weights' positions among the original inputs. None is for one that the layer lacks."""
+
+
+@dataclass(frozen=True)
+class Packed:
+    graph: fx.GraphModule
+    inputs: list[Any]
+    """Examples: those of `kept`, then one for each of `recipes`."""
+    kept: list[int]
+    tables: list[int]
+    """The places in `kept` of embeddings' tables. One may be tied to a weight that this graph or another packs."""
+    recipes: list[Recipe]
+    images: list[int]
+    """The positions among the original inputs of those that it takes as channels last."""
+    channels_last_outputs: list[int]
+    """Where eager's are contiguous."""
+    is_in_vain: bool
+    """Nothing is packed, and not because that would be slower."""
+
+
+def check() -> None:
+    writes.check()
+    require_names(["torch._guards:TracingContext.get"])
+
+
+def panels(weight: Tensor, is_transposed: bool, width: int) -> Tensor:
+    """A matrix as panels of `width` columns, each in one piece of memory, which threads then share out."""
+    by_column = weight if is_transposed else weight.t()
+    padded = F.pad(by_column, (0, 0, 0, -len(by_column) % width)) if len(by_column) % width else by_column
+    return (
+        padded.reshape(-1, width, padded.size(1)).transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    )
+
+
+def as_it_is(weight: Tensor) -> Tensor:
+    """For a product that panels would slow. Inductor asks for a writable pointer to each input, and that would
+    cost another graph its copy of this weight. So it gets the same memory as another tensor.
+    """
+    return weight
+
+
+def folded_kernel(
+    weight: Tensor, variance: Tensor | None, gain: Tensor | None, eps: float, *geometry: Any
+) -> Tensor:
+    """A convolution's weight, scaled by the batch norm that follows it, in oneDNN's own layout."""
+    scaled = weight if variance is None else weight * _scale(variance, gain, eps).view(-1, 1, 1, 1)
+    return torch.ops.mkldnn._reorder_convolution_weight(scaled, *geometry)  # type: ignore[no-any-return]
+
+
+def folded_bias(
+    bias: Tensor | None, mean: Tensor, variance: Tensor, gain: Tensor | None, shift: Tensor | None, eps: float
+) -> Tensor:
+    scaled = (-mean if bias is None else bias - mean) * _scale(variance, gain, eps)
+    return scaled if shift is None else scaled + shift
+
+
+def _scale(variance: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+    return (variance + eps).rsqrt() * (1 if gain is None else gain)
+
+
+def with_packed_weights(traced: fx.GraphModule, inputs: Sequence[Any], is_piece: bool) -> Packed | None:
+    """None where it has no weight to pack, and no table. `traced` stays as it is.
+
+    The pieces of a linked graph may pass each other images as channels last, since no code of the user's sees those.
+    """
+    rewriter = _Rewriter(traced, is_piece)
+    graph, originals = rewriter.graph, rewriter.originals
+    used = {at for recipe in rewriter.recipes.values() for at in recipe.sources if at is not None}
+    kept = [at for at, node in enumerate(originals) if node.users or at not in used]
+    for at in used - set(kept):
+        graph.erase_node(originals[at])
+    tables = [place for place, at in enumerate(kept) if _is_embedding_table(originals[at])]
+    if not (rewriter.recipes or tables):
+        return None
+    images = [at for at in kept if is_piece and _is_image_in_any_layout(originals[at])]
+    examples = list(inputs)
+    for at in images:
+        with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
+            examples[at] = torch.empty_like(inputs[at], memory_format=torch.channels_last)
+        originals[at].meta["example_value"] = examples[at]
+    module = fx.GraphModule(traced, graph)
+    compilers.copy_dynamos_records(traced, module)
+    examples = [*(examples[at] for at in kept), *(_example(node) for node in rewriter.recipes)]
+    recipes = list(rewriter.recipes.values())
+    is_in_vain = not rewriter.has_single_row and all(recipe.function is as_it_is for recipe in recipes)
+    return Packed(module, examples, kept, tables, recipes, images, rewriter.channels_last_outputs, is_in_vain)
+
+
+class _Rewriter:
+    def __init__(self, traced: fx.GraphModule, is_piece: bool) -> None:
+        self.graph, self.recipes = fx.Graph(), dict[fx.Node, Recipe]()
+        self.has_single_row = False
+        self._is_piece, self.channels_last_outputs = is_piece, list[int]()
+        copies: dict[fx.Node, fx.Node] = {}
+        for node in traced.graph.nodes:
+            copies[node] = self.graph.node_copy(node, copies.__getitem__)
+            if node.op == "placeholder":
+                copies[node]._dynamo_source = getattr(node, "_dynamo_source", None)
+        self.originals = list(self.graph.find_nodes(op="placeholder"))
+        self._last_input = self.originals[-1] if self.originals else None
+        self._read_only = {
+            node: at for at, node in enumerate(self.originals) if all(map(_only_reads, node.users))
+        }
+        self._convolutions: list[fx.Node] = []
+        self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
+        rewrites: dict[Any, Callable[[fx.Node], None]] = {F.linear: self._linear, torch.addmm: self._addmm}
+        if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
+            rewrites[torch.conv2d] = self._convolution
+        for node in list(self.graph.nodes):
+            if node.op == "call_function" and node.target in rewrites and _is_float32(node):
+                rewrites[node.target](node)
+        for node in self._convolutions:
+            self._restore_layout_after(node)
+
+    def _linear(self, node: fx.Node) -> None:
+        given = dict(zip(("input", "weight", "bias"), node.args, strict=False)) | node.kwargs
+        self._product(node, given["input"], given["weight"], given.get("bias"), is_transposed=True)
+
+    def _addmm(self, node: fx.Node) -> None:
+        """As in GPT-2's `Conv1D`."""
+        if not node.kwargs:
+            bias, rows, weight = node.args
+            self._product(node, rows, weight, bias, is_transposed=False)
+
+    def _product(self, node: fx.Node, given: Any, weight: Any, bias: Any, *, is_transposed: bool) -> None:
+        if not (self._is_weight(weight) and _example(weight).ndim == 2 and _is_float32(given)):
+            return
+        columns, depth = _example(weight).shape[:: 1 if is_transposed else -1]
+        *leading, _ = map(_hint, _example(given).shape)
+        if columns * depth < _FEWEST_ELEMENTS:
+            return
+        # A single row only streams the weight, which the library does fastest as it is stored.
+        if not 1 < (row_count := math.prod(leading)) <= _MOST_ROWS:
+            self.has_single_row |= row_count == 1
+            example = _example(weight)
+            node.replace_input_with(
+                weight, self._input(as_it_is, (), [weight], example.shape, example.stride())
+            )
+            return
+        # An even number of panels, so that no thread waits for another's last one.
+        width = next((width for width in _PANEL_WIDTHS if columns % (2 * width) == 0), _PANEL_WIDTHS[1])
+        count = -(-columns // width)
+        shape = count, depth, width
+        packed = self._input(panels, (is_transposed, width), [weight], shape, (depth * width, width, 1))
+        with self.graph.inserting_before(node):
+            previous, x = node.prev, self._proxy(given)
+            rows = x.reshape(-1, depth).expand(count, -1, -1)
+            product: Any = torch.bmm(rows, self._proxy(packed)).transpose(0, 1).flatten(1)[:, :columns]
+            product = product.reshape(*(x.size(at) for at in range(len(leading))), columns)
+            result = (product if bias is None else product + self._proxy(bias)).contiguous()
+        self._replace(node, result.node, previous)
+
+    def _convolution(self, node: fx.Node) -> None:
+        names = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+        given: dict[str, Any] = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+        given |= dict(zip(names, node.args, strict=False)) | node.kwargs
+        image, weight, bias, groups = given["input"], given["weight"], given["bias"], given["groups"]
+        geometry = [_pair(given[name]) for name in ("padding", "stride", "dilation")]
+        is_known = None not in geometry and type(groups) is int
+        if not (is_known and self._is_weight(weight) and _is_float32(image) and _example(image).ndim == 4):
+            return
+        sizes = tuple(map(_hint, _example(image).shape))
+        last, norm = self._norm_after(node, bias)
+        gain, variance, eps = norm.get("weight"), norm.get("running_var"), norm.get("eps", 0.0)
+        # These strides are those that oneDNN's tensors report.
+        constants, shape = (eps, *geometry, groups, sizes), _example(weight).shape
+        kernel = self._input(folded_kernel, constants, [weight, variance, gain], shape, (1, 0, 0, 0))
+        if norm:
+            sources = [bias, norm["running_mean"], variance, gain, norm["bias"]]
+            bias = self._input(folded_bias, (eps,), sources, shape[:1], (1,))
+        with self.graph.inserting_before(node):
+            previous = node.prev
+            arguments: Any = image, kernel, bias, *geometry, groups, "none", [], ""
+            result = self.graph.call_function(torch.ops.mkldnn._convolution_pointwise.default, arguments)
+        if last is not node:
+            last.replace_all_uses_with(node)
+            self.graph.erase_node(last)
+        self._replace(node, result, previous)
+        self._convolutions.append(result)
+
+    def _restore_layout_after(self, node: fx.Node) -> None:
+        """oneDNN gives channels last. Its sum, activation and pooling are let through: Inductor may fuse them in."""
+        while (
+            len(node.users) == 1
+            and (user := next(iter(node.users))).target in _KEEPING_LAYOUT
+            and user.args[:1] == (node,)
+            and _is_float32(user)
+        ):
+            node = user
+        needing = [user for user in node.users if not _takes_any_layout(user, node)]
+        if not (needing and _example(node).is_contiguous()):
+            return
+        if self._is_piece and needing == [end := self.graph.output_node()]:
+            outputs: Any = end.args[0]
+            self.channels_last_outputs.append(outputs.index(node))
+        else:
+            with self.graph.inserting_after(node):
+                restored = self.graph.call_method("contiguous", (node,))
+            restored.meta = dict(node.meta)
+            # All uses or none, since one of them may write to it.
+            node.replace_all_uses_with(restored, lambda user: user is not restored)
+
+    def _norm_after(self, node: fx.Node, bias: Any) -> tuple[fx.Node, dict[str, Any]]:
+        """The batch norm that is the only use of a convolution, if its statistics are fixed. Else `node` alone."""
+        norm = next(iter(node.users), node)
+        if len(node.users) == 1 and norm.target is F.batch_norm and _is_float32(norm):
+            found = normalize_function(F.batch_norm, norm.args, norm.kwargs, None, None, True)
+            given = found.kwargs if found else {}
+            weights = [bias, *map(given.get, ("running_mean", "running_var", "weight", "bias"))]
+            if (
+                given.get("input") is node
+                and _only_reads(norm)
+                and type(given["eps"]) is float
+                and all(each is None or self._is_fixed(each) for each in weights)
+            ):
+                return norm, given
+        return node, {}
+
+    def _is_weight(self, node: Any) -> bool:
+        return self._is_fixed(node) and isinstance(_example(node), nn.Parameter)
+
+    def _is_fixed(self, node: Any) -> bool:
+        is_input = node in self._read_only and _is_float32(node)
+        return is_input and all(type(size) is int for size in _example(node).shape)
+
+    def _input(
+        self,
+        function: Callable[..., Tensor],
+        constants: tuple[Any, ...],
+        sources: Sequence[fx.Node | None],
+        shape: Sequence[int],
+        strides: Sequence[int],
+    ) -> fx.Node:
+        with self.graph.inserting_after(self._last_input):
+            node = self._last_input = self.graph.placeholder(f"{function.__name__}_{len(self.recipes)}")
+        with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
+            example = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
+        node.meta["example_value"], node._dynamo_source = example, None
+        positions = tuple(None if source is None else self._read_only[source] for source in sources)
+        self.recipes[node] = Recipe(function, constants, positions)
+        return node
+
+    def _proxy(self, node: fx.Node) -> Any:
+        return fx.Proxy(node, self._tracer)
+
+    def _replace(self, node: fx.Node, result: fx.Node, previous: fx.Node) -> None:
+        """The nodes between `previous` and `node` take its place, and its line of source."""
+        new = node.prev
+        while new is not previous and new.op != "placeholder":
+            new.meta |= {key: value for key, value in node.meta.items() if key != "example_value"}
+            new = new.prev
+        result.meta["example_value"] = _example(node)
+        node.replace_all_uses_with(result)
+        self.graph.erase_node(node)
+
+
+def _takes_any_layout(user: fx.Node, node: fx.Node) -> bool:
+    """And gives the same one as it would have."""
+    is_added_in_place = user.target is operator.iadd and user.args[0] is not node
+    return is_added_in_place or user.target is torch.ops.mkldnn._convolution_pointwise.default
+
+
+def _is_image_in_any_layout(node: fx.Node) -> bool:
+    is_image = _is_float32(node) and _example(node).ndim == 4 and not isinstance(_example(node), nn.Parameter)
+    return is_image and bool(node.users) and all(_takes_any_layout(user, node) for user in node.users)
+
+
+def _is_embedding_table(node: fx.Node) -> bool:
+    looks_up = all(user.target is F.embedding and _only_reads(user) for user in node.users)
+    return looks_up and isinstance(_example(node), nn.Parameter) and _is_float32(node)
+
+
+def _only_reads(node: fx.Node) -> bool:
+    """Any other use of a weight might write to it between two of these, or would be taken for a write."""
+    if node.target in (F.batch_norm, F.embedding):
+        found = normalize_function(node.target, node.args, node.kwargs, None, None, True)
+        return found is not None and not (found.kwargs.get("training") or found.kwargs.get("max_norm"))
+    return node.target in (F.linear, torch.addmm, torch.conv2d) and "out" not in node.kwargs
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def _is_float32(node: Any) -> bool:
+    """And a plain tensor on the CPU. Under autocast, a product's result is not."""
+    value = _example(node)
+    is_plain = type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
+    return is_plain and value.dtype is torch.float32 and value.device.type == "cpu"
+
+
+def _hint(size: Any) -> int:
+    """A size that depends on data counts as 0."""
+    return size if type(size) is int else size.node.hint or 0
+
+
+def _pair(value: Any) -> tuple[int, int] | None:
+    """None for `"same"`, or a size that may change."""
+    values = value if isinstance(value, tuple | list) else (value,)
+    return operator.itemgetter(0, -1)(values) if all(type(each) is int for each in values) else None
