@@ -1,5 +1,6 @@
 """Telling which `torch.utils.checkpoint` a call belongs to, and whether it is the forward or a recomputation."""
 
+import copy
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._C._autograd import _top_saved_tensors_default_hooks as saved_tensor_hooks
+from torch._higher_order_ops import wrap
 from torch.utils import checkpoint as torch_checkpoint
 
 from compile_explorer.torch_private.required import one_line
@@ -54,18 +56,33 @@ def around_each_recomputation(state: Any, context: Callable[[], AbstractContextM
 
 
 def with_random_state(traced: fx.GraphModule) -> fx.GraphModule:
-    """For a graph that runs as it is. Its checkpoints would recompute with new random numbers, since Dynamo leaves
-    that to AOTAutograd. This can go when torch's `eager` backend keeps the random state.
+    """For a graph that may run as it is. Its checkpoints would recompute with new random numbers, since Dynamo leaves
+    that to AOTAutograd. `traced` stays as it is. This can go when torch's `eager` backend keeps the random state.
     """
-    for module in (module for module in traced.modules() if isinstance(module, fx.GraphModule)):
-        for node in module.graph.nodes:
-            if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
-                node.target = _checkpoint
-                module.recompile()
-    return traced
+    modules = (module for module in traced.modules() if isinstance(module, fx.GraphModule))
+    if not any(_is_checkpoint(node) for module in modules for node in module.graph.nodes):
+        return traced
+    graph = copy.deepcopy(traced.graph)
+    for node, original in zip(graph.nodes, traced.graph.nodes, strict=True):
+        node._dynamo_source = getattr(original, "_dynamo_source", None)
+        if _is_checkpoint(node):
+            node.target = _checkpoint
+    copied = fx.GraphModule(traced, graph)
+    copied.meta = dict(traced.meta)
+    copied._param_name_to_source = getattr(traced, "_param_name_to_source", {})  # type: ignore[assignment]
+    for name, body in list(copied.named_children()):
+        if isinstance(body, fx.GraphModule):
+            setattr(copied, name, with_random_state(body))
+    return copied
+
+
+def _is_checkpoint(node: fx.Node) -> bool:
+    return node.target is wrap.tag_activation_checkpoint
 
 
 def _checkpoint(body: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
+    if torch._guards.detect_fake_mode(args):  # A backend traces it after all.
+        return wrap.tag_activation_checkpoint(body, *args, **keywords)
     contexts = body.meta.get("_checkpoint_context_fn", torch_checkpoint.noop_context_fn)
     keywords.update(use_reentrant=False, context_fn=contexts)
     return torch_checkpoint.checkpoint(body, *args, **keywords)

@@ -119,8 +119,21 @@ def test_blocks_run_compiled_after_accelerates_mixed_precision_prepare():
         AcceleratorState._reset_state(reset_partial_state=True)
 
 
-@pytest.mark.parametrize("plan", [ce.Plan.full(backend="eager"), ce.Plan.linked(backend="eager")], ids=str)
-def test_a_checkpoint_in_a_graph_that_runs_as_it_is_recomputes_the_same_dropout(plan):
+def passes_through(graph, inputs):
+    return graph.forward
+
+
+def wraps_aot(graph, inputs):
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+def fails_to_run(graph, inputs):
+    return lambda *inputs: 1 / 0
+
+
+@pytest.mark.parametrize("backend", ["eager", passes_through, wraps_aot, fails_to_run])
+@pytest.mark.parametrize("scope", [ce.Plan.full, ce.Plan.linked])
+def test_a_checkpoint_in_a_graph_that_runs_as_it_is_recomputes_the_same_dropout(scope, backend):
     model = build("bert", num_hidden_layers=2).train()
     model.gradient_checkpointing_enable({"use_reentrant": False})
 
@@ -131,6 +144,6 @@ def test_a_checkpoint_in_a_graph_that_runs_as_it_is_recomputes_the_same_dropout(
         return [weight.grad for weight in model.parameters()]
 
     expected = gradients()
-    with ce.apply(model, plan) as applied:
+    with ce.apply(model, scope(backend=backend)) as applied:
         torch.testing.assert_close(gradients(), expected, rtol=1e-4, atol=1e-4)
-        assert all(status.ran_compiled for status in applied.status().values())
+        assert {status.ran_compiled for status in applied.status().values()} == {backend is not fails_to_run}

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from compile_explorer.errors import BackendError
 from compile_explorer.runtime import onnx_runtime
-from compile_explorer.runtime.backends import compiler_for, copies_weights, uses_cuda_graphs
+from compile_explorer.runtime.backends import STOCK_BACKENDS, compiler_for, copies_weights, uses_cuda_graphs
 from compile_explorer.runtime.calls import AppliedRegion, RegionCall
 from compile_explorer.runtime.compiling import explain, frozen_weights, static_caches
 from compile_explorer.runtime.compiling.frozen_weights import Boxed
@@ -44,7 +44,8 @@ class CompiledGraph:
         self._why_no_copy = frozen_weights.why_no_copy(inputs, region, device) if self._wants_copy else ""
         if backend == onnx_runtime.NAME and frozen_weights.needs_gradients(inputs):
             backend = "eager"
-        self._changes_inputs = compilers.changes_its_inputs(traced)
+        # ONNX Runtime writes to no input, and AOTAutograd only does so once that has succeeded.
+        self._changes_inputs = backend != onnx_runtime.NAME and compilers.changes_its_inputs(traced)
         self.input_sources = compilers.input_sources(traced)
         self._unchanged = compilers.unchanged_parameters(traced)
         # Inductor and aot_eager turn what a mode does into operators; other backends may enter the mode.
@@ -56,7 +57,7 @@ class CompiledGraph:
         compilers.materialize(traced)
         self._source = GraphSource.of(traced)
         # Backends rewrite the graph that they are given, and may replace its `forward`.
-        self._eager = traced.forward
+        self._eager = checkpoints.with_random_state(traced).forward
         self.graph = graph = Graph(region.identity, backend, device, traced.code.strip())
         self.traced_code = frames.traced_code()
         self._skips_marks = static_caches.skips_marks(self.traced_code)
@@ -119,7 +120,7 @@ class CompiledGraph:
         is_inference = graph.device.type == "cpu" and not torch.is_grad_enabled()
         if graph.backend == "inductor" and self._is_functional and is_inference and not region.is_root:
             return compilers.keeping_memory_formats(compiler, traced)
-        if graph.backend == "eager" and isinstance(region.settings.backend, str):
+        if graph.backend == "eager" or region.settings.backend not in STOCK_BACKENDS:
             return lambda module, inputs: compiler(checkpoints.with_random_state(module), inputs)
         if compiler is not onnx_runtime.compile_graph:
             return compiler
