@@ -86,8 +86,7 @@ class OnnxGraph:
         self._in_range = partial(profiler_range, f"generated::{work}")
         """The profiler cannot see into a session, so all its time is of one kind."""
         self._readers = [_reader(node.meta["val"]) for node in results]
-        places = {node: at for at, node in enumerate((*inputs, *results))}
-        self._outputs = [(places[o], None) if isinstance(o, fx.Node) else (None, o) for o in lowered.outputs]
+        self._outputs = lowered.outputs
 
     def run(self, given: list[Any]) -> list[Any]:
         given += self._constants

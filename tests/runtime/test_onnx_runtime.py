@@ -129,6 +129,9 @@ def test_views_writes_constants_and_sizes_come_back_as_in_eager():
         (lambda x: torch.linalg.qr(x)[1], torch.float32, "cannot translate aten.linalg_qr"),
         (lambda x: torch.atan2(x, x), torch.float32, "atan2.default is not known"),
         (lambda x: functional.avg_pool2d(x[None], 2, divisor_override=1), torch.float32, "divisor_override"),
+        (lambda x: (x.long() + 2**30) ** 2, torch.float32, "of whole numbers"),
+        (lambda x: x[0] + torch.arange(0.5, 4.5, dtype=torch.int32), torch.float32, "fractions"),
+        (lambda x: x.add_(1).long().ceil(), torch.float32, "failed with InvalidGraph"),
         (lambda x: (x * 2).t().as_strided((2, 2), (1, 1)) + 1, torch.float32, "strides"),
     ],
 )
@@ -136,7 +139,7 @@ def test_what_it_cannot_run_like_eager_falls_back_with_the_cause(function, dtype
     x = torch.randn(4, 4, dtype=dtype)
     applied = ce.apply(model := Calls(function), ce.Plan.full(**ORT))
     torch.manual_seed(1)
-    actual = model(x)
+    actual = model(x.clone())
     torch.manual_seed(1)
     assert_close(actual, function(x))
     assert states(applied) == {"fell_back": 1}
@@ -190,6 +193,7 @@ def moves(x, ids):
             functional.pad(x, (2, -1), value=3),
             written,
         ],
+        "unchanged": [x.squeeze(1) + 1, x[0].t() + 1, ids.byte().any()],
         "strided": (x + 1).as_strided((2, 2), (1, 2)) + 1,
         "found": [
             x[ids],
@@ -209,6 +213,7 @@ def moves(x, ids):
         "whole": [
             whole // 3,
             whole // -2,
+            (whole + 2**62) // (whole * 2 + 1),
             whole % 3,
             whole % -2,
             whole / 2,
@@ -273,6 +278,14 @@ def test_a_negative_token_raises_as_in_eager():
     with pytest.raises(IndexError):
         model(torch.tensor([0, -1]))
     assert states(applied) == {"compiled": 1}
+
+
+@pytest.mark.parametrize("divide", [torch.floor_divide, torch.remainder, torch.fmod])
+def test_a_whole_number_divided_by_zero_raises_as_in_eager(divide):
+    ce.apply(model := Calls(divide), ce.Plan.full(**ORT))
+    model(torch.tensor([4, 5]), torch.tensor([2, 3]))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        model(torch.tensor([4, 5]), torch.tensor([2, 0]))
 
 
 def test_its_time_counts_as_products_and_a_fallback_has_no_false_reproducer(tmp_path):

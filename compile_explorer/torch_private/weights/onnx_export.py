@@ -33,8 +33,8 @@ class Lowered:
     module: fx.GraphModule
     constants: list[Tensor]
     """They follow the inputs."""
-    outputs: list[Any]
-    """The original's: a node of `module`, or a constant."""
+    outputs: list[tuple[int | None, Any]]
+    """The original's: a position among `inputs` and then `results`, or None and a constant."""
 
     @property
     def inputs(self) -> list[fx.Node]:
@@ -141,9 +141,12 @@ def _lowered(module: fx.GraphModule) -> Lowered:
     end = graph.output_node()
     outputs = list(end.args[0])  # type: ignore[arg-type]
     new = (output for output in outputs if isinstance(output, fx.Node) and output.op != "placeholder")
-    end.args = (tuple(dict.fromkeys(new)),)
+    end.args = (results := tuple(dict.fromkeys(new)),)
     module.recompile()
-    return Lowered(module, constants, outputs)
+    places = {node: at for at, node in enumerate((*graph.find_nodes(op="placeholder"), *results))}
+    return Lowered(
+        module, constants, [(places[o], None) if isinstance(o, fx.Node) else (None, o) for o in outputs]
+    )
 
 
 def _starts_its_memory(example: Tensor) -> bool:

@@ -15,10 +15,11 @@ from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions
 
 _aten = torch.ops.aten
+_WHOLE_QUOTIENT = torch.ops.prims.div.default
 _MOVING = """
     _to_copy _unsafe_view alias as_strided cat clone constant_pad_nd embedding expand flip gather index
     index_put index_select masked_fill permute repeat select select_scatter slice slice_scatter split_with_sizes
-    squeeze.default squeeze.dim t transpose tril triu unsqueeze view where
+    squeeze.default transpose tril triu unsqueeze view where
 """
 _MAKING = "arange full full_like scalar_tensor"
 _ELEMENTWISE = """
@@ -50,10 +51,17 @@ def why_not_allowed(node: fx.Node) -> str:
     operator = node.target
     if not isinstance(operator, torch._ops.OperatorBase) or str(operator).startswith("aten.sym_"):
         return ""
-    has_divisor = operator is _aten.avg_pool2d.default and any(node.args[6:])
-    if _is_allowed(operator) and not has_divisor:
+    is_whole = isinstance(value := node.meta.get("val"), Tensor) and not value.is_floating_point()
+    if operator is _aten.avg_pool2d.default and any(node.args[6:]):
+        what = f"{operator} with divisor_override"
+    elif is_whole and "pow" in names_of(operator):
+        what = f"{operator} of whole numbers"
+    elif is_whole and "arange" in names_of(operator) and any(type(end) is float for end in node.args):
+        what = f"{operator} from fractions to whole numbers"
+    elif _is_allowed(operator) or operator is _WHOLE_QUOTIENT:
         return ""
-    what = f"{operator} with divisor_override" if has_divisor else operator
+    else:
+        what = str(operator)
     return f"ONNX's form of {what} is not known to give eager's result"
 
 
@@ -68,6 +76,8 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     own: dict[Any, Callable[..., Any]] = {
         _aten._scaled_dot_product_flash_attention_for_cpu.default: partial(_once, _attention),
         _aten.squeeze.dims: _squeeze,
+        _aten.squeeze.dim: lambda x, dim: _squeeze(x, [dim]),
+        _aten.t.default: lambda x: x.transpose(0, 1) if x.ndim == 2 else x.view(x.shape),
         _aten.copy.default: lambda x, source, *_: source.to(x.dtype).expand(x.shape).clone(),
         _aten.sign.default: lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
         _aten.pow.Tensor_Scalar: lambda x, power: x.sqrt() if power == 0.5 else x**power,
@@ -154,10 +164,14 @@ def _squeeze(x: Tensor, dims: list[int]) -> Tensor:
 
 
 def _rounded_quotient(x: Tensor, y: Any, *, rounding_mode: str | None) -> Any:
-    """Only of whole numbers, rounded down. Doubles hold those below 2**53."""
-    if rounding_mode != "floor" or torch.result_type(x, y).is_floating_point:
+    """Only of whole numbers, rounded down. ONNX rounds towards zero."""
+    dtype = torch.result_type(x, y)
+    if rounding_mode != "floor" or dtype.is_floating_point:
         return NotImplemented
-    return ((x - x % y).double() / y).round().to(torch.result_type(x, y))
+    divisor = y.to(dtype) if isinstance(y, Tensor) else torch.scalar_tensor(y, dtype=dtype, device=x.device)
+    x, divisor = torch.broadcast_tensors(x.to(dtype), divisor)
+    quotient = _WHOLE_QUOTIENT(x, divisor)
+    return quotient - ((quotient * divisor != x) & ((x < 0) != (divisor < 0))).to(dtype)
 
 
 def _attention(
