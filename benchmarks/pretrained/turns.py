@@ -5,7 +5,7 @@ import random
 import time
 import traceback
 from multiprocessing.connection import Connection
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from benchmarks.pretrained.cases import Case
 from benchmarks.pretrained.contenders import CONTENDERS, Entry, Step
 
 Figures = dict[str, Any]
-ROUNDS = 9
+FEWEST_ROUNDS, _ROUNDS_S = 9, 40
 _SETTLING_S, _TURN_S = 0.1, 0.2
 """The threads of the process before may still spin, and the caches hold its weights."""
 
@@ -37,17 +37,18 @@ def run(case: Case, batch: int, names: list[str], threads: int) -> dict[str, Fig
         if "error" not in found[name]:
             lines[name] = line
     times_ms, order = {name: list[float]() for name in lines}, random.Random(0)
-    for _ in range(ROUNDS):
+    began = time.perf_counter()
+    while len(times_ms["eager"]) < FEWEST_ROUNDS or time.perf_counter() - began < _ROUNDS_S:
         for name in order.sample(list(lines), len(lines)):
             lines[name].send(True)
             times_ms[name].append(lines[name].recv())
     for name, line in lines.items():
         line.send(False)
-        ratios = sorted(eager / own for eager, own in zip(times_ms["eager"], times_ms[name], strict=True))
+        ratios = [eager / own for eager, own in zip(times_ms["eager"], times_ms[name], strict=True)]
         found[name] |= {
             "step_ms": median(times_ms[name]),
             "speedup": median(times_ms["eager"]) / median(times_ms[name]),
-            "quartiles": [ratios[ROUNDS // 4], ratios[-1 - ROUNDS // 4]],
+            "quartiles": quantiles(ratios)[::2],
         }
     for child in multiprocessing.active_children():
         child.join()

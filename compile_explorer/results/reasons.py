@@ -48,7 +48,8 @@ def what_to_try(
     overhead, is_whole = planned["overhead"] / step_ms, plan.is_linked or any(not s.path for s in statuses)
     fusible = removable_ms(planned) / step_ms - overhead
     growth_ms = library_ms(planned) - library_ms(eager)
-    may_pack = device == "cpu" and not any(status.weight_copy_bytes for status in statuses)
+    is_tried = any(s.freeze_weights or s.backend == onnx_runtime.NAME for s in settings_of(plan))
+    may_pack = device == "cpu" and not is_tried
     if ceiling < WORTHWHILE_CEILING:
         remedy = (
             "a smaller dtype" + ' or, for inference, freeze_weights=True or backend="onnxruntime"' * may_pack

@@ -9,7 +9,7 @@ https://github.com/pytorch/pytorch/issues/160472
 import hashlib
 import sys
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -74,6 +74,14 @@ def keyed_by_trace(
         yield
 
 
+def keyed_by_instruction_set() -> AbstractContextManager[None]:
+    """Inductor writes a vector's width into its C++, and not into its keys. In a cache that is shared with another
+    processor, the code for 16 lanes would be built with 8, and skip half of the values.
+    """
+    tag = torch.compiler.config.cache_key_tag + torch.backends.cpu.get_cpu_capability()
+    return torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined, no-any-return]
+
+
 def _operators(graph: fx.GraphModule) -> Iterator[tuple[fx.Node, OpOverload]]:
     """One that writes to its arguments, or has an effect, is an argument of the node that calls it."""
     for module in graph.modules():
@@ -107,6 +115,8 @@ def _layout(value: Any) -> str:
 
 
 def _has_custom_lowering(operator: OpOverload) -> bool:
+    if operator.namespace == "compile_explorer":
+        return False  # An argument of ours stands for its lowering's code.
     return operator in _user_lowerings() or not is_torchs_own(lowering.lowerings.get(operator))
 
 

@@ -66,6 +66,12 @@ def trained(model, plan, **keywords):
     return applied
 
 
+def test_a_forward_may_call_its_module_by_another_name(model_in):
+    model, _ = model_in(SOURCE.replace("self", "this"))
+    [graph] = trained(model, ce.Plan.linked()).kernels("layers.0").graphs
+    assert any("self.up.weight" in node.text for node in graph.nodes)
+
+
 def texts(kernel, file):
     """Read from the file, so that a wrong file or number shows."""
     assert {line.file for line in kernel.lines} == {file}
@@ -207,3 +213,12 @@ def partition_0(args):
     assert (fused.kind, fused.direction, fused.nodes) == ("Triton", "backward", (3, 4))
     assert fused.code.startswith("@triton.jit")
     assert (product.kind, product.operations, product.nodes) == ("library", ("aten.mm",), ())
+
+
+def test_code_that_was_cached_for_another_width_of_vectors_is_not_used(model_in, monkeypatch):
+    for capability, hits in (("one", 0), ("one", 1), ("another", 0)):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", capability.upper)
+        counters.clear()
+        with torch.no_grad(), ce.apply(model := model_in()[0], ce.Plan.regional()):
+            model(torch.ones(2, 8))
+        assert counters["inductor"]["fxgraph_cache_hit"] == hits

@@ -20,7 +20,7 @@ from tests.runtime.blocks import states
 pytestmark = pytest.mark.slow
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-WIDTH = 128
+WIDTH = 144
 WEIGHT_BYTES = 4 * WIDTH**2
 ROUTES = {"frozen": {"freeze_weights": True}, "onnxruntime": {"backend": "onnxruntime"}}
 X = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -30,6 +30,11 @@ X = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(0))
 def settings(request):
     with torch.no_grad():
         yield request.param
+
+
+def copies(count):
+    """The size of so many weights' copies. A packed one also has room for a bias."""
+    return pytest.approx(count * WEIGHT_BYTES, rel=0.01)
 
 
 def stack():
@@ -79,9 +84,9 @@ def test_the_call_after_any_write_gives_eagers_result_from_a_new_copy(settings, 
         write(model)
         assert_eagers(applied, lambda: model(X))
         assert not torch.equal(model(X), before)
-        assert applied.weight_copy_bytes == 3 * WEIGHT_BYTES
+        assert applied.weight_copy_bytes == copies(3)
     assert (states(applied), notes(applied)) == ({"compiled": 1, "reused": 2}, "")
-    assert applied.status()["1"].weight_copy_bytes == WEIGHT_BYTES
+    assert applied.status()["1"].weight_copy_bytes == copies(1)
 
 
 def test_a_write_that_one_graph_has_met_also_reaches_the_graph_for_another_shape(settings):
@@ -93,17 +98,53 @@ def test_a_write_that_one_graph_has_met_also_reaches_the_graph_for_another_shape
 
 
 @torch.no_grad()
-def test_a_single_row_runs_on_the_weights_themselves_and_costs_another_graph_no_copy():
+def test_many_rows_run_on_the_weights_themselves_and_cost_another_graph_no_copy():
     applied = ce.apply(model := stack(), ce.Plan.regional(freeze_weights=True, dynamic=False))
-    assert_eagers(applied, lambda: model(X[:1]))
-    assert (applied.weight_copy_bytes, notes(applied)) == (0, "")
+    many = X.repeat(200, 1)
+    assert_eagers(applied, lambda: model(many))
+    assert applied.weight_copy_bytes == 0
     model(X)
     compilations = applied.compilations
-    model(X[:1]), model(X)
-    assert (applied.compilations, applied.weight_copy_bytes) == (compilations, 3 * WEIGHT_BYTES)
+    model(many), model(X)
+    assert (applied.compilations, applied.weight_copy_bytes) == (compilations, copies(3))
     for write in WRITES:
         write(model)
-        assert_eagers(applied, lambda: model(X[:1]))
+        assert_eagers(applied, lambda: model(many))
+
+
+class Products(nn.Module):
+    """Sizes that fill no panel, block or stream evenly, and each way to give rows and a bias."""
+
+    def __init__(self):
+        super().__init__()
+        self.deep, self.narrow, self.shallow = nn.Linear(301, 97), nn.Linear(301 * 8, 7), nn.Linear(3, 5501)
+        self.by_line, self.shifts = nn.Parameter(torch.randn(97, 200) / 8), nn.Parameter(torch.randn(1, 200))
+
+    def forward(self, x):
+        deep = self.deep(x)
+        strided = self.shallow(x[:, 1:7:2]), self.deep(x[:1].expand(2, len(x), -1)), self.deep(x[-1])
+        joined = torch.cat([self.narrow(x.repeat(1, 8)), deep], 1)
+        return joined, torch.addmm(self.shifts, deep, self.by_line), *strided
+
+
+@pytest.mark.parametrize("options", [{}, {"cpp_wrapper": True}], ids=str)
+@torch.no_grad()
+def test_the_packed_product_gives_eagers_result_for_any_number_of_rows_and_follows_its_bias(options):
+    torch.manual_seed(0)
+    model = nn.Sequential(Products())
+    applied = ce.apply(model, ce.Plan.full(freeze_weights=True, dynamic=True, options=options))
+    for rows in (*range(2, 19), 95, 97, 700):
+        x = torch.randn(rows, 301)
+        x[1, 300] = torch.inf if rows % 2 else 0
+        actual = model(x)
+        with applied.paused():
+            assert_close(actual, model(x), equal_nan=True, check_stride=True, **CLOSE)
+    model[0].deep.bias.data.add_(1)
+    assert_eagers(applied, lambda: model(torch.ones(2, 301)))
+    assert (states(applied), notes(applied)) == ({"compiled": 1}, "")
+    if not options:
+        products = [kernel for kernel in applied.kernels("") if kernel.name == "cpp_packed_linear"]
+        assert (len(products), products[0].lines[0].file) == (6, __file__)
 
 
 def test_reading_the_weights_makes_no_new_copy_and_undo_frees_the_copy(settings):
@@ -141,7 +182,7 @@ def test_a_weight_that_can_be_written_unseen_gets_no_copy_and_the_status_says_so
         assert_eagers(applied, lambda: model(X))
         array *= -1
     statuses = applied.status()
-    assert [status.weight_copy_bytes for status in statuses.values()] == [WEIGHT_BYTES, 0, WEIGHT_BYTES]
+    assert [status.weight_copy_bytes for status in statuses.values()] == [copies(1), 0, copies(1)]
     assert "no copy of its weights" in statuses["1"].notes[0]
     assert (statuses["1"].eager_calls, statuses["2"].notes) == (0, ())
 
@@ -168,7 +209,7 @@ def test_a_call_that_needs_gradients_gets_eagers_and_says_that_it_ran_on_no_copy
     assert "needs gradients" in notes(applied)
     assert applied.weight_copy_bytes == 0
     assert_eagers(applied, lambda: model(X))
-    assert applied.weight_copy_bytes == 3 * WEIGHT_BYTES
+    assert applied.weight_copy_bytes == copies(3)
 
 
 def test_a_model_from_from_pretrained_is_copied_once_with_tied_weights_and_follows_a_lora_merge(
@@ -235,6 +276,36 @@ def test_linked_blocks_pass_images_as_channels_last_where_no_other_code_sees_the
     assert_eagers(applied, features)
     assert applied.weight_copy_bytes
     assert not any(status.not_linked for status in applied.status().values())
+    names = [kernel.name for kernel in applied.kernels("encoder.stages.0.layers.2")]
+    assert "mkldnn._convolution_pointwise_.binary" in names
+
+
+class Residual(nn.Conv2d):
+    def forward(self, x):
+        y = super().forward(x)
+        y += x
+        return y.relu()
+
+
+class Skips(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Residual(16, 16, 1) for _ in range(4))
+
+    def forward(self, x):
+        first = self.blocks[0](x)
+        return self.blocks[2](self.blocks[1](first)) + self.blocks[3](first)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@torch.no_grad()
+def test_a_linked_block_overwrites_no_image_that_other_code_still_needs(layout):
+    image = torch.randn(2, 16, 8, 8).contiguous(memory_format=layout)
+    before = image.clone()
+    applied = ce.apply(model := Skips(), ce.Plan.linked(freeze_weights=True))
+    assert_eagers(applied, lambda: model(image))
+    assert torch.equal(image, before)
+    assert not notes(applied)
 
 
 class Renormalises(nn.Linear):
@@ -261,7 +332,7 @@ def test_a_compiled_file_serves_a_model_with_other_weights_and_holds_none(settin
     applied = ce.apply(other, plan, compiled=tmp_path / "model.ce")
     assert_eagers(applied, lambda: other(X))
     assert all(status.graphs_from_file == status.graphs != () for status in applied.status().values())
-    assert (tmp_path / "model.ce").stat().st_size < WEIGHT_BYTES
+    assert (tmp_path / "model.ce").stat().st_size < 2 * WEIGHT_BYTES
 
 
 def test_exported_code_and_a_plan_file_give_the_same_plan(settings, tmp_path):
@@ -284,7 +355,7 @@ def test_a_trial_makes_its_copy_once_and_counts_its_memory(settings, tmp_path):
     assert 2.5 < (result.peak_memory_bytes - result.eager_peak_memory_bytes) / WEIGHT_BYTES < 3.5
     assert "with a copy of the weights" in repr(result)
     result.save(tmp_path / "result.json")
-    assert ce.Result.load(tmp_path / "result.json").regions["0"].weight_copy_bytes == WEIGHT_BYTES
+    assert ce.Result.load(tmp_path / "result.json").regions["0"].weight_copy_bytes == copies(1)
 
 
 def test_blame_and_nvtx_work_on_a_copy(settings):

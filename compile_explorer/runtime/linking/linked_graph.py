@@ -26,7 +26,7 @@ from compile_explorer.runtime.cuda_graphs import Unrecorded
 from compile_explorer.runtime.graph import Graph
 from compile_explorer.runtime.kernels.listing import GraphNode
 from compile_explorer.runtime.ledger import Noted
-from compile_explorer.torch_private import compilers, support
+from compile_explorer.torch_private import checkpoints, compilers, support
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.linking.pieces import CutGraph, Variant
 from compile_explorer.torch_private.linking.reusable_guards import getter
@@ -67,7 +67,10 @@ class LinkedGraph(CompiledGraph):
         ]
         pieces = {variant: cut.graph_of(variant) for variant in cut.variants}
         self._parts = traced, cut, pieces
-        eager = {variant: taking_a_list(module.forward) for variant, (module, _) in pieces.items()}
+        eager = {
+            variant: taking_a_list(checkpoints.with_random_state(module).forward)
+            for variant, (module, _) in pieces.items()
+        }
         super().__init__(cut.joined(eager), inputs, region)
         del self._parts  # They hold the trace, and with it the model.
         self._changes_inputs |= compilers.changes_its_inputs(traced)
@@ -170,10 +173,8 @@ class LinkedGraph(CompiledGraph):
             packed = self._packed(build, module, inputs, is_piece=True)
             piece_code = packed.run if packed else build(module, inputs)
         if packed:
-            variant.takes_any_layout, variant.gives_channels_last = (
-                packed.images,
-                packed.channels_last_outputs,
-            )
+            variant.takes_any_layout, variant.overwrites = packed.images, packed.donated
+            variant.gives_channels_last = packed.channels_last_outputs
         graph.has_other_lines = len({tuple(map(_last_line, piece.nodes)) for piece in variant.pieces}) > 1
         return piece_code
 

@@ -1,7 +1,7 @@
 """A loaded file, as the building of each graph sees it."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -37,9 +37,12 @@ def building(graph: Graph, file: LoadedFile | None) -> Iterator[None]:
     if graph.backend != "inductor" or support.why_unusable("cache_artifacts"):
         yield
         return
-    from compile_explorer.torch_private import cache_artifacts
+    from compile_explorer.torch_private import cache_artifacts, cache_keys
 
-    with cache_artifacts.recording(file.loaded if file else None) as graph.build:
+    with (
+        cache_keys.keyed_by_instruction_set() if graph.device.type == "cpu" else nullcontext(),
+        cache_artifacts.recording(file.loaded if file else None) as graph.build,
+    ):
         yield
     if file and file.loaded and graph.build.came_from(file.loaded):
         graph.is_from_file = True

@@ -73,7 +73,7 @@ def ranges_around_cpp_kernels() -> Iterator[None]:
             # With `cpp_wrapper`, one function holds all the kernels, and calls the library's unseen.
             for name, code in (dict(_CPP_KERNEL.findall(source)) | {"inductor_entry": source}).items():
                 if callable(kernel := vars(module).get(name)):
-                    has_product = "micro_gemm" in code or "mm_out(" in code
+                    has_product = any(sign in code for sign in ("micro_gemm", "mm_out(", "packed_linear"))
                     is_convolution = name == "inductor_entry" and "convolution" in code
                     label = f"generated::{'convolution' if is_convolution else 'product' if has_product else name}"
                     patches.enter_context(replaced(module, name, _in_range(label, kernel)))

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torch._prims_common import make_contiguous_strides_for
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.operator_schemas import normalize_function
 
 from compile_explorer.torch_private import compilers
 from compile_explorer.torch_private.required import require_names
-from compile_explorer.torch_private.weights import writes
+from compile_explorer.torch_private.weights import operators, writes
 
-_PANEL_WIDTHS = (96, 64, 48, 32)
 _MOST_ROWS = 512
-"""Past this, the library's own packing is a small part of a product, and panels only add reads of the rows."""
+"""Past this, the library's own packing is a small part of a product."""
 _FEWEST_ELEMENTS = 2**14
 _KEEPING_LAYOUT = (
     F.max_pool2d,
@@ -59,28 +59,24 @@ class Packed:
     recipes: list[Recipe]
     images: list[int]
     """The positions among the original inputs of those that it takes as channels last."""
+    donated: list[int]
+    """Those of `images` that it may overwrite."""
     channels_last_outputs: list[int]
     """Where eager's are contiguous."""
-    is_in_vain: bool
-    """Nothing is packed, and not because that would be slower."""
+
+    @property
+    def is_in_vain(self) -> bool:
+        return all(recipe.function is as_it_is for recipe in self.recipes)
 
 
 def check() -> None:
     writes.check()
+    operators.check()
     require_names(["torch._guards:TracingContext.get"])
 
 
-def panels(weight: Tensor, is_transposed: bool, width: int) -> Tensor:
-    """A matrix as panels of `width` columns, each in one piece of memory, which threads then share out."""
-    by_column = weight if is_transposed else weight.t()
-    padded = F.pad(by_column, (0, 0, 0, -len(by_column) % width)) if len(by_column) % width else by_column
-    return (
-        padded.reshape(-1, width, padded.size(1)).transpose(1, 2).clone(memory_format=torch.contiguous_format)
-    )
-
-
 def as_it_is(weight: Tensor) -> Tensor:
-    """For a product that panels would slow. Inductor asks for a writable pointer to each input, and that would
+    """For a product with too many rows to gain from panels. Inductor asks for a writable pointer to each input, and that would
     cost another graph its copy of this weight. So it gets the same memory as another tensor.
     """
     return weight
@@ -125,18 +121,27 @@ def with_packed_weights(traced: fx.GraphModule, inputs: Sequence[Any], is_piece:
         with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
             examples[at] = torch.empty_like(inputs[at], memory_format=torch.channels_last)
         originals[at].meta["example_value"] = examples[at]
+    donated = [at for at in images if any(user.target is operator.iadd for user in originals[at].users)]
+    for at in donated:
+        _donate(originals[at])
     module = fx.GraphModule(traced, graph)
     compilers.copy_dynamos_records(traced, module)
     examples = [*(examples[at] for at in kept), *(_example(node) for node in rewriter.recipes)]
     recipes = list(rewriter.recipes.values())
-    is_in_vain = not rewriter.has_single_row and all(recipe.function is as_it_is for recipe in recipes)
-    return Packed(module, examples, kept, tables, recipes, images, rewriter.channels_last_outputs, is_in_vain)
+    return Packed(module, examples, kept, tables, recipes, images, donated, rewriter.channels_last_outputs)
+
+
+def _donate(image: fx.Node) -> None:
+    """A residual block then sums into its input, as it does in a whole model's graph."""
+    with image.graph.inserting_before(min(image.users)):
+        donated = image.graph.call_function(operators.donated, (image, operators.REVISION))
+    donated.meta["example_value"] = _example(image)
+    image.replace_all_uses_with(donated, lambda user: user is not donated)
 
 
 class _Rewriter:
     def __init__(self, traced: fx.GraphModule, is_piece: bool) -> None:
         self.graph, self.recipes = fx.Graph(), dict[fx.Node, Recipe]()
-        self.has_single_row = False
         self._is_piece, self.channels_last_outputs = is_piece, list[int]()
         copies: dict[fx.Node, fx.Node] = {}
         for node in traced.graph.nodes:
@@ -149,7 +154,6 @@ class _Rewriter:
             node: at for at, node in enumerate(self.originals) if all(map(_only_reads, node.users))
         }
         self._convolutions: list[fx.Node] = []
-        self._tracer = fx.proxy.GraphAppendingTracer(self.graph)
         rewrites: dict[Any, Callable[[fx.Node], None]] = {F.linear: self._linear, torch.addmm: self._addmm}
         if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
             rewrites[torch.conv2d] = self._convolution
@@ -176,26 +180,22 @@ class _Rewriter:
         *leading, _ = map(_hint, _example(given).shape)
         if columns * depth < _FEWEST_ELEMENTS:
             return
-        # A single row only streams the weight, which the library does fastest as it is stored.
-        if not 1 < (row_count := math.prod(leading)) <= _MOST_ROWS:
-            self.has_single_row |= row_count == 1
+        if not 0 < math.prod(leading) <= _MOST_ROWS:
             example = _example(weight)
             node.replace_input_with(
                 weight, self._input(as_it_is, (), [weight], example.shape, example.stride())
             )
             return
-        # An even number of panels, so that no thread waits for another's last one.
-        width = next((width for width in _PANEL_WIDTHS if columns % (2 * width) == 0), _PANEL_WIDTHS[1])
-        count = -(-columns // width)
-        shape = count, depth, width
-        packed = self._input(panels, (is_transposed, width), [weight], shape, (depth * width, width, 1))
+        is_bias_packed = self._is_fixed(bias) and _example(bias).shape == (columns,)
+        sources, shape = [weight, bias if is_bias_packed else None], operators.panels_shape(columns, depth)
+        strides = make_contiguous_strides_for(shape)
+        packed = self._input(operators.panels, (is_transposed,), sources, shape, strides)
         with self.graph.inserting_before(node):
-            previous, x = node.prev, self._proxy(given)
-            rows = x.reshape(-1, depth).expand(count, -1, -1)
-            product: Any = torch.bmm(rows, self._proxy(packed)).transpose(0, 1).flatten(1)[:, :columns]
-            product = product.reshape(*(x.size(at) for at in range(len(leading))), columns)
-            result = (product if bias is None else product + self._proxy(bias)).contiguous()
-        self._replace(node, result.node, previous)
+            previous, arguments = node.prev, (given, packed, columns, operators.REVISION)
+            result = self.graph.call_function(operators.packed_linear, arguments)
+            if bias is not None and not is_bias_packed:
+                result = self.graph.call_function(operator.iadd, (result, bias))
+        self._replace(node, result, previous)
 
     def _convolution(self, node: fx.Node) -> None:
         names = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -286,9 +286,6 @@ class _Rewriter:
         positions = tuple(None if source is None else self._read_only[source] for source in sources)
         self.recipes[node] = Recipe(function, constants, positions)
         return node
-
-    def _proxy(self, node: fx.Node) -> Any:
-        return fx.Proxy(node, self._tracer)
 
     def _replace(self, node: fx.Node, result: fx.Node, previous: fx.Node) -> None:
         """The nodes between `previous` and `node` take its place, and its line of source."""

@@ -106,8 +106,10 @@ def _content(weight: Tensor) -> bytes:
 def _make_copy_on_write(weight: Tensor, storage: Any) -> str:
     if storage.is_shared():
         return "a weight is in shared memory, where another process may write to it"
+    is_loaders_view = weight._base is not None and _is_from_pretrained(weight)  # As its buffers are.
+    is_shared = torch._C._storage_Use_Count(storage._cdata) > _OWN_REFERENCES + is_loaders_view
     # NumPy keeps the pointer that it was given, and torch marks such a storage as not resizable.
-    if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > _OWN_REFERENCES:
+    if is_shared and not storage.resizable():
         return "a NumPy array or another tensor, such as one of a state_dict(), shares a weight's memory"
     try:
         torch._lazy_clone(weight.detach())
@@ -120,10 +122,14 @@ def _make_copy_on_write(weight: Tensor, storage: Any) -> str:
     return ""
 
 
+def _is_from_pretrained(weight: Tensor) -> bool:
+    return getattr(weight, "_is_hf_initialized", False)
+
+
 def _is_mapped_from_file(weight: Tensor) -> bool:
     """As safetensors and `torch.load(mmap=True)` leave it. Nothing else writes there, so it may be moved."""
-    if getattr(weight, "_is_hf_initialized", False) or sys.platform != "linux":
-        return getattr(weight, "_is_hf_initialized", False)
+    if _is_from_pretrained(weight) or sys.platform != "linux":
+        return _is_from_pretrained(weight)
     address = weight.data_ptr()
     for line in Path("/proc/self/maps").read_bytes().splitlines():
         span, permissions, _, _, inode, *_ = line.split()

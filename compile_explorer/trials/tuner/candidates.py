@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -26,8 +25,6 @@ _FULL_EXPECTED_COMPILE, _FULL_HOPED_COMPILE = 0.25, 0.1
 """Each further block of a variant adds this share of the first one's compile time: kernels are reused."""
 _LINKED_COMPILE = 0.02
 """The same share where blocks are linked. The code around them counts as one more block."""
-_SHORT_STEP_MS = 30
-"""Where library kernels fill a longer step, the Python between them is too little for `cpp_wrapper` to pay."""
 WHOLE_IN_ONNX_RUNTIME = "full, in ONNX Runtime"
 """A block foretells little of it, since each call of a session has a cost that the whole model pays only once."""
 
@@ -48,10 +45,7 @@ def default_candidates(survey: Survey) -> list[Settings]:
     if "inductor" not in survey.backends:
         found = [Settings()]
     elif survey.packing_can_pay:
-        frozen = partial(Settings, backend="inductor", freeze_weights=True)
-        found = [frozen(), Settings(backend="inductor")]
-        if survey.eager_step_ms < _SHORT_STEP_MS:
-            found.append(frozen(options={"cpp_wrapper": True}))
+        found = [Settings(backend="inductor", freeze_weights=True), Settings(backend="inductor")]
     elif device_type == "cuda":
         modes = [None, "reduce-overhead", "max-autotune-no-cudagraphs", "max-autotune"]
         if survey.cache_grows:
