@@ -76,8 +76,8 @@ def check() -> None:
 
 
 def as_it_is(weight: Tensor) -> Tensor:
-    """For a product with too many rows to gain from panels. Inductor asks for a writable pointer to each input, and that would
-    cost another graph its copy of this weight. So it gets the same memory as another tensor.
+    """For a product with too many rows to gain from panels. Inductor asks for a writable pointer to each input, and
+    that would cost another graph its copy of this weight. So it gets the same memory as another tensor.
     """
     return weight
 
