@@ -61,20 +61,25 @@ def evaluate(model: nn.Module) -> None:
 
 
 def _us_a_step(step: Callable[[nn.Module], None], model: nn.Module) -> float:
-    started = time.perf_counter()
-    for _ in range(1000):
+    """The thread's processor time, to which other programs add little. A round holds one summing of the steps."""
+    started = time.thread_time()
+    for _ in range(256):
         step(model)
-    return 1000 * (time.perf_counter() - started)
+    return 1e6 * (time.thread_time() - started) / 256
 
 
 def step_part() -> None:
+    cases = {
+        "a training step": (train, True),
+        "an evaluation step": (evaluate, False),
+        "a training step in eval mode, whose backward is hooked": (train, False),
+    }
     model, twin = Tiny(), Tiny()
     with ce.monitor(model):
-        for step in (train, evaluate):
-            added = median(_us_a_step(step, model) - _us_a_step(step, twin) for _ in range(31))
-            print(
-                f"Added to a step that {step.__name__}s, without a display: {added:.1f} µs (target: under 25)"
-            )
+        for name, (step, is_training) in cases.items():
+            model.train(is_training)
+            added = median(_us_a_step(step, model) - _us_a_step(step, twin) for _ in range(101))
+            print(f"Added to {name}, without a display: {added:.1f} µs (target: under 25)")
 
 
 def memory_part() -> None:

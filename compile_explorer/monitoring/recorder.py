@@ -4,11 +4,11 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from compile_explorer.errors import ExplorerError
 from compile_explorer.monitoring import own_compiles
@@ -40,21 +40,25 @@ _WRAPPED = (
 _open: "weakref.WeakSet[Recorder]" = weakref.WeakSet()
 
 
-class _Thread(threading.local):
-    is_in_call = False
+@dataclass(slots=True)
+class _Thread:
+    is_in_call: bool = False
     explicit_step: Step | None = None
     """The step that `applied.step()` holds open."""
     step: Step | None = None
     """The last that this thread has started."""
-    is_in_own_work = False
+    is_in_own_work: bool = False
 
 
-class _LastCall(NamedTuple):
-    """Most calls are like the one before, and then need no closer look."""
+class _Local(threading.local):
+    """Its attributes are slow to reach, so it has only one."""
 
-    signature: list[Any] | None
-    shapes: Shapes
-    add_to_recent: Callable[[], None] | None
+    def __init__(self) -> None:
+        self.thread = _Thread()
+
+
+_LastCall = tuple[list[Any] | None, Shapes, Callable[[], None] | None]
+"""Its signature, its shapes, and how to add it to the recent calls. One just like it needs no closer look."""
 
 
 class Recorder:
@@ -80,8 +84,9 @@ class Recorder:
         self.after_closing: list[Callable[[], None]] = []
         self.is_stepping = self.is_closed = False
         self._final_statuses: dict[str, RegionStatus] = {}
-        self._last_call, self._next_listening = _LastCall(None, {}, None), 0.0
-        self._thread, self._lock = _Thread(), threading.RLock()
+        self._last_call: _LastCall = (None, {}, None)
+        self._next_listening = 0.0
+        self._local, self._lock = _Local(), threading.RLock()
         self.keeper = PlanKeeper(self.model, self.tree, self.timeline, self._set_compiling)
         self.methods = WatchedMethods(self.model, self.tree, self, self.timeline.add_compile)
         with ExitStack() as cleanup:
@@ -96,7 +101,7 @@ class Recorder:
     @property
     def is_in_call(self) -> bool:
         """On this thread."""
-        return self._thread.is_in_call
+        return self._local.thread.is_in_call
 
     def steps(self) -> list[Step]:
         with self._lock:
@@ -112,7 +117,7 @@ class Recorder:
         """Catch up with what the user has applied, undone or compiled since the last step."""
         with self._lock:
             may_differ = not self.is_stepping or self.keeper.is_outdated or self.methods.is_outdated
-            if may_differ and not (self.is_closed or self._thread.is_in_call):
+            if may_differ and not (self.is_closed or self._local.thread.is_in_call):
                 self._read_plan()
 
     def rest(self) -> None:
@@ -138,57 +143,68 @@ class Recorder:
                 self._call_listeners(self.after_closing)
 
     def enter(self, module: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        thread = self._thread
+        """With `leave` it runs in every step, on cold caches, where each Python call costs about a microsecond."""
+        thread = self._local.thread
+        if thread.is_in_call:
+            return None
         try:
-            if thread.is_in_call:
-                return None
             if modes.is_replay():
                 if modes.is_in_backward() and (repeated := self.timeline.open):
                     repeated.kind = "train"  # A reentrant checkpoint ran its forward without gradients.
                 return None
             if modes.is_in_compile_wrapper():
                 self._note_compile_wrapper(module)
+            has_gradients = is_grad_enabled()
+            is_training = has_gradients and getattr(module, "training", False)
+            kind: Kind = "generate" if method == "generate" else "train" if is_training else "eval"
+            signature = [module, method, kind, has_gradients, *kwargs]
+            try:
+                for value in (*args, *kwargs.values()):
+                    signature.append(value.shape if type(value) is Tensor else type(value))
+            except RuntimeError:  # A nested tensor has no shape, so the call is like no other.
+                signature.append(object())
             with self._lock:
-                has_gradients = torch.is_grad_enabled()
-                is_training = has_gradients and getattr(module, "training", False)
-                kind: Kind = "generate" if method == "generate" else "train" if is_training else "eval"
-                if (step := thread.explicit_step) is None:
-                    step = self._late_step(kind) if self.methods.late_call else self._start(kind)
-                if step.kind == "eval":
-                    step.kind = kind
+                if thread.explicit_step is None and not self.methods.late_call:
+                    step = self._start(kind, thread)
+                else:
+                    step = self._longer_step(kind, thread)
+                    signature[2] = step.kind
                 if not step.shapes:
-                    self._note_call(step, module, method, args, kwargs, has_gradients)
+                    last_signature, step.shapes, add_to_recent = self._last_call
+                    if signature != last_signature:
+                        self._note_call(step, signature, (module, method), (args, kwargs))
+                    elif add_to_recent:
+                        add_to_recent()
                 if step.is_on_card:
                     self.timeline.card.enter_call()
         except Exception as error:  # noqa: BLE001 - it is reported
             self._give_up(error)
             return None
         thread.is_in_call = True
-        return step, perf_counter()
+        return thread, step, perf_counter()
 
-    def leave(self, entered: tuple[Step, float] | None, output: Any) -> None:
+    def leave(self, entered: tuple[_Thread, Step, float] | None, output: Any) -> None:
         if entered is None:
             return
-        self._thread.is_in_call = False
-        step, started = entered
-        now, timeline = perf_counter(), self.timeline
+        thread, step, started = entered
+        now, thread.is_in_call = perf_counter(), False
         if step.device_ms is None:
-            step.call_ms += 1000 * (now - started)
+            step.call_ms += 1000.0 * (now - started)
         try:
             if step.is_on_card:
                 with self._lock:
-                    timeline.card.leave_call(step)
-            if now >= timeline.memory.next_time:
+                    self.timeline.card.leave_call(step)
+            if now >= self.timeline.memory.next_time:
                 self._read_memory(step, now)
-            if output is not None and torch.is_grad_enabled():
-                self.backwards.expect(output, step)
+            if output is not None and is_grad_enabled():
+                self.backwards.expect(output, step, self.keeper.requested is not None)
         except Exception as error:  # noqa: BLE001 - it is reported
             self._give_up(error)
 
     @contextmanager
     def own_work(self) -> Iterator[None]:
         """What the loop itself asks of the monitor, such as a change of plan, counts in no step's time."""
-        thread, timeline = self._thread, self.timeline
+        thread, timeline = self._local.thread, self.timeline
         if (step := thread.step) is None or step is not timeline.open or thread.is_in_own_work:
             yield
             return
@@ -205,14 +221,14 @@ class Recorder:
     @contextmanager
     def explicit_step(self, model: nn.Module) -> Iterator[None]:
         """`applied.step()` of a plan on `model`."""
-        thread = self._thread
+        thread = self._local.thread
         is_ours = model in self.modules or not self.modules.isdisjoint(model.modules())
         if not is_ours or thread.explicit_step or thread.is_in_call:
             yield
             return
         try:
             with self._lock:
-                thread.explicit_step = self._start("eval")
+                thread.explicit_step = self._start("eval", thread)
         except Exception as error:  # noqa: BLE001 - it is reported
             self._give_up(error)
         try:
@@ -223,7 +239,7 @@ class Recorder:
                     self.timeline.end(perf_counter())
                 thread.explicit_step = None
 
-    def _start(self, kind: Kind) -> Step:
+    def _start(self, kind: Kind, thread: _Thread) -> Step:
         timeline, keeper, now = self.timeline, self.keeper, perf_counter()
         self.is_stepping = True
         timeline.end(now)
@@ -234,39 +250,28 @@ class Recorder:
             self._call_listeners(self.between_steps)
         if keeper.requested is not None:
             self._switch_unless_backward_is_due(keeper.requested)
-        self._thread.step = step = timeline.start(kind, keeper.changes[-1].number, perf_counter())
+        thread.step = step = timeline.start(kind, keeper.changes[-1].number, perf_counter())
         return step
 
-    def _late_step(self, kind: Kind) -> Step:
-        """The step of a method of the model that was under way before it could be wrapped."""
-        if self.methods.is_in_counted_call() and self.timeline.open:
-            return self.timeline.open
-        return self._start("generate" if self.methods.late_method() == "generate" else kind)
+    def _longer_step(self, kind: Kind, thread: _Thread) -> Step:
+        """That of `applied.step()`, or of a method of the model that was under way before it could be wrapped."""
+        step = thread.explicit_step
+        if step is None and self.methods.is_in_counted_call():
+            step = self.timeline.open
+        if step is None:
+            step = self._start("generate" if self.methods.late_method() == "generate" else kind, thread)
+        if step.kind == "eval":
+            step.kind = kind
+        return step
 
     def _note_call(
-        self,
-        step: Step,
-        module: Any,
-        method: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        has_gradients: bool,
+        self, step: Step, signature: list[Any], callee: tuple[Any, str], call: tuple[Any, Any]
     ) -> None:
-        signature = [module, method, step.kind, has_gradients, *kwargs]
-        for value in (*args, *kwargs.values()):
-            signature.append(value.shape if type(value) is Tensor and not value.is_nested else type(value))
-        last_signature, step.shapes, add_to_recent = self._last_call
-        if signature == last_signature:
-            if add_to_recent:
-                add_to_recent()
-            return
-        began = perf_counter()
-        step.shapes = shapes_of(module, method, args, kwargs)
-        add_to_recent = (
-            self.recent.add(step, (module, method), (args, kwargs), began) if self.recent else None
-        )
+        began, (args, kwargs) = perf_counter(), call
+        step.shapes = shapes_of(*callee, args, kwargs)
+        add_to_recent = self.recent.add(step, callee, call, began) if self.recent else None
         may_repeat = (add_to_recent or not self.recent) and decides_shapes((*args, *kwargs.values()))
-        self._last_call = _LastCall(signature if may_repeat else None, step.shapes, add_to_recent)
+        self._last_call = (signature if may_repeat else None, step.shapes, add_to_recent)
         self.timeline.leave_out(perf_counter() - began)
 
     def _note_compile_wrapper(self, called: Any) -> None:

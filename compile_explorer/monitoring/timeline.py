@@ -12,7 +12,7 @@ from compile_explorer.monitoring.step import Compile, Kind, Step
 from compile_explorer.monitoring.totals import Totals
 
 KEPT_STEPS, KEPT_COMPILES = 10_000, 1000
-SHORTEST_PAUSE_MS, PAUSE_OVER_USUAL = 1000, 10
+SHORTEST_PAUSE_MS, PAUSE_OVER_USUAL = 1000.0, 10
 _SUM_EVERY, _NOT_YET_SUMMED = 256, 64
 """A late backward still changes the kind of one of the newest steps."""
 
@@ -33,7 +33,7 @@ class Timeline:
         """With the ended steps that it lacks. They are replaced as one, since other threads read them."""
 
     def start(self, kind: Kind, plan: int, now: float) -> Step:
-        self.open = step = Step(self.count, kind, plan)
+        self.open = step = Step(self.count, kind, plan, {})
         self.count += 1
         self._started = now
         step.is_on_card = self.card.start(step)
@@ -43,7 +43,7 @@ class Timeline:
         step, self.open = self.open, None
         if step is None:
             return
-        step.ms = step.host_ms = ms = 1000 * (now - self._started)
+        step.ms = step.host_ms = ms = 1000.0 * (now - self._started)
         self.ended.append(step)
         self._summed[1].append(step)
         if step.is_on_card:

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType
 
 import torch
+from torch._C import _current_graph_task_id, _len_torch_dispatch_stack, _len_torch_function_stack
 from torch._C import _is_tracing as is_jit_tracing
-from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch._C._functorch import peek_interpreter_stack
 from torch._dynamo import eval_frame
 from torch.autograd import forward_ad
@@ -47,7 +47,7 @@ def why_eager() -> str | None:
 
 
 def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _current_graph_task_id() != -1
 
 
 def backward_keeps_graph() -> bool:
@@ -67,7 +67,7 @@ def is_module_call(code: CodeType) -> bool:
 def is_replay() -> bool:
     """Whether a call is none of the program's steps: a tracer's, a transform's, or a checkpoint's recomputation."""
     return (
-        is_in_backward()
+        _current_graph_task_id() != -1
         or peek_interpreter_stack() is not None
         or is_jit_tracing()
         or torch.compiler.is_exporting()

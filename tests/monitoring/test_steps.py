@@ -35,6 +35,7 @@ def test_a_step_runs_from_one_call_to_the_next(clock):
     assert [(s.ms, s.call_ms, s.compile_s) for s in monitor.steps] == [pytest.approx((7, 2, 0))] * 3
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_call_that_is_almost_the_last_one_has_its_own_shapes():
     class Any(nn.Module):
         def forward(self, a=None, b=None):
@@ -43,11 +44,12 @@ def test_a_call_that_is_almost_the_last_one_has_its_own_shapes():
     model, x = Any(), rows(4)
     calls = [{"a": x}, {"a": x}, {"b": x}, {"b": [x]}, {"b": [rows(6)]}, {"b": nn.Parameter(x)}]
     calls += [{"b": nn.Parameter(rows(2))}, {"b": 3}]
+    calls += [{"a": torch.nested.nested_tensor([x]), "b": rows(count)} for count in (3, 5)]
     with ce.monitor(model) as monitor:
         for call in calls:
             model(**call)
     assert [{name: shape[0] for name, shape in step.shapes.items()} for step in monitor.steps] == [
-        {"a": 4}, {"a": 4}, {"b": 4}, {"b[0]": 4}, {"b[0]": 6}, {"b": 4}, {"b": 2}, {}
+        {"a": 4}, {"a": 4}, {"b": 4}, {"b[0]": 4}, {"b[0]": 6}, {"b": 4}, {"b": 2}, {}, {"b": 3}, {"b": 5}
     ]  # fmt: skip
 
 

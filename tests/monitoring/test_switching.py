@@ -3,10 +3,12 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import compile_explorer as ce
 from compile_explorer.errors import SelectorError
-from compile_explorer.monitoring import plan_keeper
+from compile_explorer.monitoring import backwards, plan_keeper
+from compile_explorer.monitoring.backwards import Backwards
 from compile_explorer.monitoring.recorder import LONGEST_WAIT_STEPS
 from compile_explorer.ui.editing import editor
 from tests.models import CountingBackend
@@ -187,3 +189,61 @@ def test_a_backward_that_keeps_the_graph_is_not_the_last(keyword):
         (score + model(x).sum()).backward()
         model(x)
     assert plans(monitor) == [1, 1, 2]
+
+
+class Checkpointed(Policy):
+    forwards = 0
+
+    def forward(self, x):
+        return checkpoint(self._counted, x, use_reentrant=False)
+
+    def _counted(self, x):
+        self.forwards += 1
+        return self.layers(x)
+
+
+@pytest.mark.parametrize("before", [ce.Plan(), ce.Plan.regional(backend="aot_eager")], ids=repr)
+@pytest.mark.parametrize(("backward", "waits"), [("done", 0), ("due", 1), ("kept", 1)])
+def test_a_steady_loop_gets_no_hook_and_its_backward_is_still_waited_for(
+    before, backward, waits, monkeypatch
+):
+    model, hooked, hook = Checkpointed(), [], Backwards._hook
+    monkeypatch.setattr(Backwards, "_hook", lambda *args: hooked.append(args[-1]) or hook(*args))
+    with ce.apply(model, before), ce.monitor(model) as monitor:
+        for index in range(6):
+            loss = model(rows()).sum()
+            if index < 5 or backward != "due":
+                loss.backward(retain_graph=index == 5 and backward == "kept")
+        assert [step.index for step in hooked] == [0, 1]
+        monitor.plan, forwards = EAGER_BACKEND, model.forwards
+        with torch.no_grad():
+            model(rows())
+        assert model.forwards == forwards + 1  # Looking at the graph recomputed nothing.
+        if waits:
+            loss.backward()
+        model(rows())
+    assert plans(monitor) == [1] * (6 + waits) + [2] * (2 - waits)
+
+
+def test_a_graph_that_cannot_be_found_is_waited_for_while_it_lives():
+    model = stack()
+    with ce.monitor(model) as monitor:
+        train(model)
+        node = model(rows()).grad_fn
+        monitor.plan = EAGER_BACKEND
+        train(model, [4])
+        del node
+        train(model, [4])
+    assert plans(monitor) == [1] * 6 + [2]
+
+
+def test_a_loop_that_keeps_its_losses_changes_its_plan_at_once(monkeypatch):
+    monkeypatch.delattr(backwards, "live_nodes")  # A search would go through every graph that it keeps.
+    model, losses = stack(), []
+    with ce.monitor(model) as monitor:
+        for index in range(6):
+            losses.append(model(rows()).sum())
+            losses[-1].backward()
+            if index == 4:
+                monitor.plan = EAGER_BACKEND
+    assert plans(monitor) == [1] * 5 + [2]
