@@ -90,13 +90,26 @@ def _explained(name: str) -> Iterator[None]:
     except Exception as error:
         if advice := missing_library(error):
             raise ModelError(f"Cannot load the model {name!r}: {advice}") from error
-        if trouble := _hubs_trouble(error):
+        if trouble := _hubs_trouble(error) or _hubs_trouble(_hidden_cause(name, error)):
             raise ModelError(f"Cannot load the model {name!r}: {trouble}") from error
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise ModelError(
             f"Cannot load the model {name!r}: {cause}\nCheck the name, the connection and, for a gated model, "
             "your login. Or load it yourself and pass the model object."
         ) from error
+
+
+def _hidden_cause(name: str, error: Exception) -> Exception | None:
+    """transformers calls a file missing that the hub has refused, and drops the answer. So the hub is asked again."""
+    if "does not appear to have" not in str(error) or Path(name).exists():
+        return None
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "model.safetensors"))
+    except Exception as answer:  # noqa: BLE001 - the first error is reported, with this one if it explains more
+        return answer
+    return None
 
 
 def _hubs_trouble(error: BaseException | None) -> str:
