@@ -1,6 +1,7 @@
 """What an explorer owns: its workload, its plan, and the session whose worker runs its jobs."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from compile_explorer.errors import ModelError, TrialError
@@ -32,6 +33,8 @@ class ExplorerStore(Store):
         self.workload, self._in_process = workload, in_process
         self.session: Session | None = None
         self.is_closed = False
+        self.is_model_in_use: Callable[[], bool] = lambda: False
+        """A monitor's explorer gets its clicks in the middle of the user's loop."""
         self.run: Run[Any] | None = None
         self.outcome: Any = None
         """The last job, and what it gave."""
@@ -57,7 +60,8 @@ class ExplorerStore(Store):
             return self.session
 
     def warm_up(self) -> None:
-        if not (self.state.why_not_runnable or self.is_closed or is_too_large(self.workload)):
+        is_free = not (self.is_closed or self.is_model_in_use())
+        if is_free and not (self.state.why_not_runnable or is_too_large(self.workload)):
             self.open_session()
 
     def end_worker(self, unless_running: bool = False) -> None:

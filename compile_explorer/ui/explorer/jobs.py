@@ -157,6 +157,8 @@ def _session_for(store: ExplorerStore, kind: Kind) -> Session:
     store.require_open()
     if store.state.busy:
         raise TrialError("A job is still running. Wait for it, or cancel it first.")
+    if store.is_model_in_use():
+        raise TrialError("Nothing was started, since your loop is using the model. Try again when it ends.")
     if store.state.why_not_runnable and kind != "check":
         raise ModelError(store.state.why_not_runnable)
     if ModuleTree(store.workload.skeleton).root.variant != store.outline.tree.root.variant:

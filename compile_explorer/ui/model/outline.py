@@ -149,9 +149,7 @@ class Outline:
             if group is None:
                 self._add(child, child_name, child_path, index, is_member=False)
             elif group.paths[0] == child_path:
-                self._add_group(
-                    node, group, f"{child_name} … {_last_name(group.paths[-1])}", index, depth + 1
-                )
+                self._add_group(node, group, _group_name(group, list(node.children)), index, depth + 1)
 
     def _add_group(self, holder: Node, group: RepeatGroup, name: str, parent: int, depth: int) -> None:
         index = len(self.rows)
@@ -170,6 +168,14 @@ def _is_found(row: Row, wanted: str) -> bool:
     """A path counts if the text reaches its last name, or "layers" would find all that is in the layers."""
     place = row.path if row.path.endswith(row.name) else row.name
     return wanted in place.lower()[-len(row.name) - len(wanted) :] or wanted in row.label.lower()
+
+
+def _group_name(group: RepeatGroup, siblings: list[str]) -> str:
+    """A range would seem to take in the other modules between its members."""
+    names = list(map(_last_name, group.paths))
+    if siblings[siblings.index(names[0]) :][: len(names)] == names:
+        return f"{names[0]} … {names[-1]}"
+    return ", ".join(names if len(names) <= 3 else [*names[:2], "…"])
 
 
 def _last_name(path: str) -> str:

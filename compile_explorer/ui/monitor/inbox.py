@@ -20,6 +20,11 @@ _kits: "weakref.WeakSet[Kit]" = weakref.WeakSet()
 """Of every monitor, since whichever looks first takes all the messages."""
 
 
+def answer_between_steps(kit: Kit) -> None:
+    """No handler of its widgets may run the user's code while a cell does."""
+    _kits.add(kit)
+
+
 class Inbox:
     def __init__(self, kernel: Any, kit: Kit) -> None:
         """Raises `AttributeError` for a kernel that is not built like ipykernel 6 or 7."""
@@ -31,7 +36,7 @@ class Inbox:
             self._stream = kernel.shell_stream
             self._replies = self._stream.socket
         self._queue = self._stream._recv_callback
-        _kits.add(kit)
+        answer_between_steps(kit)
 
     def handle_waiting(self) -> None:
         if threading.current_thread() is not threading.main_thread():

@@ -13,6 +13,7 @@ from compile_explorer.plans.plan import Plan
 from compile_explorer.ui.editing.store import Urgency
 from compile_explorer.ui.explorer.explorer import Explorer
 from compile_explorer.ui.model.state import State
+from compile_explorer.ui.monitor.inbox import answer_between_steps
 from compile_explorer.ui.monitor.monitor_store import MonitorStore
 from compile_explorer.ui.widgets.kit import Kit
 from compile_explorer.ui.widgets.panels.toolbar import Toolbar
@@ -40,20 +41,21 @@ class TrialToolbar:
                 f"The trial starts when {'the loop' if self._has_background_loop() else 'this cell'} ends."
             )
         elif is_running and store.recorder.is_stepping:
-            status = (
-                "A trial runs beside your loop, and each slows the other. Its explorer waits for the cell."
-            )
+            status = "A trial runs beside your loop, and each slows the other."
         self._toolbar.draw(state, status)
 
     def start_if_free(self) -> None:
         with self._asking:  # With subshells, a click and a cell's end come on two threads.
-            if not self._store.is_trial_asked or self._has_background_loop() or _is_cell_running():
+            if not self._store.is_trial_asked or self._is_program_running():
                 return
             self._store.is_trial_asked = False
             if shell := get_ipython():
                 shell.events.unregister("post_run_cell", self._end_cell)
         self._kit.guarded(self._start)(self._asked_plan)
         self._store.redraw()
+
+    def _is_program_running(self) -> bool:
+        return self._has_background_loop() or _is_cell_running()
 
     def _ask(self) -> None:
         self._store.workload()  # It raises now if there is nothing to measure.
@@ -82,7 +84,8 @@ class TrialToolbar:
 
     def _follow(self, explorer: Explorer) -> None:
         trials = self._store.trials = explorer._store  # noqa: SLF001
-        draw = trials.on_redraw
+        draw, trials.is_model_in_use = trials.on_redraw, self._is_program_running
+        answer_between_steps(explorer._shown().kit)  # noqa: SLF001
 
         def draw_both(urgency: Urgency) -> None:
             results = trials.state.results

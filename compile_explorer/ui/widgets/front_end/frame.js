@@ -3,7 +3,6 @@
 const LOST_POLL_MS = 5000;
 const GONE_AFTER_MS = 3000;
 const COPIED_MS = 2000;
-const DOUBLE_CLICK_MS = 400; // Its second half must hit what its first did.
 const NO_SHORTCUTS = "data-lm-suppress-shortcuts";
 
 /** Some front ends drop what a kernel thread sends, so the page asks, and the kernel answers in its handler. */

@@ -1,5 +1,7 @@
 // What every part's script starts with. Text reaches the page through textContent alone.
 
+const DOUBLE_CLICK_MS = 400; // Its second half must hit what its first did, so nothing scrolls meanwhile.
+
 /** @param {Element} parent @param {string} tag @param {string} className @param {object} attributes */
 function add(parent, tag, className = "", attributes = {}) {
   const element = parent.appendChild(document.createElement(tag));

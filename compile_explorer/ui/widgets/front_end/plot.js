@@ -27,7 +27,11 @@ export default linked((link, el) => {
   function makeSelecting(button, { paths }) {
     const isSelected = link.get("selected").some((selected) => paths.some((path) => overlap(path, selected)));
     setAttributes(button, { "aria-pressed": isSelected });
-    button.onclick = () => link.send({ paths });
+    button.onclick = async () => {
+      await Promise.all([link.ask({ paths }), new Promise((done) => setTimeout(done, DOUBLE_CLICK_MS))]);
+      const tree = el.closest(".ce-explorer")?.querySelector(".ce-tree");
+      if (button.getAttribute("aria-pressed") === "true") tree?.dispatchEvent(new Event("ce-reveal"));
+    };
   }
 
   function drawBars() {

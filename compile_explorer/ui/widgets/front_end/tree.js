@@ -236,6 +236,12 @@ export default linked((link, el) => {
     draw();
   }
 
+  // A plot has selected rows. Where it stands below the tree, they may lie above the window's edge.
+  frame.addEventListener("ce-reveal", async () => {
+    await link.model.state_change;
+    goTo(link.get("inspected") ?? link.get("matches")[0]);
+    drawn.get(cursor)?.element.scrollIntoView({ block: "nearest" });
+  });
   viewport.onscroll = draw;
   viewport.onkeydown = (event) => {
     if (event.target !== viewport || event.ctrlKey || event.metaKey || event.altKey || event.shiftKey) return;
