@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -125,10 +125,13 @@ class Jupyter:
 
 
 @contextmanager
-def jupyter_in_chromium(width: int = 1200, height: int = 1300, scale: float = 1) -> Iterator[Jupyter]:
+def jupyter_in_chromium(
+    width: int = 1200, height: int = 1300, scale: float = 1, variables: Mapping[str, str] | None = None
+) -> Iterator[Jupyter]:
+    """`variables` are set for the server and its kernels."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, sync_playwright() as playwright:
         token = secrets.token_hex(16)
-        with _server(Path(home), token) as url, _browser(playwright) as browser:
+        with _server(Path(home), token, variables or {}) as url, _browser(playwright) as browser:
             page = browser.new_page(viewport={"width": width, "height": height}, device_scale_factor=scale)
             page.set_default_timeout(PATIENCE_S * 1000)
             page.on("dialog", lambda dialog: dialog.accept())  # "Leave this page?"
@@ -145,7 +148,7 @@ def _browser(playwright: Playwright) -> Browser:
 
 
 @contextmanager
-def _server(home: Path, token: str) -> Iterator[str]:
+def _server(home: Path, token: str, variables: Mapping[str, str]) -> Iterator[str]:
     packages = os.environ.get("EXPLORER_KERNEL_PACKAGES")
     kernel = {
         "argv": [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"],
@@ -177,7 +180,7 @@ def _server(home: Path, token: str) -> Iterator[str]:
         "--LabApp.expose_app_in_browser=True",
         "--JupyterNotebookApp.expose_app_in_browser=True",
     ]
-    environment = os.environ | {name: str(home / folder) for name, folder in folders.items()}
+    environment = {**os.environ, **variables} | {name: str(home / folder) for name, folder in folders.items()}
     environment |= {"JUPYTER_PATH": str(Path(packages, "share", "jupyter"))} if packages else {}
     log = home / "server.log"
     with log.open("w") as file:

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.ui.browser.page import SETUP, button, row, rules, selector_box, shown
+from tests.ui.browser.page import SETUP, button, expect_scrolled_to, row, rules, selector_box, shown
 
 pytestmark = pytest.mark.browser
 
@@ -53,7 +53,7 @@ import PIL.Image; PIL.Image.new("RGB", (9, 9))""",
     assert explorer.evaluate(CUT_OFF) == []
 
 
-def test_in_a_narrow_window_an_opened_tab_and_the_newest_trial_come_into_view(jupyter):
+def test_in_a_narrow_window_a_bars_row_an_opened_tab_and_the_newest_trial_come_into_view(jupyter):
     size = jupyter.page.viewport_size
     jupyter.page.set_viewport_size({"width": 900, "height": 700})
     try:
@@ -62,6 +62,11 @@ def test_in_a_narrow_window_an_opened_tab_and_the_newest_trial_come_into_view(ju
             """ex = blocks(20, plan=ce.Plan().compile("layers.0", backend="eager")); ex.expand("layers")
 ex.run(sampling_s=0, warm_compile=False); ex._store.update(results=(ex.wait(),) * 12); ex""",
         )
+        bar = explorer.locator(".ce-figure-compile").get_by_role("button", name="layers.0")
+        bar.evaluate("(bar) => bar.scrollIntoView({block: 'start'})")
+        expect(row(explorer, "0")).not_to_be_in_viewport()
+        bar.click()
+        expect_scrolled_to(explorer, "0")
         row(explorer, "0").locator(".ce-name").click()
         expect(explorer.get_by_role("textbox", name="recompile_limit")).to_be_in_viewport(ratio=1)
         button(explorer, "Tune…").click()

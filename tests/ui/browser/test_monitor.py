@@ -1,5 +1,6 @@
 """The monitor, while a cell trains."""
 
+import csv
 import re
 from contextlib import contextmanager
 
@@ -21,6 +22,13 @@ os.remove("stop")
 OPEN = """import contextlib, os, time
 from unittest import mock
 model = Net(3); monitor = ce.monitor(model); monitor"""
+LONG_RUN = """
+with torch.no_grad():
+    for index in range(12_021):
+        if index in (11, 21):
+            monitor.plan = ce.Plan().compile(f"**.layers.{index // 10}", backend="eager", dynamic=index == 21)
+        model(torch.ones(2, 8))
+"""
 SUBSHELLS = (
     "(how) => { jupyterapp.shell.currentWidget.sessionContext.session.kernel.commsOverSubshells = how; }"
 )
@@ -80,6 +88,8 @@ def test_switches_and_trials_while_the_loop_runs(jupyter):
     # The block closes the monitor before its cell ends, and the first trial stays.
     with training(jupyter, "monitor"):
         row(monitor, "2").first.get_by_role("combobox").select_option("eager")
+        button(trials, "Run").click()  # The trial's explorer answers too, and starts no job beside the loop.
+        expect(trials.get_by_role("alert")).to_contain_text("your loop is using the model")
         ask_for_a_trial(monitor)
         row(monitor, "2").first.get_by_role("checkbox").click()  # The trial is of the plan at the click.
         expect(row(monitor, "2").first.get_by_role("checkbox")).not_to_be_checked()
@@ -142,6 +152,37 @@ def test_after_a_reload_in_a_loop_the_plot_and_the_switches_answer(jupyter):
     expect(memory.locator(".ce-x-tick")).to_have_text(plot.locator(".ce-x-tick").all_text_contents())
     button(memory, "Show all").click()
     expect(plot.locator(".ce-x-tick")).to_have_text(whole)
+
+
+def test_a_long_run_of_a_compile_wrapper_keeps_each_plan_and_tells_close_marks_apart(jupyter):
+    monitor = shown(
+        jupyter, "model = torch.compile(Net(3), backend='eager'); monitor = ce.monitor(model); monitor"
+    )
+    jupyter.run_cell(LONG_RUN, 1)
+    expect(monitor.locator(".ce-tiles")).to_contain_text("Steps12,021")
+    expect(monitor.get_by_role("alert")).to_have_count(0)
+    paces = monitor.locator(".ce-steps table").last.locator("tr:has(td)")
+    expect(paces).to_have_text([re.compile("^3eval11,999"), re.compile("^2eval9"), re.compile("^1eval10")])
+    assert monitor.locator(".ce-steps .ce-scroll").last.evaluate(
+        "(box) => box.scrollWidth <= box.clientWidth"
+    )
+
+    # The marks lie within a pixel of each other, and the outer ones are hit on their own sides.
+    marks = monitor.locator(".ce-figure-steps .ce-compile-mark")
+    expect(marks).to_have_count(3)
+    marks.last.scroll_into_view_if_needed()
+    box = marks.last.bounding_box()
+    for mark, offset, path in ((marks.first, -4, "@root"), (marks.last, 4, "layers.2")):
+        jupyter.page.mouse.click(box["x"] + box["width"] / 2 + offset, box["y"] + box["height"] / 2)
+        expect(selector_box(monitor)).to_have_value(path)
+        expect(monitor.locator(".ce-plot-tip").first).to_have_text(mark.get_attribute("aria-label"))
+
+    button(monitor, "Export").click()
+    monitor.get_by_role("textbox", name="Report").fill("r.csv")
+    button(monitor, "Save report").click()
+    expect(monitor.get_by_text("Saved the report as r.csv")).to_be_visible()
+    _, *lines = csv.reader((jupyter.folder / "r.csv").read_text("utf-8-sig").splitlines())
+    assert [(line[2], line[5]) for line in lines] == [("1", "10"), ("2", "9"), ("3", "11999")]
 
 
 def test_with_subshells_a_trial_still_waits_for_the_cell(jupyter):
