@@ -36,7 +36,7 @@ from compile_explorer.torch_private.rehearsing.graph_lines import (
 )
 from compile_explorer.torch_private.required import require_names
 
-Cause = Literal["host", "written input", "unsafe", "changing shape", "float", "waits"]
+Cause = Literal["host", "written input", "unsafe", "changing shape", "changing int", "float", "waits"]
 
 _NEED_A_CARD = (
     *("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning"),

@@ -27,7 +27,7 @@ from compile_explorer.workloads.generation import noting_own_compiles
 from compile_explorer.workloads.weightless import Weightless
 
 if TYPE_CHECKING:
-    from compile_explorer.torch_private.rehearsing.unlaunched import Decisions, Refusal, Sizes
+    from compile_explorer.torch_private.rehearsing.unlaunched import Cause, Decisions, Refusal, Sizes
 
 REHEARSED_BACKENDS = ("auto", "inductor", "cudagraphs", "aot_eager", "eager", "onnxruntime")
 _BUILD_WHILE_COMPILING = ("cpp_wrapper", "fx_wrapper", "use_aoti")
@@ -37,7 +37,7 @@ _MAKES_A_CACHE = (
     "Only the call that makes a static cache is recorded in part, since its lengths start on the host."
 )
 _ON_A_KNOWN_BATCH = "New ones still come when the same batch is run again."
-_CAUSES = {
+_CAUSES: dict["Cause", tuple[str, str]] = {
     "host": (
         "a tensor on the host",
         "Make it on the card, or register it as a buffer, so that it moves along.",
@@ -109,23 +109,25 @@ class Rehearsing:
     def report(self, applied: Applied, statuses: Mapping[str, RegionStatus], loss: str) -> Rehearsal:
         """`loss` is the key among `statuses` for what is no module."""
         found: list[NoCudaGraph] = []
-        passing: list[NoCudaGraph] = []
+        passing: list[tuple[Cause, NoCudaGraph]] = []
         for path, refusals in self.decisions.refusals.items():
             for refusal, met_in in refusals.items():
                 explained = _explained(self._key(path, loss), refusal)
                 makes_cache = refusal.cause == "host" and all(call and call.skipped_marks for call in met_in)
                 if makes_cache and len(met_in) < statuses.get(path, RegionStatus(path)).calls:
-                    passing.append(replace(explained, detail=_MAKES_A_CACHE))
+                    passing.append((refusal.cause, replace(explained, detail=_MAKES_A_CACHE)))
                 else:
                     found.append(explained)
         for path, recordings in self.decisions.sizes.items():
             for calls in recordings.values():
                 if len({call.integers for call in calls}) > 1:
-                    changing = _changing(self._key(path, loss), calls)
+                    kind, changing = _changing(self._key(path, loss), calls)
                     if self._change_on_a_known_batch(calls):
                         found.append(replace(changing, detail=f"{changing.detail} {_ON_A_KNOWN_BATCH}"))
+                    elif self._never_settle(calls):
+                        found.append(changing)
                     else:
-                        (found if self._never_settle(calls) else passing).append(changing)
+                        passing.append((kind, changing))
         asking = {path: status.cuda_graphs for path, status in statuses.items() if status.cuda_graphs}
         named, whole = {each.path for each in found}, []
         for path, usage in asking.items():
@@ -133,12 +135,8 @@ class Rehearsing:
                 continue
             if usage.why_not:
                 # The runtime stops recording for an int that keeps changing, so only its first values were seen.
-                ints = [
-                    each
-                    for each in passing
-                    if each.path == path and each.remedy == _CAUSES["changing int"][1]
-                ]
-                passing = [each for each in passing if each not in ints]
+                ints = [each for kind, each in passing if kind == "changing int" and each.path == path]
+                passing = [(kind, each) for kind, each in passing if each not in ints]
                 found += [replace(each, detail=usage.why_not) for each in ints] or [
                     NoCudaGraph(path, "no recording", usage.why_not)
                 ]
@@ -152,7 +150,7 @@ class Rehearsing:
             asking=tuple(asking),
             recorded_whole=tuple(whole),
             no_cuda_graph=_one_for_each_line(found),
-            passing=_one_for_each_line(passing),
+            passing=_one_for_each_line([each for _, each in passing]),
             compiled_by_generate=tuple(sorted(self.compiled_by_generate)),
         )
 
@@ -243,7 +241,7 @@ def _explained(path: str, refusal: "Refusal") -> NoCudaGraph:
     return _at(path, refusal.cause, detail, refusal.stack_trace)
 
 
-def _changing(path: str, calls: Sequence["Sizes"]) -> NoCudaGraph:
+def _changing(path: str, calls: Sequence["Sizes"]) -> tuple["Cause", NoCudaGraph]:
     first = calls[0]
     other = next(call for call in calls if call.integers != first.integers)
     changed: Any = next(((a, b) for a, b in zip(first.shapes, other.shapes, strict=True) if a != b), None)
@@ -252,12 +250,11 @@ def _changing(path: str, calls: Sequence["Sizes"]) -> NoCudaGraph:
     else:
         what = f"The Python ints that it reads go from {list(first.integers)} to {list(other.integers)}"
     detail = f"{what}. Each new size runs without one, and is then recorded by itself."
-    if changed:
-        return _at(path, "changing shape", detail, changed[0][1])
-    return _at(path, "changing int", detail, first.integer_use)
+    kind: Cause = "changing shape" if changed else "changing int"
+    return kind, _at(path, kind, detail, changed[0][1] if changed else first.integer_use)
 
 
-def _at(path: str, kind: str, detail: str, stack_trace: str) -> NoCudaGraph:
+def _at(path: str, kind: "Cause", detail: str, stack_trace: str) -> NoCudaGraph:
     cause, remedy = _CAUSES[kind]
     for line in GraphNode("", "", stack_trace).stack[-1:]:
         source = linecache.getline(line.file, line.line).strip()
