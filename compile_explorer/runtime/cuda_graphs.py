@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from compile_explorer.errors import BackendError
-from compile_explorer.runtime.status import CudaGraphs
+from compile_explorer.runtime.status import NEW_SHAPE, RECORDING, CudaGraphs
 from compile_explorer.torch_private import checkpoints, modes, support
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.trees import storage_addresses
@@ -21,8 +21,6 @@ from compile_explorer.torch_private.trees import storage_addresses
 if TYPE_CHECKING:
     from compile_explorer.torch_private.cudagraph_trees import Watch
 
-_NEW_SHAPE = "torch runs a graph once for each new shape before it records it"
-_RECORDING = "it was being recorded"
 _PARTIAL = "only part of it can be recorded; TORCH_LOGS=cudagraphs names the other operations"
 
 
@@ -78,9 +76,9 @@ class Usage:
         self._recorded += outcomes.count("recorded")
         self._replays[is_backward] += "replayed" in outcomes
         if not outcomes or "ran" in outcomes:
-            why = "; ".join(watch.refusals) or (_NEW_SHAPE if outcomes else "torch made no CUDA graph of it")
+            why = "; ".join(watch.refusals) or (NEW_SHAPE if outcomes else "torch made no CUDA graph of it")
         else:
-            why = _RECORDING if "recorded" in outcomes else _PARTIAL if watch.is_partial[is_backward] else ""
+            why = RECORDING if "recorded" in outcomes else _PARTIAL if watch.is_partial[is_backward] else ""
         self.has_news |= why != self._why_not[is_backward]
         self._why_not[is_backward] = why
 

@@ -69,6 +69,10 @@ class Recompile:
     """The check that failed, as Dynamo wrote it."""
 
 
+NEW_SHAPE = "torch runs a graph once for each new shape before it records it"
+RECORDING = "it was being recorded"
+
+
 @dataclass(frozen=True)
 class CudaGraphs:
     recorded: int
@@ -82,6 +86,12 @@ class CudaGraphs:
     @property
     def replayed(self) -> bool:
         return self.replays > 0
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether `why_not` outlasts the two calls that each new shape takes. Saved results hold only its text."""
+        sentences = self.why_not.removesuffix(".").split(". Its last ")
+        return bool(self.why_not) and not all(each.endswith((NEW_SHAPE, RECORDING)) for each in sentences)
 
     def __str__(self) -> str:
         backward = f" and {self.backward_replays:,} of the backward" if self.backward_replays else ""

@@ -104,6 +104,41 @@ def test_a_plan_is_guarded_too(tmp_path):
     assert "not linked: Sequential: " in said
 
 
+RECORDED = """
+import sys, pytest, torch, compile_explorer as ce
+from tests.runtime.recorder import install
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+steps, *flaws = sys.argv[1:]
+
+def refuses(is_backward):
+    if "late" in flaws and step == 3:
+        torch._inductor.cudagraph_utils.log_cudagraph_skip_and_bump_counter("skipping cudagraphs due to mutated inputs")
+        return True
+    return is_backward and "backward" in flaws
+
+install(pytest.MonkeyPatch()).refuses = refuses
+model = torch.nn.Sequential(Block(8, 8))
+ce.apply(model, ce.Plan().compile("0", backend="cudagraphs", dynamic=True))
+for step, rows in enumerate([2] * int(steps) + [3] * ("last-batch" in flaws)):
+    model(torch.ones(rows, 8)).sum().backward()
+"""
+
+
+def test_a_lost_cuda_graph_is_a_regression_but_not_one_that_is_yet_to_be_recorded(tmp_path):
+    (tmp_path / "train.py").write_text(RECORDED)
+    run(tmp_path, f"{SAVE} 4")
+    run(tmp_path, f"{GUARD} 4 last-batch")
+    run(tmp_path, f"{GUARD} 2")
+    assert "no CUDA graph: Sequential.0: Its backward replayed" in run(
+        tmp_path, f"{GUARD} 4 backward", code=3
+    )
+    assert "no CUDA graph: Sequential.0: It replayed whole" in run(tmp_path, f"{GUARD} 4 late", code=3)
+
+
 @pytest.mark.parametrize(("arguments", "code"), [("0", 3), ("1 break fail", 7)])
 def test_a_run_without_a_step_or_one_that_fails_neither_passes_nor_is_saved(folder, arguments, code):
     run(folder, f"--save new.json {GUARD} {arguments}", code)

@@ -123,6 +123,18 @@ def test_compiling_less_is_a_regression_unless_another_plan_is_faster_for_it():
     assert (trade.regressed, "left eager" in repr(trade)) == (False, True)
 
 
+def test_a_lost_cuda_graph_is_a_regression_and_a_gained_one_is_not(recorder, tmp_path):
+    measured(backend="cudagraphs").save(old := tmp_path / "old.json")
+    assert not ce.diff(old, measured(backend="cudagraphs")).regressed
+    assert "no plan asks" in ce.diff(old, measured(backend="aot_eager")).regressions[-1]
+    recorder.refuses = lambda is_backward: True
+    worse = ce.diff(old, refused := measured(backend="cudagraphs"))
+    assert [line[:37] for line in worse.regressions] == [
+        f"{path}: no CUDA graph: It replayed one, an" for path in "01"
+    ]
+    assert not ce.diff(refused, old).regressed
+
+
 def test_the_environment_is_shown_as_text_and_is_no_regression():
     old = timed(1.5)
     found = ce.diff(old, replace(old, environment=replace(old.environment, torch=HOSTILE)))

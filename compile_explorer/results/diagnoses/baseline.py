@@ -18,11 +18,12 @@ from compile_explorer.files import FilePath
 from compile_explorer.formats.saved_file import SavedFile
 from compile_explorer.formats.validation import Record
 from compile_explorer.results.diagnoses.rehearsal import Rehearsal
-from compile_explorer.runtime.status import GraphBreak, RegionStatus
+from compile_explorer.runtime.status import CudaGraphs, GraphBreak, RegionStatus
 
 ROOT = "@root"
 
 Source = Literal["check", "run"]
+Replays = Literal["never", "in part", "whole"]
 KINDS = {"check": Kind.BASELINE, "run": Kind.RUN_BASELINE}
 _WRITERS = {
     "check": "A check's save() writes a check's.",
@@ -53,6 +54,9 @@ class SavedRegion(Record):
     asks_for_cuda_graphs: bool = False
     no_cuda_graph: tuple[str, ...] = ()
     """Each cause, with the text of its line. Only a rehearsal knows this, and whether it asks."""
+    replays: Replays = "never"
+    """As a CUDA graph. Only steps that ran on a card know this."""
+    replays_backward: bool = False
 
 
 class Baseline(SavedFile):
@@ -169,7 +173,16 @@ def _saved_region(
         no_cuda_graph=tuple(
             sorted({each.known_as for each in unrecorded if each.path in with_parents(path)})
         ),
+        replays=_replays(status.cuda_graphs),
+        replays_backward=bool(status.cuda_graphs and status.cuda_graphs.backward_replays),
     )
+
+
+def _replays(usage: CudaGraphs | None) -> Replays:
+    """That the last call had a new shape is chance, and does not count."""
+    if not (usage and usage.replayed):
+        return "never"
+    return "in part" if usage.is_refused else "whole"
 
 
 def _json(value: Any) -> str:

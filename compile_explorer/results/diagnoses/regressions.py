@@ -69,6 +69,7 @@ class Changes:
         """In those that there are now."""
         for path, status in self._statuses.items():
             yield from (self._in_known if path in self._old else self._in_new)(path, status)
+            yield from self._lost_replays(path, status)
         alike = [s for path, s in self._statuses.items() if path in self._old and self._has_same_pieces(path)]
         graphs = len({number for status in alike for number in status.graphs})
         if graphs > self._before.graphs and not any(map(self._goes_on_recompiling, self._new)):
@@ -188,6 +189,26 @@ class Changes:
         had_code = any(old.graphs and not old.generates_no_code for old in replaced)
         if self._before.version > 1 and had_code and self._new[path].generates_no_code:
             yield Problem(path, "no code", "Its backend generated code. Now it has one that only traces.")
+
+    def _lost_replays(self, path: str, status: RegionStatus) -> Iterator[Problem]:
+        new, usage = self._new[path], status.cuda_graphs
+        if not new.graphs or all(old.replays == "never" for old in self._replaced_by(path)):
+            return
+        if usage is None:
+            detail = "It replayed one. Now no plan asks for one there, or it is not on a card."
+            yield Problem(path, "no CUDA graph", detail)
+            return
+        if self._now.steps < self._before.steps and not usage.is_refused:
+            return  # A shorter run may end before the first replay.
+        old = self._old.get(path)
+        if new.replays == "never":
+            yield Problem(path, "no CUDA graph", f"It replayed one, and now never does. {usage.why_not}")
+        elif old and old.replays == "whole" and new.replays == "in part":
+            yield Problem(path, "no CUDA graph", f"It replayed whole, and no longer does. {usage.why_not}")
+        elif old and old.replays_backward and not new.replays_backward and usage.why_not:
+            yield Problem(
+                path, "no CUDA graph", f"Its backward replayed one, and now never does. {usage.why_not}"
+            )
 
     def _less_within(self, path: str, status: RegionStatus) -> Iterator[Problem]:
         old, new = self._old[path], self._new[path]
