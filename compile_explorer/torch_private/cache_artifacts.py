@@ -22,6 +22,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import CppPythonBindingsCodeCache, PyCodeCache, write_atomic
 from torch._inductor.runtime.runtime_utils import cache_dir
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.compiler._cache import CacheArtifactFactory, CacheArtifactManager
 
 from compile_explorer.torch_private import cache_keys
@@ -55,9 +56,13 @@ class Build:
     why_uncached: list[str] = field(default_factory=list)
 
     @property
+    def entries(self) -> list[Any]:
+        """Inductor's, of its forward and its backward. Empty where torch cannot cache the graph."""
+        return [artifact for artifact in self.artifacts if artifact.type() == _GRAPH]
+
+    @property
     def keys(self) -> set[str]:
-        """Of its forward and its backward. Empty where torch cannot cache the graph."""
-        return {artifact.key for artifact in self.artifacts if artifact.type() == _GRAPH}
+        return {entry.key for entry in self.entries}
 
     def came_from(self, loaded: Loaded) -> bool:
         return bool(self.keys) and self.keys <= loaded.graphs.keys() and not self.has_generated_code
@@ -90,6 +95,7 @@ def check() -> None:
             "torch._inductor.async_compile:AsyncCompile.cpp_pybinding",
             "torch._inductor.codecache:PyCodeCache.load_by_key_path",
             "torch._inductor.codecache:CppPythonBindingsCodeCache._load_library",
+            "torch._inductor.runtime.triton_heuristics:CachingAutotuner.recheck_autotune_cache",
         ]
     )
 
@@ -102,10 +108,11 @@ def recording(loaded: Loaded | None) -> Iterator[Build]:
     where torch is installed and on the number of cores.
     """
     build, misses = Build(), _misses()
-    record, load, bind = (
+    record, load, bind, find_tuning = (
         CacheArtifactManager.record_artifact,
         PyCodeCache.load_by_key_path,
         AsyncCompile.cpp_pybinding,
+        CachingAutotuner.recheck_autotune_cache,
     )
 
     def record_too(kind: str, key: str, content: Any) -> None:
@@ -127,6 +134,12 @@ def recording(loaded: Loaded | None) -> Iterator[Build]:
         kernel = loaded.kernels.get(_kernel_key(argtypes, source_code)) if loaded and is_known else None
         return kernel or bind(self, argtypes, source_code)
 
+    def find_tuning_here(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        # A Triton kernel looks for its tuning in the cache folder of the process that saved it.
+        if loaded and kernel.filename:
+            kernel.filename = str(_in_this_cache(Path(kernel.filename)))
+        find_tuning(kernel, *args, **kwargs)
+
     with (
         cache_keys.keyed_by_trace(
             always_trace=loaded is not None, on_key=supply, on_uncached=build.why_uncached.append
@@ -134,6 +147,7 @@ def recording(loaded: Loaded | None) -> Iterator[Build]:
         patch.object(CacheArtifactManager, "record_artifact", staticmethod(record_too)),
         patch.object(PyCodeCache, "load_by_key_path", staticmethod(load_and_keep)),
         patch.object(AsyncCompile, "cpp_pybinding", bind_built),
+        patch.object(CachingAutotuner, "recheck_autotune_cache", find_tuning_here),
     ):
         yield build
     build.has_generated_code = _misses() != misses
@@ -174,7 +188,11 @@ def are_caches_off() -> bool:
 
 def _present(library: Path) -> Path:
     """Torch 2.11 goes on using a library that it has imported from an earlier cache folder."""
-    return library if library.exists() else Path(cache_dir(), *library.parts[-2:])
+    return library if library.exists() else _in_this_cache(library)
+
+
+def _in_this_cache(path: Path) -> Path:
+    return Path(cache_dir(), *path.parts[-2:])
 
 
 def _placed(library: bytes) -> Path:

@@ -14,16 +14,16 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cuda_build")]
 
 
 @contextmanager
-def applied_on_a_card(model, plan, index=0):
+def applied_on_a_card(model, plan):
     """Gives the applied plan, and an input."""
     from compile_explorer.torch_private.rehearsing.absent_card import some_card
     from compile_explorer.torch_private.rehearsing.fakes_with_values import FakesWithValues
     from compile_explorer.torch_private.rehearsing.unlaunched import Decisions
     from compile_explorer.worker.diagnosing.fake_steps import _swap_in_fakes
 
-    card, fakes = torch.device("cuda", index), FakesWithValues(has_weights=True)
+    card, fakes = torch.device("cuda", 0), FakesWithValues(has_weights=True)
     torch.compiler.reset()
-    with some_card(index), Decisions().following():
+    with some_card(0), Decisions().following():
         _swap_in_fakes(model, fakes, card, card)
         x = fakes.like(torch.ones(2, 8), card)
         with fakes.mode, ce.apply(model, plan) as applied:
@@ -54,18 +54,3 @@ def test_the_status_never_claims_a_whole_replay_for_a_fault():
         reasons = [status.cuda_graphs.why_not for status in applied.status().values()]
     expected = ["^$", "only part", "only part", "mutated inputs", "only part", "torch.cond|only part"]
     assert [bool(re.search(*pair)) for pair in zip(expected, reasons, strict=True)] == [True] * 6, reasons
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the second card is one that is not there")
-@torch.no_grad()
-def test_a_cards_index_is_in_the_generated_code_so_no_file_may_serve_another():
-    def code(index):
-        model = stack(Plain, Plain)
-        with applied_on_a_card(model, ce.Plan.regional(**RECORDED), index) as (applied, x):
-            model(x)
-            return applied.artifacts("0")["Inductor code"]
-
-    for index in (0, 1):
-        generated = code(index)
-        for place in ("set_device({})", "get_raw_stream({})", "DeviceProperties(type='cuda', index={}"):
-            assert (place.format(index) in generated, place.format(1 - index) in generated) == (True, False)

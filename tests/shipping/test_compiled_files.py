@@ -1,6 +1,7 @@
 import _imp
 import json
 import os
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -17,8 +18,8 @@ from typer.testing import CliRunner
 import compile_explorer as ce
 from compile_explorer.cli.main import app
 from compile_explorer.errors import CompileError, ExplorerWarning, FileError, TrialError
-from compile_explorer.runtime.shipping import compiled_file, loaded_file, origin
-from compile_explorer.torch_private import cache_artifacts
+from compile_explorer.runtime.shipping import compiled_file, origin
+from compile_explorer.torch_private import cache_artifacts, other_cards
 from compile_explorer.torch_private.measuring.trials import empty_compile_caches
 from tests.diagnoses.blocks import Plain, rows, stack
 
@@ -134,6 +135,16 @@ def test_a_plan_with_other_settings_of_dynamos_is_another_plan(saved):
         ce.apply(build()[0], plan, compiled=saved).undo()
 
 
+def test_the_order_of_its_options_makes_no_other_plan():
+    def of(**options):
+        plan = ce.Plan.regional(options=options).compile("0", dynamic=True)
+        return origin.origin_of(plan, [torch.device("cpu")])
+
+    saved = of(max_fusion_size=32, epilogue_fusion=False)
+    assert origin.difference(saved, of(epilogue_fusion=False, max_fusion_size=32), True) is None
+    assert "another plan" in origin.difference(saved, of(epilogue_fusion=False, max_fusion_size=8), True)
+
+
 def test_another_plan_costs_a_normal_compile(saved):
     model, _ = build()
     expected = train(model)
@@ -178,22 +189,29 @@ def test_a_damaged_file_gives_a_warning_and_nothing_of_it_is_loaded(saved, tmp_p
         ce.apply(build()[0], PLAN, compiled=tmp_path / "damaged").undo()
 
 
-def test_a_file_fits_every_card_of_its_kind_and_a_miss_names_the_index(monkeypatch):
+def test_a_file_fits_every_card_of_its_kind(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda card: "Other" if card.index == 2 else "Same")
     saved, alike, other = (origin.origin_of(PLAN, [torch.device("cuda", index)]) for index in range(3))
     assert origin.difference(saved, alike, has_cpp_kernels=False) is None
     assert "another device" in origin.difference(saved, other, has_cpp_kernels=False)
-    graph = SimpleNamespace(device=torch.device("cuda", 1), build=cache_artifacts.Build())
-    assert "CUDA_VISIBLE_DEVICES" in loaded_file._why_not(
-        graph, loaded_file.LoadedFile("", None, {}, 1, ("cuda:0",))
-    )
+
+
+def test_reading_an_entry_for_its_kernels_puts_no_constant_on_the_card_that_saved_it(monkeypatch):
+    bundle = SimpleNamespace(kernel_artifacts=[kernel := SimpleNamespace(kernel_hash="key")])
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:99")
+        content = pickle.dumps(SimpleNamespace(constants=[torch.ones(2)], _triton_bundle=bundle))
+    with pytest.raises(RuntimeError, match="CUDA"):
+        pickle.loads(content)
+    assert other_cards.binaries([SimpleNamespace(content=content)]) == {"key": kernel}
 
 
 ON_A_CARD = """
-import sys, torch, compile_explorer as ce
+import re, sys, torch, compile_explorer as ce
 from tests.shipping.test_compiled_files import Block, is_all_from_the_file, rows, stack
 
 role, file, device = sys.argv[1:]
+torch.cuda.set_device(torch.device(device).index or 0)
 model, x = stack(Block, Block).to(device), rows().to(device).requires_grad_()
 
 def step():
@@ -201,33 +219,54 @@ def step():
     return output, torch.autograd.grad(output.sum(), [x, *model.parameters()])
 
 expected = step()
-applied = ce.apply(model, ce.Plan.regional(backend="inductor"), compiled=file if role == "load" else None)
+applied = ce.apply(model, ce.Plan.regional(backend="inductor"), compiled=None if role == "save" else file)
 torch.testing.assert_close(step(), expected, rtol=1e-3, atol=1e-4)
 if role == "load":
     assert is_all_from_the_file(applied), applied.status()
+elif role == "load kernels":
+    notes = applied.status()["0"].notes
+    assert re.search(r"held ([1-9][0-9]*) of its \\1 built", " ".join(notes)), notes
+    assert device == "cuda:0" or not torch.cuda.max_memory_allocated(0)
 else:
     applied.save_compiled(file)
 """
+
+
+def on_a_card(folder, role, device="cuda", **variables):
+    """In a new process, with empty caches."""
+    empty = dict.fromkeys(
+        ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), str(folder / role.replace(" ", "_"))
+    )
+    command = [sys.executable, "-c", ON_A_CARD, role, folder / "file", device]
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | empty | variables, check=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_new_process_trains_on_a_card_from_the_file(tmp_path):
     for role in ("save", "load"):
-        empty = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path / role))
-        command = [sys.executable, "-c", ON_A_CARD, role, tmp_path / "file", "cuda"]
-        subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | empty, check=True)
+        on_a_card(tmp_path, role)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
 def test_a_second_card_runs_from_the_file_if_it_is_the_only_one_shown(tmp_path):
     for card, role in enumerate(("save", "load")):
-        empty = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path / role))
         shown = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[card]
-        environment = os.environ | empty | {"CUDA_VISIBLE_DEVICES": shown}
-        command = [sys.executable, "-c", ON_A_CARD, role, tmp_path / "file", "cuda"]
-        subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True)
+        on_a_card(tmp_path, role, CUDA_VISIBLE_DEVICES=shown)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_second_card_beside_the_first_takes_the_files_kernels(tmp_path):
+    on_a_card(tmp_path, "save", "cuda:0")
+    if torch.cuda.device_count() > 1:
+        on_a_card(tmp_path, "load kernels", "cuda:1")
+        return
+    # With one card, the file claims another, and a tag changes Inductor's keys as another index would.
+    other = with_manifest(tmp_path / "file", tmp_path / "other", lambda held: held.update(cards=["cuda:1"]))
+    other.replace(tmp_path / "file")
+    on_a_card(tmp_path, "load kernels", "cuda:0", TORCH_COMPILE_CACHE_KEY_TAG="another card")
 
 
 def test_kernels_load_where_python_imports_only_pyd_files(saved, monkeypatch):

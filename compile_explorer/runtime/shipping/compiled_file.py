@@ -30,7 +30,7 @@ class Manifest(SavedFile):
     origin: dict[str, str]
     threads: int
     cards: tuple[str, ...] = ()
-    """Such as "cuda:0". They only explain a miss: any card of the same kind may load the file."""
+    """Such as "cuda:0". Another card of the same kind takes only Triton's kernels and their tuning."""
     kernels: dict[str, tuple[str, str]]
     """For the digest of each kernel's source: its library, and its module in that."""
     onnx_models: tuple[str, ...] = ()

@@ -1,5 +1,6 @@
 """What compiled code was built for, and so what has to be the same where it runs."""
 
+import ast
 import platform
 import sys
 from collections.abc import Iterable, Mapping
@@ -28,6 +29,8 @@ def origin_of(plan: Plan, devices: Iterable[torch.device]) -> dict[str, str]:
 
 def difference(then: Mapping[str, str], now: Mapping[str, str], has_cpp_kernels: bool) -> str | None:
     for name, value in now.items():
+        if name == "plan" and _in_order(then.get(name, "")) == _in_order(value):
+            continue
         matters = has_cpp_kernels or now["device"] == "cpu" or name not in ("processor", "instruction sets")
         if matters and then.get(name) != value:
             if name == "instruction sets":
@@ -41,6 +44,21 @@ def _as_compiled(plan: Plan) -> Plan:
     """Without the settings that change no graph, which a service may well choose differently."""
     unset = {name: Settings.model_fields[name].default for name in ("recompile_limit", "on_error", "nvtx")}
     return with_each_settings(replace(plan, function_settings=None), lambda s: s.model_copy(update=unset))
+
+
+def _in_order(plan: str) -> str:
+    """With the keys of its options sorted, since a tool may have sorted those of the plan's file."""
+    try:
+        tree = ast.parse(plan)
+    except (SyntaxError, ValueError):  # Not every callable prints as Python.
+        return plan
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Dict):
+            pairs = sorted(
+                zip(node.keys, node.values, strict=True), key=lambda pair: ast.dump(pair[0] or node)
+            )
+            node.keys, node.values = [key for key, _ in pairs], [value for _, value in pairs]
+    return ast.dump(tree)
 
 
 def _described(device: torch.device) -> str:
