@@ -49,6 +49,7 @@ TESTS = {
         "tests/worker/test_device.py::test_a_late_write_in_the_worker_misses_the_users_weights",
         "tests/worker/test_device.py::test_weights_that_do_not_fit_twice_on_the_card_are_refused_and_the_remedy_works",
         "tests/shipping/test_compiled_files.py::test_a_second_card_runs_from_the_file_if_it_is_the_only_one_shown",
+        "tests/shipping/test_compiled_files.py::test_a_second_card_beside_the_first_takes_the_files_kernels",
     ],
     "rehearsal-tests": ["tests/rehearsal/test_on_a_card.py"],
     "runtime-tests": ["tests/runtime/test_nvtx.py", "tests/runtime/test_thunder.py"],
@@ -139,10 +140,10 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"no such stage or part: {', '.join(sorted(unknown))}")
     options.output.parent.mkdir(parents=True, exist_ok=True)
     report, passed, start = _earlier(options.output), True, time.monotonic()
-    with tempfile.TemporaryDirectory() as site:
-        if unpacked := gpu_kit.unpack(Path(site)):
+    with tempfile.TemporaryDirectory() as folder:
+        if unpacked := gpu_kit.unpack(Path(folder)):
             print(f"From the kit: {', '.join(unpacked)}", flush=True)
-        paths = filter(None, [site, str(ROOT), os.environ.get("PYTHONPATH")])
+        paths = filter(None, [str(gpu_kit.site_in(Path(folder))), str(ROOT), os.environ.get("PYTHONPATH")])
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
         if "machine" not in (found := run_part("machine", environment, STAGE_LIMIT_S)):
             remedy = (

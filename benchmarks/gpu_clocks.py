@@ -1,4 +1,4 @@
-"""The parts of the GPU check that set the monitor's and live mode's times beside CUDA events of their own."""
+"""The parts of the GPU check that set what the monitor and live mode plot beside CUDA events of their own."""
 
 import queue
 import time
@@ -11,8 +11,13 @@ import torch
 from torch import Tensor, nn
 
 import compile_explorer as ce
+from compile_explorer.monitoring.digest import digest
+from compile_explorer.present.figure import Figure
 from compile_explorer.results.events import Event, Finished, Sample
 from compile_explorer.sessions.session import Session
+from compile_explorer.ui.model.activity import Activity
+from compile_explorer.ui.monitor.step_plot import steps_figure
+from compile_explorer.ui.plots.figures import latencies
 from compile_explorer.worker.jobs.live_job import LiveJob
 
 HAS_CARD = torch.cuda.is_available()
@@ -34,14 +39,16 @@ def monitor() -> dict[str, Any]:
             model(x)
     own = _between(marks)
     pairs, host_ms = {}, median(step.host_ms for step in watching.steps[:STEPS])
+    # A plot of the host's time alone has another name, and so fails on a card.
+    plotted = _dots(steps_figure(digest(watching._recorder)), "eval (GPU)" if HAS_CARD else "eval")
     for name, start in (("eager", WARM_UP), ("plan", STEPS + WARM_UP)):
-        span = slice(start, start + STEPS - WARM_UP - 1)
-        pairs[name] = median(step.ms for step in watching.steps[span]), median(own[span])
+        span = range(start, start + STEPS - WARM_UP - 1)
+        pairs[name] = median(ms for step, ms in plotted if step in span), median(own[at] for at in span)
     return _found(pairs, f"; the host took {host_ms:.2f} ms an eager step")
 
 
 def live() -> dict[str, Any]:
-    """The samples that the explorer's live plot draws."""
+    """The dots of the explorer's live plot."""
     model, x = _busy_model()
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     samples = []
@@ -51,10 +58,16 @@ def live() -> dict[str, Any]:
             if isinstance(event := events.get(), Finished):
                 run.wait()
             samples += [event] * isinstance(event, Sample)
-    pairs = {"eager": (median(sample.eager_ms for sample in samples), _own_ms(lambda: model(x)))}
+    figure = latencies(Activity("live", PLAN, {}, samples=tuple(samples)))
+    plotted = {name: median(ms for _, ms in _dots(figure, name)) for name in ("eager", "plan")}
+    pairs = {"eager": (plotted["eager"], _own_ms(lambda: model(x)))}
     with ce.apply(model, PLAN):
-        pairs["plan"] = median(sample.plan_ms for sample in samples), _own_ms(lambda: model(x))
+        pairs["plan"] = plotted["plan"], _own_ms(lambda: model(x))
     return _found(pairs)
+
+
+def _dots(figure: Figure, name: str) -> list[tuple[float, float]]:
+    return [point for series in figure.series if series.tip == name for point in series.points]
 
 
 def _busy_model() -> tuple[nn.Module, Tensor]:

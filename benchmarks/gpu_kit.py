@@ -45,7 +45,12 @@ def gather(python: str, machine: str) -> int:
     return size
 
 
-def unpack(site: Path) -> list[str]:
+def site_in(folder: Path) -> Path:
+    """For PYTHONPATH. A trial takes code in a folder of any other name for the user's own, and copies its state."""
+    return folder / "site-packages"
+
+
+def unpack(folder: Path) -> list[str]:
     """Those for this Python that it lacks, or has in an older version."""
     unpacked = []
     for wheel in sorted((KIT / "{}.{}".format(*sys.version_info)).glob("*.whl")):
@@ -53,7 +58,7 @@ def unpack(site: Path) -> list[str]:
         installed = next(iter(metadata.distributions(name=name)), None)
         if installed is None or _numbers(installed.version) < _numbers(version):
             with zipfile.ZipFile(wheel) as archive:
-                archive.extractall(site)
+                archive.extractall(site_in(folder))
             unpacked.append(name)
     return unpacked
 
@@ -66,7 +71,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", default="3.12", help="the version on the machine with the card")
     parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
-    parser.add_argument("--unpack", type=Path, metavar="FOLDER", help="for PYTHONPATH, on that machine")
+    parser.add_argument(
+        "--unpack", type=Path, metavar="FOLDER", help="on that machine, for PYTHONPATH=FOLDER/site-packages"
+    )
     options = parser.parse_args()
     if options.unpack:
         print(f"From the kit: {', '.join(unpack(options.unpack)) or 'nothing'}")

@@ -14,6 +14,7 @@ from benchmarks import gpu_check, gpu_kit, gpu_trials
 from benchmarks.side_by_side import page
 from benchmarks.side_by_side.contenders import CONTENDERS
 from benchmarks.side_by_side.targets import TARGET_CASE, targets
+from compile_explorer.protocol.user_code import is_installed
 from compile_explorer.runtime.status import CudaGraphs, RegionStatus
 
 ROOT = Path(__file__).parents[1]
@@ -69,8 +70,9 @@ def test_only_the_wheels_that_are_missing_or_newer_come_out_of_the_kit(tmp_path,
         with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
             wheel.writestr(f"{name}.py", "")
     monkeypatch.setattr(gpu_kit, "KIT", tmp_path)
-    gpu_kit.unpack(tmp_path / "site")
-    assert sorted(path.stem for path in (tmp_path / "site").iterdir()) == ["absent", "nvtx"]
+    gpu_kit.unpack(tmp_path)
+    unpacked = sorted(gpu_kit.site_in(tmp_path).iterdir())
+    assert [(path.stem, is_installed(str(path))) for path in unpacked] == [("absent", True), ("nvtx", True)]
 
 
 @pytest.mark.parametrize(("contender", "compiled"), [("eager", 0), ("ours", 8)])
@@ -135,8 +137,8 @@ def test_the_table_for_a_gpu_hides_no_failure_wrong_output_or_eager_layer(tmp_pa
 
 
 @pytest.mark.slow
-def test_every_test_that_gpu_check_names_is_found_without_widgets(tmp_path):
-    for name in ("ipywidgets", "anywidget", "matplotlib"):
+def test_every_test_that_gpu_check_names_is_found_with_only_what_the_kit_brings(tmp_path):
+    for name in ("ipywidgets", "anywidget", "matplotlib", "diffusers", "peft", "onnxruntime", "ray"):
         (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError(__name__)")
     named = [test for tests in gpu_check.TESTS.values() for test in tests]
     command = [sys.executable, "-m", "pytest", "--collect-only", "-qq", *named]

@@ -10,7 +10,6 @@ from compile_explorer.worker.jobs.check_job import CheckJob
 from compile_explorer.workloads.weightless import for_tracing
 from tests.diagnoses.blocks import Branching, Counting, Plain, Printing, Spare, check, rows, stack
 from tests.models import build, tokens
-from tests.pipelines import stable_diffusion
 from tests.planted import refusing
 
 
@@ -136,6 +135,9 @@ def test_higher_order_operators_and_a_models_own_compiles_work_on_fake_tensors()
 
 @pytest.mark.slow
 def test_a_pipeline_is_checked_from_a_folder_without_its_weights(tmp_path):
+    # The GPU check runs another test of this file, on a machine without diffusers.
+    from tests.pipelines import stable_diffusion
+
     stable_diffusion().save_pretrained(tmp_path)
     for weights in list(tmp_path.rglob("*.safetensors")):
         weights.unlink()
