@@ -10,6 +10,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from statistics import median
 
 import psutil
@@ -30,9 +31,8 @@ _ROUNDS = """
 from benchmarks.drawing_time import DrawingTime
 drawing, listeners = DrawingTime(), monitor._recorder.between_steps
 listeners[:] = map(drawing.wrapped, listeners)
-rounds = [(seconds_for(model), seconds_for(twin)) for _ in range(3)]
-share = drawing.seconds() / sum(watched for watched, _ in rounds)
-print(json.dumps([share, [watched / plain for watched, plain in rounds]]))
+rounds = [(seconds_for(model), seconds_for(twin)) for _ in range(5)]
+print(json.dumps([drawing.seconds(), rounds]))
 """
 
 
@@ -79,7 +79,7 @@ def step_part() -> None:
         for name, (step, is_training) in cases.items():
             model.train(is_training)
             added = median(_us_a_step(step, model) - _us_a_step(step, twin) for _ in range(101))
-            print(f"Added to {name}, without a display: {added:.1f} µs (target: under 25)")
+            print(f"Added to {name}: {added:.1f} µs (target: under 25)")
 
 
 def memory_part() -> None:
@@ -110,6 +110,15 @@ def twenty_ms_loop() -> tuple[nn.Module, nn.Module, Callable[[nn.Module], float]
     return model, copy.deepcopy(model), seconds_for
 
 
+def _page_seconds() -> float:
+    """The processor time of the browser and the server so far."""
+    seconds = 0.0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # The browser's helpers come and go.
+            seconds += 0 if "ipykernel_launcher" in process.cmdline() else sum(process.cpu_times()[:2])
+    return seconds
+
+
 def plots_part() -> None:
     with jupyter_in_chromium() as jupyter:
         jupyter.open("monitor.ipynb")
@@ -117,8 +126,15 @@ def plots_part() -> None:
         monitor = jupyter.run_cell(_SETUP)
         jupyter.run_cell("seconds_for(model, 500)", 1)
         monitor.locator(".ce-figure-steps .ce-plot-key").first.wait_for()
-        share, ratios = json.loads(jupyter.run_cell(_ROUNDS, 1).locator(".jp-OutputArea").inner_text())
-    print(f"The kernel's processor time for the whole widget, of 20 ms steps: {share:.2%} (target: under 1%)")
+        page_s = -_page_seconds()
+        cell = jupyter.run_cell(_ROUNDS, 1)
+        page_s += _page_seconds()
+        kernel_s, rounds = json.loads(cell.locator(".jp-OutputArea").inner_text())
+    watched_s, ratios = sum(watched for watched, _ in rounds), [watched / plain for watched, plain in rounds]
+    print(
+        f"Processor time, of the watched 20 ms steps: {kernel_s / watched_s:.2%} in the kernel (target: under 1%), "
+        f"and {page_s / watched_s:.1%} in the browser and the server, all that they did meanwhile included"
+    )
     print(
         f"A round with plots over one without, the browser's work included: {median(ratios):.2f}× "
         f"({min(ratios):.2f} to {max(ratios):.2f})"

@@ -39,7 +39,8 @@ class Backwards:
         # A Hugging Face loss leads back through the logits.
         has_logits = isinstance(output, dict) and len(output) <= 3 and "loss" in output
         main = output.get("logits") if has_logits else output
-        nodes = [node] if isinstance(main, Tensor) and (node := main.grad_fn) else _nodes(output)
+        node: Any = main.grad_fn if isinstance(main, Tensor) else None
+        nodes = [node] if node else _nodes(output)
         if not nodes:
             return
         forward, forwards = _Forward(), self._forwards
