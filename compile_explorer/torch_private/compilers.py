@@ -1,6 +1,5 @@
 """Dynamo's registry of backends, and what Inductor offers only privately."""
 
-import copy
 import importlib.util
 import operator
 import os
@@ -19,7 +18,6 @@ import torch
 from torch import fx
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
-_FEW_CONVOLUTIONS = 8
 UNSUPPORTED_GPU = "Triton does not support this GPU"
 
 
@@ -57,19 +55,6 @@ def uses_cuda_graphs(compiler: Any) -> bool:
 
 def without_cuda_graphs(compiler: Any) -> Compiler:
     compiler.config["triton.cudagraphs"] = False
-    return compiler  # type: ignore[no-any-return]
-
-
-def keeping_memory_formats(compiler: Any, graph: fx.GraphModule) -> Compiler:
-    """For a few convolutions among eager code, where turning to channels last and back costs more than it gains.
-
-    This can go when Inductor weighs the cost of converting a graph's inputs, weights and outputs.
-    """
-    convolutions = sum(node.target is torch.conv2d for node in graph.graph.nodes)
-    if not 0 < convolutions <= _FEW_CONVOLUTIONS:
-        return compiler  # type: ignore[no-any-return]
-    compiler = copy.copy(compiler)
-    compiler.config = {"layout_optimization": False} | compiler.config
     return compiler  # type: ignore[no-any-return]
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 from torch._dynamo.utils import counters
 
 import compile_explorer as ce
@@ -222,3 +223,20 @@ def test_code_that_was_cached_for_another_width_of_vectors_is_not_used(model_in,
         with torch.no_grad(), ce.apply(model := model_in()[0], ce.Plan.regional()):
             model(torch.ones(2, 8))
         assert counters["inductor"]["fxgraph_cache_hit"] == hits
+
+
+@pytest.mark.parametrize("scope", [ce.Plan.regional, ce.Plan.linked])
+@torch.no_grad()
+def test_a_blocks_pointwise_convolutions_run_as_products_with_eagers_result(scope):
+    def block():
+        pointwise = [nn.Conv2d(4, 6, 1), nn.Conv2d(6, 4, 1, bias=False), nn.ReLU(inplace=True)]
+        others = [nn.Conv2d(4, 4, 1, **other) for other in ({"padding": 1}, {"stride": 2}, {"groups": 2})]
+        return nn.Sequential(*pointwise, *others)
+
+    model = nn.Sequential(block(), block())
+    images = [torch.randn(2, 4, 9, 7), torch.randn(3, 4, 12, 16)]
+    expected = [model(image) for image in images]
+    applied = ce.apply(model, scope(dynamic=True))
+    torch.testing.assert_close([model(image) for image in images], expected, check_stride=True)
+    names = [kernel.name for kernel in applied.kernels("1") if not kernel.generated]
+    assert names[:5] == ["bmm"] * 2 + ["convolution"] * 3

@@ -234,6 +234,9 @@ def test_where_packing_can_pay_both_routes_are_candidates_and_onnx_runtime_gets_
     screened = {"inductor freeze_weights": [result(1, 2)], "onnxruntime": [result(1, 1.2)]}
     scopes = {each.name: each.scope for each in forecasts(survey, candidates, screened, LONG)}
     assert scopes["full onnxruntime"] != scopes["full inductor freeze_weights"]
+    slow_blocks = {"onnxruntime": [result(1, 0.8)]}
+    [whole] = (f for f in forecasts(survey, candidates, slow_blocks, LONG) if f.name == "full onnxruntime")
+    assert whole.hoped.step_s < survey.eager_step_ms / 1000 / 3
     assert "pip install" in left_out(replace(survey, backends=("inductor",)))[0]
 
 

@@ -23,7 +23,7 @@ from compile_explorer.runtime.ledger import Compiled
 from compile_explorer.runtime.reproducer import CapturedCall
 from compile_explorer.runtime.shipping.loaded_file import building, note_onnx_model
 from compile_explorer.runtime.thunder import ThunderGraph
-from compile_explorer.torch_private import checkpoints, compilers, modes
+from compile_explorer.torch_private import checkpoints, compilers, memory_formats, modes
 from compile_explorer.torch_private.autograd import compiled_backward
 from compile_explorer.torch_private.current import current
 from compile_explorer.torch_private.dynamo import frames
@@ -119,7 +119,7 @@ class CompiledGraph:
         """To one graph. ONNX Runtime's backend leaves its model with `graph`."""
         is_inference = graph.device.type == "cpu" and not torch.is_grad_enabled()
         if graph.backend == "inductor" and self._is_functional and is_inference and not region.is_root:
-            return compilers.keeping_memory_formats(compiler, traced)
+            return memory_formats.keeping_them(compiler, traced)
         if graph.backend == "eager" or region.settings.backend not in STOCK_BACKENDS:
             return lambda module, inputs: compiler(checkpoints.with_random_state(module), inputs)
         if compiler is not onnx_runtime.compile_graph:

@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.operator_schemas import normalize_function
 
 from compile_explorer.torch_private import compilers
+from compile_explorer.torch_private.memory_formats import convolution_arguments
 from compile_explorer.torch_private.required import require_names
 from compile_explorer.torch_private.weights import operators, writes
 
@@ -198,9 +199,7 @@ class _Rewriter:
         self._replace(node, result, previous)
 
     def _convolution(self, node: fx.Node) -> None:
-        names = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
-        given: dict[str, Any] = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-        given |= dict(zip(names, node.args, strict=False)) | node.kwargs
+        given = convolution_arguments(node)
         image, weight, bias, groups = given["input"], given["weight"], given["bias"], given["groups"]
         geometry = [_pair(given[name]) for name in ("padding", "stride", "dilation")]
         is_known = None not in geometry and type(groups) is int

@@ -26,7 +26,7 @@ _FULL_EXPECTED_COMPILE, _FULL_HOPED_COMPILE = 0.25, 0.1
 _LINKED_COMPILE = 0.02
 """The same share where blocks are linked. The code around them counts as one more block."""
 WHOLE_IN_ONNX_RUNTIME = "full, in ONNX Runtime"
-"""A block foretells little of it, since each call of a session has a cost that the whole model pays only once."""
+"""A block foretells little of it, since each session's call and change of memory format is then paid only once."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,8 @@ def forecasts(
         hoped = Line(
             line.start_s + _FULL_HOPED_COMPILE * further_s, min(line.step_s, eager_s) * _FULL_HOPED_STEP
         )
-        add("full", name, expected, hoped)
+        is_one_session = candidates[name].backend == onnx_runtime.NAME
+        add("full", name, expected, Line(hoped.start_s, 0) if is_one_session else hoped)
         if "linked" in survey.scopes:
             start_s = line.start_s + _LINKED_COMPILE * further_s
             expected = Line(start_s + blocks[0].compile_s, expected.step_s)
