@@ -58,15 +58,17 @@ def what_to_try(
             f"Since {library_ms(planned) / step_ms:.0%} of what is left is {library_in_words(planned)}, more fusing "
             f"could gain at most {ceiling:.2f}×, so try {remedy}."
         )
+    # No ceiling here: it takes all that is no library's kernel for removable, even a sleep.
+    outside = f"Time outside library kernels is {overhead + fusible:.0%} of the step"
     if not statuses:
-        return f"Compiling could gain up to {ceiling:.2f}×, so try a plan that ce.profile advises."
+        return f"{outside}, so try a plan that ce.profile advises."
     if broken := [status for status in statuses if status.state not in ("compiled", "reused")]:
         return (
-            f"Up to {ceiling:.2f}× is left to gain, and {len(broken)} of {len(statuses)} regions did not run as "
+            f"{outside}, and {len(broken)} of {len(statuses)} regions did not run as "
             f"one graph, so mend that first, starting with {broken[0].path or 'the model'}."
         )
     if all(status.backend in _NO_KERNELS for status in statuses):
-        return f'Up to {ceiling:.2f}× is left to gain, and this backend fuses nothing, so try backend="inductor".'
+        return f'{outside}, and this backend fuses nothing, so try backend="inductor".'
     if library_ms(planned) > _CLEARLY_LONGER * library_ms(eager) and growth_ms > removable_ms(planned) / 2:
         return (
             f"The library's kernels took {duration_ms(growth_ms)} longer than eager's, as they may on other memory "
