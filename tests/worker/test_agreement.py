@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import compile_explorer as ce
+from compile_explorer.torch_private.measuring.precision import InWiderType
 from tests.models import build
 from tests.toys import TRACED, changing_outputs, rows, stack, stack_workload
 
@@ -115,3 +116,13 @@ def test_wrong_gradients_are_caught_in_a_step_that_drops_them(measured):
     negated = ce.Plan().compile("2", backend=changing_outputs(lambda y: 2 * y.detach() - y))
     workload = ce.Workload(stack(), rows(), step=step)
     assert [measured(workload, plan).matches_eager for plan in (TRACED, negated)] == [True, False]
+
+
+def test_a_convolution_with_a_bias_also_runs_in_the_wider_type():
+    layers, x = (
+        torch.nn.Sequential(torch.nn.Conv1d(2, 2, 1), torch.nn.ConvTranspose1d(2, 2, 2)),
+        torch.ones(1, 2, 3),
+    )
+    with InWiderType(torch.float64, []).on():
+        wide = layers(x.double())
+    torch.testing.assert_close(wide, layers.double()(x.double()), rtol=1e-12, atol=1e-12)

@@ -43,10 +43,8 @@ class Variant:
     """The positions of the nodes that are used after any of the pieces."""
     takes_any_layout: Sequence[int] = ()
     """Once it is compiled: the positions of those inputs of its graph."""
-    overwrites: Sequence[int] = ()
-    """Those among them that it may use for its own results."""
     gives_channels_last: Sequence[int] = ()
-    """The same for the outputs that the trace has as contiguous, and that the compiled code has not. Each is new."""
+    """The same for the outputs that the trace has as contiguous, and that the compiled code has not."""
 
     @property
     def stays_eager(self) -> bool:
@@ -113,23 +111,14 @@ class CutGraph:
         graph = fx.Graph()
         nodes = {n: _placeholder(graph, n.name, n, getattr(n, "_dynamo_source", None)) for n in self.inputs}
         look_up = self._look_up(graph, nodes)
-        unshared: set[fx.Node] = set()
         for piece, variant in self._variant_of.items():
-            inputs = [*self._symbol_inputs, *piece.inputs]
-            given = [nodes[node] for node in inputs]
-            for at in variant.overwrites:
-                if not (inputs[at] in unshared and set(inputs[at].users) <= {*piece.nodes, *self._sizes}):
-                    given[at] = graph.call_method(
-                        "clone", (given[at],), {"memory_format": torch.channels_last}
-                    )
+            given = [nodes[node] for node in (*self._symbol_inputs, *piece.inputs)]
             outputs = graph.call_function(compiled[variant], (given,))
             for index, position in enumerate(variant.outputs):
                 node = piece.nodes[position]
                 nodes[node] = graph.call_function(operator.getitem, (outputs, index))
-                if index in variant.gives_channels_last:
-                    unshared.add(node)
-                    if self._needs_traced_layout(node):
-                        nodes[node] = graph.call_method("contiguous", (nodes[node],))
+                if index in variant.gives_channels_last and self._needs_traced_layout(node):
+                    nodes[node] = graph.call_method("contiguous", (nodes[node],))
         graph.output(fx.map_arg(self._traced.graph.output_node().args[0], look_up))
         return fx.GraphModule(self._traced, graph)
 

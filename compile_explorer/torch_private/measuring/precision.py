@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -18,6 +19,7 @@ Draws = list[tuple[Any, list[torch.dtype]]]
 
 _ROUND_NOTHING = ("empty", "fill", "full", "where", "scalar")
 """Parts of operators' names. Masks are made with these, and code relies on their elements being equal."""
+_CONVOLUTIONS = [getattr(torch, f"conv{kind}{sides}d") for kind in ("", "_transpose") for sides in (1, 2, 3)]
 _PIECE = 2**18
 
 
@@ -103,6 +105,15 @@ class RoundedDifferently(Precision):
                 ours.copy_(moved.where(ours.isfinite(), ours))
 
 
+class _BiasInTheInputsType(TorchFunctionMode):
+    """A convolution compares those two types before a dispatch mode gets to see it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _CONVOLUTIONS and len(args) > 2 and args[2] is not None:
+            args = (*args[:2], _as_type(args[2], args[0].dtype), *args[3:])
+        return func(*args, **kwargs or {})
+
+
 class InWiderType(Precision):
     """A narrower tensor is widened for each operator that reads it, so a weight that is only read needs no copy."""
 
@@ -111,6 +122,11 @@ class InWiderType(Precision):
         super().__init__()
         self.dtype = dtype
         self._draws = iter(draws)
+
+    @contextmanager
+    def on(self) -> Iterator[None]:
+        with super().on(), _BiasInTheInputsType():
+            yield
 
     def widened(self, tensor: Tensor) -> Tensor:
         """A new leaf, if it is narrower."""
