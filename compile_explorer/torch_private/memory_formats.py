@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -26,7 +27,7 @@ def keeping_them(inductor: Any, traced: fx.GraphModule) -> Compiler:
 
     def compile_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         for node in module.graph.find_nodes(op="call_function", target=torch.conv2d):
-            if _is_pointwise(node):
+            if _is_quicker_as_product(node):
                 _replace_by_product(node)
                 module.recompile()
         return inductor(module, inputs)  # type: ignore[no-any-return]
@@ -35,19 +36,57 @@ def keeping_them(inductor: Any, traced: fx.GraphModule) -> Compiler:
 
 
 def convolution_arguments(node: fx.Node) -> dict[str, Any]:
-    return _DEFAULTS | dict(zip(("input", "weight", *_DEFAULTS), node.args, strict=False)) | node.kwargs
+    """With a number for each side, where one stood for both."""
+    given = _DEFAULTS | dict(zip(("input", "weight", *_DEFAULTS), node.args, strict=False)) | node.kwargs
+    for name in ("stride", "padding", "dilation"):
+        values = given[name] if isinstance(given[name], tuple | list) else [given[name]]
+        given[name] = values[0], values[-1]
+    return given
 
 
-def _is_pointwise(node: fx.Node) -> bool:
+def is_pointwise(node: fx.Node) -> bool:
     given = convolution_arguments(node)
-    examples = [each.meta.get("example_value") for each in (node, given["input"], given["weight"])]
     return (
-        all(type(each) is FakeTensor and each.dtype is torch.float32 and each.ndim == 4 for each in examples)
-        and all(each.layout is torch.strided and each.is_contiguous() for each in examples)
-        and all(type(size) is int and size == 1 for size in (*examples[2].shape[2:], given["groups"]))
-        and given["stride"] in (1, (1, 1), [1, 1])
-        and given["padding"] in (0, (0, 0), [0, 0], "valid", "same")
+        all(
+            type(size) is int and size == 1
+            for size in (*_example(given["weight"]).shape[2:], given["groups"])
+        )
+        and given["stride"] == (1, 1)
+        and given["padding"] == (0, 0)
     )
+
+
+def unfolding(node: fx.Node) -> tuple[Any, ...]:
+    """The arguments with which `F.unfold` turns a convolution into a product."""
+    given = convolution_arguments(node)
+    window = tuple(_example(given["weight"]).shape[2:])
+    return given["input"], window, given["dilation"], given["padding"], given["stride"]
+
+
+def _is_quicker_as_product(node: fx.Node) -> bool:
+    """Where the image needs no unfolding, or is then still smaller than it or the weight was."""
+    given = convolution_arguments(node)
+    result, _, weight = examples = [_example(each) for each in (node, given["input"], given["weight"])]
+    if not all(map(_is_plain_image, examples)):
+        return False
+    if is_pointwise(node):
+        return True
+    geometry = *given["dilation"], *given["padding"], *given["stride"], given["groups"]
+    if (
+        not all(type(size) is int for size in (*result.shape, *weight.shape, *geometry))
+        or given["groups"] > 1
+    ):
+        return False
+    return bool(weight.shape[2:] == (1, 1) or result.numel() <= len(weight) ** 2)
+
+
+def _is_plain_image(example: Any) -> bool:
+    is_plain = type(example) is FakeTensor and example.layout is torch.strided
+    return is_plain and example.dtype is torch.float32 and example.ndim == 4 and example.is_contiguous()
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
 
 
 def _replace_by_product(node: fx.Node) -> None:
@@ -60,10 +99,14 @@ def _replace_by_product(node: fx.Node) -> None:
         new.meta = {key: value for key, value in node.meta.items() if key != "example_value"}
         return new
 
-    batch, height, width = (call(torch.ops.aten.sym_size.int, given["input"], at) for at in (0, 2, 3))
+    if is_pointwise(node):
+        batch, *sides = (call(torch.ops.aten.sym_size.int, given["input"], at) for at in (0, 2, 3))
+        columns = call(torch.flatten, given["input"], 2)
+    else:
+        batch, _, *sides = _example(node).shape
+        columns = call(F.unfold, *unfolding(node))
     weights = call(torch.broadcast_to, call(torch.flatten, given["weight"], 1), (batch, -1, -1))
-    product = call(torch.bmm, weights, call(torch.flatten, given["input"], 2))
-    result = call(torch.unflatten, product, 2, (height, width))
+    result = call(torch.unflatten, call(torch.bmm, weights, columns), 2, sides)
     bias = call(torch.reshape, given["bias"], (-1, 1, 1)) if given["bias"] else None
     result = call(torch.add, result, bias) if bias else call(torch.clone, result)  # Eager's is no view.
     result.meta = node.meta

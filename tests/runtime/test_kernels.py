@@ -227,7 +227,7 @@ def test_code_that_was_cached_for_another_width_of_vectors_is_not_used(model_in,
 
 @pytest.mark.parametrize("scope", [ce.Plan.regional, ce.Plan.linked])
 @torch.no_grad()
-def test_a_blocks_pointwise_convolutions_run_as_products_with_eagers_result(scope):
+def test_a_blocks_convolutions_run_as_products_where_that_copies_little(scope):
     def block():
         pointwise = [nn.Conv2d(4, 6, 1), nn.Conv2d(6, 4, 1, bias=False), nn.ReLU(inplace=True)]
         others = [nn.Conv2d(4, 4, 1, **other) for other in ({"padding": 1}, {"stride": 2}, {"groups": 2})]
@@ -240,3 +240,10 @@ def test_a_blocks_pointwise_convolutions_run_as_products_with_eagers_result(scop
     torch.testing.assert_close([model(image) for image in images], expected, check_stride=True)
     names = [kernel.name for kernel in applied.kernels("1") if not kernel.generated]
     assert names[:5] == ["bmm"] * 2 + ["convolution"] * 3
+
+    wide = [nn.Conv2d(4, 40, (3, 2), (2, 1), (1, 0), (1, 2)), nn.Conv2d(40, 4, 1, 2, 1), nn.Conv2d(4, 2, 3)]
+    model, image = nn.Sequential(nn.Sequential(*wide)), torch.randn(2, 4, 7, 7)
+    expected = model(image)
+    applied = ce.apply(model, ce.Plan().compile("0"))
+    torch.testing.assert_close(model(image), expected, check_stride=True)
+    assert [k.name for k in applied.kernels("0") if not k.generated] == ["bmm", "bmm", "convolution"]

@@ -276,36 +276,61 @@ def test_linked_blocks_pass_images_as_channels_last_where_no_other_code_sees_the
     assert_eagers(applied, features)
     assert applied.weight_copy_bytes
     assert not any(status.not_linked for status in applied.status().values())
-    names = [kernel.name for kernel in applied.kernels("encoder.stages.0.layers.2")]
-    assert "mkldnn._convolution_pointwise_.binary" in names
 
 
-class Residual(nn.Conv2d):
-    def forward(self, x):
-        y = super().forward(x)
-        y += x
-        return y.relu()
-
-
-class Skips(nn.Module):
-    def __init__(self):
+class UsesItsImageAgain(nn.Module):
+    def __init__(self, size):
         super().__init__()
-        self.blocks = nn.ModuleList(Residual(16, 16, 1) for _ in range(4))
+        self.first, self.second, self.third = (nn.Conv2d(50, 50, size, padding=size // 2) for _ in range(3))
+        self.norm = nn.BatchNorm2d(50).eval()
+        self.norm.running_mean.normal_(), self.norm.running_var.uniform_(1, 2), self.norm.bias.data.normal_()
+        self.register_buffer("state", torch.zeros(2, 50, 6, 6))
 
     def forward(self, x):
-        first = self.blocks[0](x)
-        return self.blocks[2](self.blocks[1](first)) + self.blocks[3](first)
+        transposed = x.as_strided(x.shape, (1800, 36, 1, 6)) + 1
+        x += self.second(self.norm(self.first(x)).relu())
+        self.state.add_(self.third(self.state).clamp(-1, 1))
+        product = self.third(x)
+        product[:, :8] += transposed[:, 8:16]
+        return product + self.state
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(("scope", "size"), [(ce.Plan.regional, 3), (ce.Plan.linked, 3), (ce.Plan.linked, 1)])
 @torch.no_grad()
-def test_a_linked_block_overwrites_no_image_that_other_code_still_needs(layout):
-    image = torch.randn(2, 16, 8, 8).contiguous(memory_format=layout)
-    before = image.clone()
-    applied = ce.apply(model := Skips(), ce.Plan.linked(freeze_weights=True))
-    assert_eagers(applied, lambda: model(image))
-    assert torch.equal(image, before)
-    assert not notes(applied)
+def test_a_write_to_a_convolutions_image_is_kept(scope, size):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(UsesItsImageAgain(size) for _ in range(2)))
+    twin, images = copy.deepcopy(model), torch.randn(2, 2, 50, 6, 6)
+    applied = ce.apply(model, scope(freeze_weights=True))
+    for given, twins in zip(map(torch.clone, images), map(torch.clone, images), strict=True):
+        assert_close((model(given), given), (twin(twins), twins), check_stride=True, **CLOSE)
+    assert_close(model.state_dict(), twin.state_dict(), **CLOSE)
+    assert all(s.ran_compiled and s.weight_copy_bytes and not s.not_linked for s in applied.status().values())
+
+
+@torch.no_grad()
+def test_a_convolution_of_few_pixels_runs_as_a_packed_product():
+    layers = (
+        nn.Conv2d(4, 60, (3, 2), (2, 1), (1, 0), (1, 2)),
+        nn.Conv2d(60, 60, 1, 2),
+        nn.Conv2d(60, 60, 1, groups=2),
+    )
+    model, image = nn.Sequential(*layers), torch.randn(2, 4, 6, 7)
+    expected = model(image)
+    applied = ce.apply(model, ce.Plan.full(freeze_weights=True))
+    assert_close(model(image), expected, check_stride=True, **CLOSE)
+    assert [kernel.name for kernel in applied.kernels("")].count("cpp_packed_linear") == 2
+
+
+def test_a_nan_passes_the_activation_after_a_convolution(settings):
+    activations = nn.ReLU(), nn.ReLU6(), nn.Hardsigmoid()
+    model = nn.Sequential(*(layer for each in activations for layer in (nn.Conv2d(4, 4, 3), each)))
+    image = torch.randn(1, 4, 16, 16)
+    image[0, 0, 0, 0] = torch.nan
+    expected = model(image)
+    ce.apply(model, ce.Plan.full(**settings))
+    assert_close(model(image), expected, equal_nan=True, **CLOSE)
+    assert expected.isnan().any()
 
 
 class Renormalises(nn.Linear):

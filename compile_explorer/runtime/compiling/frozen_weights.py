@@ -59,8 +59,7 @@ class PackedCall:
         self._compiled, self._for_reading = compiled, for_reading
         self._kept, self._tables, self._recipes = packed.kept, packed.tables, packed.recipes
         self.is_in_vain = packed.is_in_vain
-        self.images, self.donated = packed.images, packed.donated
-        self.channels_last_outputs = packed.channels_last_outputs
+        self.images, self.channels_last_outputs = packed.images, packed.channels_last_outputs
         self._sources = sorted({at for recipe in packed.recipes for at in recipe.sources if at is not None})
 
     def run(self, given: list[Any]) -> Any:

@@ -173,7 +173,7 @@ class LinkedGraph(CompiledGraph):
             packed = self._packed(build, module, inputs, is_piece=True)
             piece_code = packed.run if packed else build(module, inputs)
         if packed:
-            variant.takes_any_layout, variant.overwrites = packed.images, packed.donated
+            variant.takes_any_layout = packed.images
             variant.gives_channels_last = packed.channels_last_outputs
         graph.has_other_lines = len({tuple(map(_last_line, piece.nodes)) for piece in variant.pieces}) > 1
         return piece_code

@@ -63,18 +63,22 @@ def _(x: Tensor, panels: Tensor, columns: int, revision: int) -> Tensor:
     return x.new_empty(*x.shape[:-1], columns)
 
 
-@torch.library.custom_op("compile_explorer::donated", mutates_args=())
-def _donated(x: Tensor, revision: int) -> Tensor:
-    """An input that nothing needs after the call. Inductor only adds in place to what is no input of its graph."""
+@torch.library.custom_op("compile_explorer::barrier", mutates_args=())
+def _barrier(x: Tensor, revision: int) -> Tensor:
+    """It costs nothing, and stands on both sides of oneDNN's convolution.
+
+    Inductor would replace that one's image by a copy for all its other uses too, and so lose a write to it. And it
+    would fuse in a ReLU or a clamp, which in oneDNN turn NaN into a number.
+    """
     return x.clone()
 
 
-_donated.register_fake(lambda x, revision: torch.empty_like(x))
-packed_linear, donated = (
+_barrier.register_fake(lambda x, revision: torch.empty_like(x))
+packed_linear, barrier = (
     torch.ops.compile_explorer.packed_linear.default,
-    torch.ops.compile_explorer.donated.default,
+    torch.ops.compile_explorer.barrier.default,
 )
-register_lowering(donated, type_promotion_kind=None)(lambda x, revision: x)
+register_lowering(barrier, type_promotion_kind=None)(lambda x, revision: x)
 
 
 class _KernelCall(ir.ExternKernelOut):

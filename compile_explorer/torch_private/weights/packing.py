@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,13 +19,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.operator_schemas import normalize_function
 
 from compile_explorer.torch_private import compilers
-from compile_explorer.torch_private.memory_formats import convolution_arguments
+from compile_explorer.torch_private.memory_formats import convolution_arguments, is_pointwise, unfolding
 from compile_explorer.torch_private.required import require_names
 from compile_explorer.torch_private.weights import operators, writes
 
 _MOST_ROWS = 512
 """Past this, the library's own packing is a small part of a product."""
+_MOST_UNFOLDED_PIXELS = 96
 _FEWEST_ELEMENTS = 2**14
+_STATISTICS = ("running_mean", "running_var", "weight", "bias")
+_READS_ANY_LAYOUT = "compile_explorer_reads_any_layout"
 _KEEPING_LAYOUT = (
     F.max_pool2d,
     operator.add,
@@ -60,8 +64,6 @@ class Packed:
     recipes: list[Recipe]
     images: list[int]
     """The positions among the original inputs of those that it takes as channels last."""
-    donated: list[int]
-    """Those of `images` that it may overwrite."""
     channels_last_outputs: list[int]
     """Where eager's are contiguous."""
 
@@ -89,6 +91,17 @@ def folded_kernel(
     """A convolution's weight, scaled by the batch norm that follows it, in oneDNN's own layout."""
     scaled = weight if variance is None else weight * _scale(variance, gain, eps).view(-1, 1, 1, 1)
     return torch.ops.mkldnn._reorder_convolution_weight(scaled, *geometry)  # type: ignore[no-any-return]
+
+
+def folded_panels(
+    weight: Tensor, bias: Tensor | None, mean: Any, variance: Any, gain: Any, shift: Any, eps: float
+) -> Tensor:
+    """The same for a convolution that runs as a product, with the pixels as rows."""
+    matrix = weight.flatten(1)
+    if variance is not None:
+        matrix = matrix * _scale(variance, gain, eps)[:, None]
+        bias = folded_bias(bias, mean, variance, gain, shift, eps)
+    return operators.panels(matrix, bias, is_transposed=True)
 
 
 def folded_bias(
@@ -122,22 +135,11 @@ def with_packed_weights(traced: fx.GraphModule, inputs: Sequence[Any], is_piece:
         with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
             examples[at] = torch.empty_like(inputs[at], memory_format=torch.channels_last)
         originals[at].meta["example_value"] = examples[at]
-    donated = [at for at in images if any(user.target is operator.iadd for user in originals[at].users)]
-    for at in donated:
-        _donate(originals[at])
     module = fx.GraphModule(traced, graph)
     compilers.copy_dynamos_records(traced, module)
     examples = [*(examples[at] for at in kept), *(_example(node) for node in rewriter.recipes)]
     recipes = list(rewriter.recipes.values())
-    return Packed(module, examples, kept, tables, recipes, images, donated, rewriter.channels_last_outputs)
-
-
-def _donate(image: fx.Node) -> None:
-    """A residual block then sums into its input, as it does in a whole model's graph."""
-    with image.graph.inserting_before(min(image.users)):
-        donated = image.graph.call_function(operators.donated, (image, operators.REVISION))
-    donated.meta["example_value"] = _example(image)
-    image.replace_all_uses_with(donated, lambda user: user is not donated)
+    return Packed(module, examples, kept, tables, recipes, images, rewriter.channels_last_outputs)
 
 
 class _Rewriter:
@@ -189,11 +191,9 @@ class _Rewriter:
             return
         is_bias_packed = self._is_fixed(bias) and _example(bias).shape == (columns,)
         sources, shape = [weight, bias if is_bias_packed else None], operators.panels_shape(columns, depth)
-        strides = make_contiguous_strides_for(shape)
-        packed = self._input(operators.panels, (is_transposed,), sources, shape, strides)
+        packed = self._input(operators.panels, (is_transposed,), sources, shape)
         with self.graph.inserting_before(node):
-            previous, arguments = node.prev, (given, packed, columns, operators.REVISION)
-            result = self.graph.call_function(operators.packed_linear, arguments)
+            previous, result = node.prev, self._own(operators.packed_linear, given, packed, columns)
             if bias is not None and not is_bias_packed:
                 result = self.graph.call_function(operator.iadd, (result, bias))
         self._replace(node, result, previous)
@@ -201,31 +201,51 @@ class _Rewriter:
     def _convolution(self, node: fx.Node) -> None:
         given = convolution_arguments(node)
         image, weight, bias, groups = given["input"], given["weight"], given["bias"], given["groups"]
-        geometry = [_pair(given[name]) for name in ("padding", "stride", "dilation")]
-        is_known = None not in geometry and type(groups) is int
+        geometry = [given[name] for name in ("padding", "stride", "dilation")]
+        is_known = all(type(size) is int for size in (*chain(*geometry), groups))
         if not (is_known and self._is_weight(weight) and _is_float32(image) and _example(image).ndim == 4):
             return
-        sizes = tuple(map(_hint, _example(image).shape))
         last, norm = self._norm_after(node, bias)
-        gain, variance, eps = norm.get("weight"), norm.get("running_var"), norm.get("eps", 0.0)
-        # These strides are those that oneDNN's tensors report.
-        constants, shape = (eps, *geometry, groups, sizes), _example(weight).shape
-        kernel = self._input(folded_kernel, constants, [weight, variance, gain], shape, (1, 0, 0, 0))
-        if norm:
-            sources = [bias, norm["running_mean"], variance, gain, norm["bias"]]
-            bias = self._input(folded_bias, (eps,), sources, shape[:1], (1,))
-        with self.graph.inserting_before(node):
-            previous = node.prev
-            arguments: Any = image, kernel, bias, *geometry, groups, "none", [], ""
-            result = self.graph.call_function(torch.ops.mkldnn._convolution_pointwise.default, arguments)
+        statistics = mean, variance, gain, shift = [norm.get(name) for name in _STATISTICS]
+        eps, shape, previous = norm.get("eps", 0.0), _example(weight).shape, node.prev
+        call: Any = self.graph.call_function
+        if _is_quicker_as_product(node) and groups == 1 and (bias is None or self._is_fixed(bias)):
+            size = operators.panels_shape(shape[0], shape[1:].numel())
+            packed = self._input(folded_panels, (eps,), [weight, bias, *statistics], size)
+            with self.graph.inserting_before(node):
+                if is_pointwise(node):
+                    entry = rows = call(torch.permute, (image, (0, 2, 3, 1)))
+                else:
+                    entry = call(F.unfold, unfolding(node))
+                    by_pixel = call(torch.unflatten, (entry, 2, tuple(_example(node).shape[2:])))
+                    rows = call(torch.permute, (by_pixel, (0, 2, 3, 1)))
+                product = self._own(operators.packed_linear, rows, packed, shape[0])
+                result = call(torch.permute, (product, (0, 3, 1, 2)))
+        else:
+            constants = eps, *geometry, groups, tuple(map(_hint, _example(image).shape))
+            # These strides are those that oneDNN's tensors report.
+            kernel = self._input(folded_kernel, constants, [weight, variance, gain], shape, (1, 0, 0, 0))
+            if norm:
+                bias = self._input(folded_bias, (eps,), [bias, mean, variance, gain, shift], shape[:1])
+            with self.graph.inserting_before(node):
+                entry = self._own(operators.barrier, image)
+                arguments: Any = entry, kernel, bias, *geometry, groups, "none", [], ""
+                convolved = self.graph.call_function(
+                    torch.ops.mkldnn._convolution_pointwise.default, arguments
+                )
+                result = self._own(operators.barrier, convolved)
         if last is not node:
             last.replace_all_uses_with(node)
             self.graph.erase_node(last)
         self._replace(node, result, previous)
+        entry.meta[_READS_ANY_LAYOUT] = True
         self._convolutions.append(result)
 
+    def _own(self, target: Any, *arguments: Any) -> fx.Node:
+        return self.graph.call_function(target, (*arguments, operators.REVISION))
+
     def _restore_layout_after(self, node: fx.Node) -> None:
-        """oneDNN gives channels last. Its sum, activation and pooling are let through: Inductor may fuse them in."""
+        """It gives channels last. Its sum, activation and pooling are let through, so that one copy is enough."""
         while (
             len(node.users) == 1
             and (user := next(iter(node.users))).target in _KEEPING_LAYOUT
@@ -252,7 +272,7 @@ class _Rewriter:
         if len(node.users) == 1 and norm.target is F.batch_norm and _is_float32(norm):
             found = normalize_function(F.batch_norm, norm.args, norm.kwargs, None, None, True)
             given = found.kwargs if found else {}
-            weights = [bias, *map(given.get, ("running_mean", "running_var", "weight", "bias"))]
+            weights = [bias, *map(given.get, _STATISTICS)]
             if (
                 given.get("input") is node
                 and _only_reads(norm)
@@ -275,11 +295,12 @@ class _Rewriter:
         constants: tuple[Any, ...],
         sources: Sequence[fx.Node | None],
         shape: Sequence[int],
-        strides: Sequence[int],
+        strides: Sequence[int] | None = None,
     ) -> fx.Node:
         with self.graph.inserting_after(self._last_input):
             node = self._last_input = self.graph.placeholder(f"{function.__name__}_{len(self.recipes)}")
         with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
+            strides = strides or make_contiguous_strides_for(tuple(shape))
             example = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
         node.meta["example_value"], node._dynamo_source = example, None
         positions = tuple(None if source is None else self._read_only[source] for source in sources)
@@ -297,10 +318,21 @@ class _Rewriter:
         self.graph.erase_node(node)
 
 
+def _is_quicker_as_product(convolution: fx.Node) -> bool:
+    """Where few pixels meet a large weight, and so most time goes to waiting for that."""
+    batch, channels, *sides = shape = _example(convolution).shape
+    pixels = math.prod(map(_hint, (batch, *sides)))
+    if is_pointwise(convolution):
+        return channels > operators.WIDTH and 0 < pixels <= _MOST_ROWS
+    return all(type(size) is int for size in shape) and 0 < pixels <= min(
+        _MOST_UNFOLDED_PIXELS, channels // 2
+    )
+
+
 def _takes_any_layout(user: fx.Node, node: fx.Node) -> bool:
     """And gives the same one as it would have."""
     is_added_in_place = user.target is operator.iadd and user.args[0] is not node
-    return is_added_in_place or user.target is torch.ops.mkldnn._convolution_pointwise.default
+    return is_added_in_place or _READS_ANY_LAYOUT in user.meta
 
 
 def _is_image_in_any_layout(node: fx.Node) -> bool:
@@ -335,9 +367,3 @@ def _is_float32(node: Any) -> bool:
 def _hint(size: Any) -> int:
     """A size that depends on data counts as 0."""
     return size if type(size) is int else size.node.hint or 0
-
-
-def _pair(value: Any) -> tuple[int, int] | None:
-    """None for `"same"`, or a size that may change."""
-    values = value if isinstance(value, tuple | list) else (value,)
-    return operator.itemgetter(0, -1)(values) if all(type(each) is int for each in values) else None
