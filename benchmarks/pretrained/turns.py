@@ -2,6 +2,7 @@
 
 import multiprocessing
 import random
+import resource
 import time
 import traceback
 from multiprocessing.connection import Connection
@@ -44,6 +45,7 @@ def run(case: Case, batch: int, names: list[str], threads: int) -> dict[str, Fig
             times_ms[name].append(lines[name].recv())
     for name, line in lines.items():
         line.send(False)
+        found[name]["page_faults"] = line.recv()
         ratios = [eager / own for eager, own in zip(times_ms["eager"], times_ms[name], strict=True)]
         found[name] |= {
             "step_ms": median(times_ms[name]),
@@ -81,6 +83,10 @@ def _serve(line: Connection, name: str, case: Case, inputs: Any, expected: Tenso
         line.send(figures | {"pick": entry.pick} if entry.pick else figures)
         while line.recv():
             line.send(_turn_ms(step))
+        # By the luck of its heap, a process may give memory back in each step, which costs up to a quarter.
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        step()
+        line.send(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
 
 
 def _turn_ms(step: Step) -> float:
