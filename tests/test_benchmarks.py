@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import gpu_check, gpu_kit, gpu_trials
+from benchmarks.pretrained import page as pretrained_page
 from benchmarks.side_by_side import page
 from benchmarks.side_by_side.contenders import CONTENDERS
 from benchmarks.side_by_side.targets import TARGET_CASE, targets
@@ -143,3 +144,14 @@ def test_every_test_that_gpu_check_names_is_found_with_only_what_the_kit_brings(
     named = [test for tests in gpu_check.TESTS.values() for test in tests]
     command = [sys.executable, "-m", "pytest", "--collect-only", "-qq", *named]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(tmp_path)}, check=True)
+
+
+def test_on_pretrained_models_a_wrong_or_eager_plan_misses_and_a_wrong_peer_sets_no_bar():
+    def ratios(**changed):
+        sound = {"is_equal": True, "speedup": 2, "first_call_s": 1}
+        found = {name: sound | changed.get(name, {}) for name in ("eager", "whole", "tune")}
+        return [ratio for _, _, ratio, _ in pretrained_page.targets({"minilm 8": found})]
+
+    assert ratios(whole={"speedup": 4}) == [0.5]
+    assert ratios(whole={"speedup": 4, "is_equal": False}) == [1]
+    assert ratios(tune={"is_equal": False}) == ratios(tune={"problem": "It ran eager."}) == [0]
