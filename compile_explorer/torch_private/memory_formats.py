@@ -37,7 +37,8 @@ def keeping_them(inductor: Any, traced: fx.GraphModule) -> Compiler:
 
 def convolution_arguments(node: fx.Node) -> dict[str, Any]:
     """With a number for each side, where one stood for both."""
-    given = _DEFAULTS | dict(zip(("input", "weight", *_DEFAULTS), node.args, strict=False)) | node.kwargs
+    given: dict[str, Any] = _DEFAULTS | dict(zip(("input", "weight", *_DEFAULTS), node.args, strict=False))
+    given |= node.kwargs
     for name in ("stride", "padding", "dilation"):
         values = given[name] if isinstance(given[name], tuple | list) else [given[name]]
         given[name] = values[0], values[-1]

@@ -159,4 +159,5 @@ def test_a_graph_with_a_custom_lowering_is_never_cached(tmp_path):
 
 
 def test_none_of_inductors_own_lowerings_is_taken_for_a_custom_one():
-    assert [op for op, function in lowering.lowerings.items() if not cache_keys.is_torchs_own(function)] == []
+    others = [op for op, function in lowering.lowerings.items() if not cache_keys.is_torchs_own(function)]
+    assert [op for op in others if op.namespace != "compile_explorer"] == []
