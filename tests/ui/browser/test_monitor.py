@@ -107,7 +107,8 @@ def test_switches_and_trials_while_the_loop_runs(jupyter):
     picture = jupyter.python("print(ce.present.shown.as_text(monitor._store.own_blocks()))")
     for text in (report, picture):
         assert all(part in text for part in ("▼1", "Trials against eager", "layers.2 → eager"))
-    jupyter.python("monitor._view._trial._explorer.close()")
+    # The kernel is shared, and a box that holds a closed widget would keep later pages from restoring any.
+    jupyter.python("trial = monitor._view._trial; trial.explorer_box.children = (); trial._explorer.close()")
 
 
 def test_after_a_reload_in_a_loop_the_plot_and_the_switches_answer(jupyter):
