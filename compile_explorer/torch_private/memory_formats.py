@@ -13,6 +13,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from compile_explorer.torch_private.compilers import Compiler
+from compile_explorer.torch_private.linking.examples import example
 
 _FEW_CONVOLUTIONS = 8
 _DEFAULTS = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
@@ -29,7 +30,7 @@ def keeping_them(inductor: Any, traced: fx.GraphModule) -> Compiler:
         for node in module.graph.find_nodes(op="call_function", target=torch.conv2d):
             if _is_quicker_as_product(node):
                 _replace_by_product(node)
-                module.recompile()
+        module.recompile()
         return inductor(module, inputs)  # type: ignore[no-any-return]
 
     return compile_graph
@@ -49,8 +50,7 @@ def is_pointwise(node: fx.Node) -> bool:
     given = convolution_arguments(node)
     return (
         all(
-            type(size) is int and size == 1
-            for size in (*_example(given["weight"]).shape[2:], given["groups"])
+            type(size) is int and size == 1 for size in (*example(given["weight"]).shape[2:], given["groups"])
         )
         and given["stride"] == (1, 1)
         and given["padding"] == (0, 0)
@@ -60,15 +60,16 @@ def is_pointwise(node: fx.Node) -> bool:
 def unfolding(node: fx.Node) -> tuple[Any, ...]:
     """The arguments with which `F.unfold` turns a convolution into a product."""
     given = convolution_arguments(node)
-    window = tuple(_example(given["weight"]).shape[2:])
+    window = tuple(example(given["weight"]).shape[2:])
     return given["input"], window, given["dilation"], given["padding"], given["stride"]
 
 
 def _is_quicker_as_product(node: fx.Node) -> bool:
     """Where the image needs no unfolding, or is then still smaller than it or the weight was."""
     given = convolution_arguments(node)
-    result, _, weight = examples = [_example(each) for each in (node, given["input"], given["weight"])]
-    if not all(map(_is_plain_image, examples)):
+    nodes = node, given["input"], given["weight"]
+    result, _, weight = fakes = [example(each) for each in nodes]
+    if not (all(map(is_float32, nodes)) and all(fake.ndim == 4 and fake.is_contiguous() for fake in fakes)):
         return False
     if is_pointwise(node):
         return True
@@ -81,13 +82,11 @@ def _is_quicker_as_product(node: fx.Node) -> bool:
     return bool(weight.shape[2:] == (1, 1) or result.numel() <= len(weight) ** 2)
 
 
-def _is_plain_image(example: Any) -> bool:
-    is_plain = type(example) is FakeTensor and example.layout is torch.strided
-    return is_plain and example.dtype is torch.float32 and example.ndim == 4 and example.is_contiguous()
-
-
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
+def is_float32(node: Any) -> bool:
+    """And a plain tensor on the CPU. Under autocast, a product's result is not."""
+    value = example(node)
+    is_plain = type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
+    return is_plain and value.dtype is torch.float32 and value.device.type == "cpu"
 
 
 def _replace_by_product(node: fx.Node) -> None:
@@ -104,7 +103,7 @@ def _replace_by_product(node: fx.Node) -> None:
         batch, *sides = (call(torch.ops.aten.sym_size.int, given["input"], at) for at in (0, 2, 3))
         columns = call(torch.flatten, given["input"], 2)
     else:
-        batch, _, *sides = _example(node).shape
+        batch, _, *sides = example(node).shape
         columns = call(F.unfold, *unfolding(node))
     weights = call(torch.broadcast_to, call(torch.flatten, given["weight"], 1), (batch, -1, -1))
     result = call(torch.unflatten, call(torch.bmm, weights, columns), 2, sides)

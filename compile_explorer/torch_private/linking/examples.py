@@ -7,8 +7,9 @@ import torch
 from torch import SymInt, Tensor, fx
 
 
-def example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
+def example(node: object) -> Any:
+    """None for an argument that is a constant."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 
 def storage(tensor: Tensor) -> int:

@@ -15,11 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch._prims_common import make_contiguous_strides_for
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.operator_schemas import normalize_function
 
 from compile_explorer.torch_private import compilers
-from compile_explorer.torch_private.memory_formats import convolution_arguments, is_pointwise, unfolding
+from compile_explorer.torch_private.linking.examples import example
+from compile_explorer.torch_private.memory_formats import (
+    convolution_arguments,
+    is_float32,
+    is_pointwise,
+    unfolding,
+)
 from compile_explorer.torch_private.required import require_names
 from compile_explorer.torch_private.weights import operators, writes
 
@@ -137,7 +142,7 @@ def with_packed_weights(traced: fx.GraphModule, inputs: Sequence[Any], is_piece:
         originals[at].meta["example_value"] = examples[at]
     module = fx.GraphModule(traced, graph)
     compilers.copy_dynamos_records(traced, module)
-    examples = [*(examples[at] for at in kept), *(_example(node) for node in rewriter.recipes)]
+    examples = [*(examples[at] for at in kept), *(example(node) for node in rewriter.recipes)]
     recipes = list(rewriter.recipes.values())
     return Packed(module, examples, kept, tables, recipes, images, rewriter.channels_last_outputs)
 
@@ -161,7 +166,7 @@ class _Rewriter:
         if torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
             rewrites[torch.conv2d] = self._convolution
         for node in list(self.graph.nodes):
-            if node.op == "call_function" and node.target in rewrites and _is_float32(node):
+            if node.op == "call_function" and node.target in rewrites and is_float32(node):
                 rewrites[node.target](node)
         for node in self._convolutions:
             self._restore_layout_after(node)
@@ -177,19 +182,17 @@ class _Rewriter:
             self._product(node, rows, weight, bias, is_transposed=False)
 
     def _product(self, node: fx.Node, given: Any, weight: Any, bias: Any, *, is_transposed: bool) -> None:
-        if not (self._is_weight(weight) and _example(weight).ndim == 2 and _is_float32(given)):
+        if not (self._is_weight(weight) and example(weight).ndim == 2 and is_float32(given)):
             return
-        columns, depth = _example(weight).shape[:: 1 if is_transposed else -1]
-        *leading, _ = map(_hint, _example(given).shape)
+        columns, depth = example(weight).shape[:: 1 if is_transposed else -1]
+        *leading, _ = map(_hint, example(given).shape)
         if columns * depth < _FEWEST_ELEMENTS:
             return
         if not 0 < math.prod(leading) <= _MOST_ROWS:
-            example = _example(weight)
-            node.replace_input_with(
-                weight, self._input(as_it_is, (), [weight], example.shape, example.stride())
-            )
+            layout = example(weight).shape, example(weight).stride()
+            node.replace_input_with(weight, self._input(as_it_is, (), [weight], *layout))
             return
-        is_bias_packed = self._is_fixed(bias) and _example(bias).shape == (columns,)
+        is_bias_packed = self._is_fixed(bias) and example(bias).shape == (columns,)
         sources, shape = [weight, bias if is_bias_packed else None], operators.panels_shape(columns, depth)
         packed = self._input(operators.panels, (is_transposed,), sources, shape)
         with self.graph.inserting_before(node):
@@ -203,11 +206,11 @@ class _Rewriter:
         image, weight, bias, groups = given["input"], given["weight"], given["bias"], given["groups"]
         geometry = [given[name] for name in ("padding", "stride", "dilation")]
         is_known = all(type(size) is int for size in (*chain(*geometry), groups))
-        if not (is_known and self._is_weight(weight) and _is_float32(image) and _example(image).ndim == 4):
+        if not (is_known and self._is_weight(weight) and is_float32(image) and example(image).ndim == 4):
             return
         last, norm = self._norm_after(node, bias)
         statistics = mean, variance, gain, shift = [norm.get(name) for name in _STATISTICS]
-        eps, shape, previous = norm.get("eps", 0.0), _example(weight).shape, node.prev
+        eps, shape, previous = norm.get("eps", 0.0), example(weight).shape, node.prev
         call: Any = self.graph.call_function
         if _is_quicker_as_product(node) and groups == 1 and (bias is None or self._is_fixed(bias)):
             size = operators.panels_shape(shape[0], shape[1:].numel())
@@ -217,12 +220,12 @@ class _Rewriter:
                     entry = rows = call(torch.permute, (image, (0, 2, 3, 1)))
                 else:
                     entry = call(F.unfold, unfolding(node))
-                    by_pixel = call(torch.unflatten, (entry, 2, tuple(_example(node).shape[2:])))
+                    by_pixel = call(torch.unflatten, (entry, 2, tuple(example(node).shape[2:])))
                     rows = call(torch.permute, (by_pixel, (0, 2, 3, 1)))
                 product = self._own(operators.packed_linear, rows, packed, shape[0])
                 result = call(torch.permute, (product, (0, 3, 1, 2)))
         else:
-            constants = eps, *geometry, groups, tuple(map(_hint, _example(image).shape))
+            constants = eps, *geometry, groups, tuple(map(_hint, example(image).shape))
             # These strides are those that oneDNN's tensors report.
             kernel = self._input(folded_kernel, constants, [weight, variance, gain], shape, (1, 0, 0, 0))
             if norm:
@@ -250,11 +253,11 @@ class _Rewriter:
             len(node.users) == 1
             and (user := next(iter(node.users))).target in _KEEPING_LAYOUT
             and user.args[:1] == (node,)
-            and _is_float32(user)
+            and is_float32(user)
         ):
             node = user
         needing = [user for user in node.users if not _takes_any_layout(user, node)]
-        if not (needing and _example(node).is_contiguous()):
+        if not (needing and example(node).is_contiguous()):
             return
         if self._is_piece and needing == [end := self.graph.output_node()]:
             outputs: Any = end.args[0]
@@ -269,7 +272,7 @@ class _Rewriter:
     def _norm_after(self, node: fx.Node, bias: Any) -> tuple[fx.Node, dict[str, Any]]:
         """The batch norm that is the only use of a convolution, if its statistics are fixed. Else `node` alone."""
         norm = next(iter(node.users), node)
-        if len(node.users) == 1 and norm.target is F.batch_norm and _is_float32(norm):
+        if len(node.users) == 1 and norm.target is F.batch_norm and is_float32(norm):
             found = normalize_function(F.batch_norm, norm.args, norm.kwargs, None, None, True)
             given = found.kwargs if found else {}
             weights = [bias, *map(given.get, _STATISTICS)]
@@ -283,11 +286,11 @@ class _Rewriter:
         return node, {}
 
     def _is_weight(self, node: Any) -> bool:
-        return self._is_fixed(node) and isinstance(_example(node), nn.Parameter)
+        return self._is_fixed(node) and isinstance(example(node), nn.Parameter)
 
     def _is_fixed(self, node: Any) -> bool:
-        is_input = node in self._read_only and _is_float32(node)
-        return is_input and all(type(size) is int for size in _example(node).shape)
+        is_input = node in self._read_only and is_float32(node)
+        return is_input and all(type(size) is int for size in example(node).shape)
 
     def _input(
         self,
@@ -301,8 +304,8 @@ class _Rewriter:
             node = self._last_input = self.graph.placeholder(f"{function.__name__}_{len(self.recipes)}")
         with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
             strides = strides or make_contiguous_strides_for(tuple(shape))
-            example = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
-        node.meta["example_value"], node._dynamo_source = example, None
+            fake = torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
+        node.meta["example_value"], node._dynamo_source = fake, None
         positions = tuple(None if source is None else self._read_only[source] for source in sources)
         self.recipes[node] = Recipe(function, constants, positions)
         return node
@@ -313,14 +316,14 @@ class _Rewriter:
         while new is not previous and new.op != "placeholder":
             new.meta |= {key: value for key, value in node.meta.items() if key != "example_value"}
             new = new.prev
-        result.meta["example_value"] = _example(node)
+        result.meta["example_value"] = example(node)
         node.replace_all_uses_with(result)
         self.graph.erase_node(node)
 
 
 def _is_quicker_as_product(convolution: fx.Node) -> bool:
     """Where few pixels meet a large weight, and so most time goes to waiting for that."""
-    batch, channels, *sides = shape = _example(convolution).shape
+    batch, channels, *sides = shape = example(convolution).shape
     pixels = math.prod(map(_hint, (batch, *sides)))
     if is_pointwise(convolution):
         return channels > operators.WIDTH and 0 < pixels <= _MOST_ROWS
@@ -336,13 +339,13 @@ def _takes_any_layout(user: fx.Node, node: fx.Node) -> bool:
 
 
 def _is_image_in_any_layout(node: fx.Node) -> bool:
-    is_image = _is_float32(node) and _example(node).ndim == 4 and not isinstance(_example(node), nn.Parameter)
+    is_image = is_float32(node) and example(node).ndim == 4 and not isinstance(example(node), nn.Parameter)
     return is_image and bool(node.users) and all(_takes_any_layout(user, node) for user in node.users)
 
 
 def _is_embedding_table(node: fx.Node) -> bool:
     looks_up = all(user.target is F.embedding and _only_reads(user) for user in node.users)
-    return looks_up and isinstance(_example(node), nn.Parameter) and _is_float32(node)
+    return looks_up and isinstance(example(node), nn.Parameter) and is_float32(node)
 
 
 def _only_reads(node: fx.Node) -> bool:
@@ -351,17 +354,6 @@ def _only_reads(node: fx.Node) -> bool:
         found = normalize_function(node.target, node.args, node.kwargs, None, None, True)
         return found is not None and not (found.kwargs.get("training") or found.kwargs.get("max_norm"))
     return node.target in (F.linear, torch.addmm, torch.conv2d) and "out" not in node.kwargs
-
-
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
-
-
-def _is_float32(node: Any) -> bool:
-    """And a plain tensor on the CPU. Under autocast, a product's result is not."""
-    value = _example(node)
-    is_plain = type(value) is FakeTensor and value.layout is torch.strided and not value.is_nested
-    return is_plain and value.dtype is torch.float32 and value.device.type == "cpu"
 
 
 def _hint(size: Any) -> int:
