@@ -56,6 +56,7 @@ def compile_graph(
     for value in inputs:
         if isinstance(value, Tensor) and (value.device.type != "cpu" or value.dtype is torch.bfloat16):
             raise BackendError(f"ONNX Runtime cannot run on {value.dtype} tensors on {value.device.type}")
+    onnx_export.refuse_resizing_of_integers(traced)
 
     def compile_lowered(lowered: "Lowered") -> Callable[[list[Any]], Any]:
         # For inputs that share their memory, AOTAutograd makes a graph with other inputs.

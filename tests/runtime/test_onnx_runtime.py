@@ -132,6 +132,11 @@ def test_views_writes_constants_and_sizes_come_back_as_in_eager():
         (lambda x: (x.long() + 2**30) ** 2, torch.float32, "of whole numbers"),
         (lambda x: x[0] + torch.arange(0.5, 4.5, dtype=torch.int32), torch.float32, "fractions"),
         (lambda x: x.add_(1).long().ceil(), torch.float32, "failed with InvalidGraph"),
+        (
+            lambda x: functional.interpolate((x.abs() * 50).byte()[None, None], 5, mode="bilinear"),
+            torch.float32,
+            "resizing of whole numbers",
+        ),
         (lambda x: (x * 2).t().as_strided((2, 2), (1, 1)) + 1, torch.float32, "strides"),
     ],
 )

@@ -17,6 +17,7 @@ from torch import Tensor, fx
 from torch._dynamo.backends.common import aot_autograd
 
 from compile_explorer.errors import BackendError
+from compile_explorer.torch_private.linking.examples import example
 from compile_explorer.torch_private.required import require_names
 from compile_explorer.torch_private.weights.onnx_operators import decompositions, why_not_allowed
 
@@ -52,6 +53,14 @@ class Lowered:
 def check() -> None:
     exporter = "torch.onnx._internal.exporter"
     require_names([f"{exporter}._core:_translate_fx_graph", f"{exporter}._ir_passes:add_opset_imports"])
+
+
+def refuse_resizing_of_integers(traced: fx.GraphModule) -> None:
+    """Torch decomposes it before any operator is looked at, into arithmetic that rounds differently from eager."""
+    for node in traced.graph.find_nodes(op="call_function", target=torch.nn.functional.interpolate):
+        mode = node.args[3] if len(node.args) > 3 else node.kwargs.get("mode", "nearest")
+        if not (example(node).is_floating_point() or str(mode).startswith("nearest")):
+            raise BackendError(f"ONNX's {mode} resizing of whole numbers does not give eager's result")
 
 
 def lowering(compile_lowered: Callable[[Lowered], Callable[[list[Any]], Any]]) -> Callable[..., Any]:
@@ -149,5 +158,5 @@ def _lowered(module: fx.GraphModule) -> Lowered:
     )
 
 
-def _starts_its_memory(example: Tensor) -> bool:
-    return example.is_contiguous() and example.storage_offset() == 0
+def _starts_its_memory(fake: Tensor) -> bool:
+    return fake.is_contiguous() and fake.storage_offset() == 0
